@@ -1,0 +1,204 @@
+"""One step's host work, done once and run by every layer."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from accel.attn import checks
+from accel.attn.batch import Batch
+from accel.attn.cache import CACHE_AXES, KVCache
+from accel.attn.kernel import Launch
+from accel.attn.results import deliver, without_keys
+from accel.attn.spec import AttentionSpec, Layout
+from accel.attn.step import Step
+from accel.attn.tensors import pad_rows
+from accel.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from accel.attn.backend import AttentionBackend
+
+
+class Plan:
+    """Made by `backend.plan(batch)`. It is a value, and serves one thread at a time."""
+
+    def __init__(self, backend: "AttentionBackend", step: Step) -> None:
+        self._backend, self._step, self._spec = backend, step, backend.spec
+        self._server, launch = backend._route(step.shape, _preparing(step))
+        # By whether the cache's strides are odd, which shows only in `run`.
+        self._launches = {False: launch}
+        self._indices: dict[str, torch.Tensor] = {}
+        self._cache_blocks: int | None = None
+        if step.capacity is not None:  # made now, as their first use may be inside a capture
+            self._indices = {"positions": self.positions, "slots": self.slots}
+
+    @property
+    def spec(self) -> AttentionSpec:
+        return self._spec
+
+    @property
+    def backend_name(self) -> str:
+        """The kernel family that runs."""
+        return self._server.name
+
+    @property
+    def num_tokens(self) -> int:
+        """Query rows, as rounded up by a capacity."""
+        return self._step.num_tokens
+
+    @property
+    def num_kv_tokens(self) -> int:
+        """New key rows, as rounded up by a capacity."""
+        return self._step.num_kv_tokens
+
+    @property
+    def positions(self) -> torch.Tensor:
+        """`[num_tokens]`, int64, on the device: each query's position. 0 for padding."""
+        return self._index("positions")
+
+    @property
+    def slots(self) -> torch.Tensor:
+        """`[num_kv_tokens]`, int64, on the device: each new key's cache slot. -1 for padding."""
+        return self._index("slots")
+
+    def _index(self, name: str) -> torch.Tensor:
+        if name not in self._indices:  # a copy, so that editing it cannot misdirect a write
+            self._indices[name] = getattr(self._step, name).clone()
+        return self._indices[name]
+
+    def update(self, batch: Batch) -> None:
+        """Take another batch within the capacity, at the same addresses."""
+        if self._step.capacity is None:
+            raise InvalidInputError(
+                "only a plan made with capacity=accel.Capacity(...) can be updated; "
+                "otherwise call backend.plan(batch) again"
+            )
+        step = self._backend._check(batch, self._step.capacity, self.num_kv_tokens)
+        self._server._require(step.shape)
+        self._check_blocks(step, self._cache_blocks)  # a replay will not pass through `run`
+        with torch.inference_mode():
+            for launch in set(self._launches.values()):
+                launch.update(step)
+            for name, buffer in self._indices.items():
+                buffer.copy_(getattr(step, name))
+        self._step = step
+
+    def run(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None = None,
+        v: torch.Tensor | None = None,
+        cache: KVCache | None = None,
+        *,
+        sinks: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> Any:
+        """Append `k` and `v` to the cache, if paged, and attend.
+
+        Args:
+            q: `[sum(query_lens), heads, size]`, or `num_tokens` rows.
+            k, v: packed: `[sum(kv_lens), kv_heads, size]`. Paged: `[sum(new_kv_lens), kv_heads,
+                size]`, or both `None` to write nothing. Either may have `num_kv_tokens` rows.
+            cache: the layer's cache; paged only.
+            sinks: `[heads]`.
+            out: receives the output.
+
+        Returns:
+            The output, `[rows of q, heads, value size]`; with `return_lse`, `(output, lse)`.
+        """
+        spec, step = self._spec, self._step
+        rows = self._check_rows("q", q, step.total_queries, step.num_tokens, spec.num_heads)
+        new_keys = self._check_keys(k, v)
+        if sinks is not None:
+            checks.check_sinks(spec, step.device, sinks)
+        if spec.layout is Layout.PAGED:
+            cache = self._checked_cache(cache)
+            keys, values = cache._key, cache._value
+        elif cache is not None:
+            raise InvalidInputError("cache needs layout='paged', got 'packed'")
+        else:
+            assert k is not None and v is not None
+            keys, values = pad_rows(k, step.num_kv_tokens), pad_rows(v, step.num_kv_tokens)
+        direct = None if out is None else checks.writable_output(spec, out, q, keys, values)
+        checks.check_gradients(spec, out, q, k, v, sinks, keys, values)
+        launch = self._launch_for(cache)
+
+        if cache is not None and new_keys and cache._num_blocks:
+            assert k is not None and v is not None
+            launch.write(k, v, cache)
+        if not rows or not keys.shape[0]:
+            result = without_keys(spec, q, sinks)
+        elif rows == step.num_tokens:
+            result = launch.attend(q, keys, values, sinks, direct)
+        else:
+            padded, lse = launch.attend(pad_rows(q, step.num_tokens), keys, values, sinks, None)
+            result = padded[:rows], None if lse is None else lse[:rows]
+        return deliver(spec, result, out)
+
+    def _launch_for(self, cache: KVCache | None) -> Launch:
+        is_odd = cache is not None and cache._is_odd
+        if is_odd not in self._launches:
+            shape = self._step.shape._replace(has_odd_cache=True)
+            usual, prepare = self._server, _preparing(self._step)
+            self._server, self._launches[True] = self._backend._route(
+                shape, lambda server: self._launches[False] if server is usual else prepare(server)
+            )
+        return self._launches[is_odd]
+
+    def _check_rows(
+        self, name: str, tensor: torch.Tensor, exact: int, rounded: int, heads: int
+    ) -> int:
+        spec = self._spec
+        axes = "tokens, heads, size"
+        checks.check_axes(name, tensor, 3, axes)
+        rows = rounded if tensor.shape[0] == rounded else exact
+        size = spec.value_head_size if name == "v" else spec.head_size
+        checks.check_tensor(name, tensor, (rows, heads, size), axes, spec.dtype, self._step.device)
+        return rows
+
+    def _check_keys(self, k: torch.Tensor | None, v: torch.Tensor | None) -> int:
+        """Gives the number of key rows."""
+        spec, step = self._spec, self._step
+        if k is None and v is None and spec.layout is Layout.PAGED:
+            if step.total_new_keys and spec.is_cross:
+                raise InvalidInputError(
+                    f"k and v are None, but new_kv_lens announces {step.total_new_keys} encoder "
+                    "keys; pass them, or set new_kv_lens to zeros once they are cached"
+                )
+            return 0
+        if k is None or v is None:
+            raise InvalidInputError("give both k and v; only a paged plan takes None, for both")
+        counts = step.total_new_keys, step.num_kv_tokens
+        rows = self._check_rows("k", k, *counts, spec.num_kv_heads)
+        return self._check_rows("v", v, rows, rows, spec.num_kv_heads)
+
+    def _checked_cache(self, cache: KVCache | None) -> KVCache:
+        if not isinstance(cache, KVCache):
+            raise InvalidInputError(
+                f"cache must be an accel.KVCache, such as backend.new_cache() makes, "
+                f"got {type(cache).__name__}"
+            )
+        spec, step = self._spec, self._step
+        blocks = cache._num_blocks
+        rows = (step.block_size, spec.num_kv_heads)
+        if cache._form != (*rows, spec.head_size, spec.value_head_size, spec.dtype, step.device):
+            for name, tensor, size in (
+                ("cache.key", cache.key, spec.head_size),
+                ("cache.value", cache.value, spec.value_head_size),
+            ):
+                shape = (blocks, *rows, size)
+                checks.check_tensor(name, tensor, shape, CACHE_AXES, spec.dtype, step.device)
+        self._check_blocks(step, blocks)
+        self._cache_blocks = blocks
+        return cache
+
+    @staticmethod
+    def _check_blocks(step: Step, num_blocks: int | None) -> None:
+        if num_blocks is not None and step.last_block >= num_blocks:
+            raise InvalidInputError(
+                f"block_tables names block {step.last_block}, but the cache has {num_blocks} blocks"
+            )
+
+
+def _preparing(step: Step) -> Callable[["AttentionBackend"], Launch]:
+    return lambda server: server._prepare(step)

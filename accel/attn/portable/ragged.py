@@ -1,0 +1,165 @@
+"""Packed and paged batches, as a few dense calls."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from accel.attn.kernel import Launch
+from accel.attn.results import without_keys
+from accel.attn.step import Step
+from accel.attn.tables import Ints, ranges
+from accel.attn.tensors import Result, upload
+
+Attend = Callable[..., Result]  # PortableBackend._attend
+MAX_PADDING = 1.25  # the longest sequence of a group over its shortest
+FREE_PADDING = 32  # keys: less than another call would cost
+
+
+class PackedLaunch(Launch):
+    """Neighbours of equal lengths are already a dense batch."""
+
+    def __init__(self, step: Step, attend: Attend) -> None:
+        self._attend = attend
+        super().__init__(step)
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        sinks: torch.Tensor | None,
+        out: torch.Tensor | None,
+    ) -> Result:
+        step = self.step
+        results = _Results(step, q, sinks)
+        first_query = first_key = 0
+        lengths = zip(step.query_lens.tolist(), step.kv_lens.tolist(), strict=True)
+        for (queries, keys), run in groupby(lengths):
+            count = len(list(run))
+            rows = slice(first_query, first_query + count * queries)
+            key_rows = slice(first_key, first_key + count * keys)
+            if queries and keys:
+                parts = (x.unflatten(0, (count, -1)) for x in (q[rows], k[key_rows], v[key_rows]))
+                results.put(rows, self._attend(*parts, None, sinks))
+            first_query, first_key = rows.stop, key_rows.stop
+        return results.out, results.lse
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Sequences with equally many queries, their keys padded to one length."""
+
+    rows: torch.Tensor  # [sequences, queries] of `q`
+    slots: torch.Tensor  # [sequences, keys] of the cache
+    kv_lens: torch.Tensor | None
+    unread: torch.Tensor | None  # [sequences, keys]: slots that may hold anything
+
+
+class PagedLaunch(Launch):
+    """Gathers the keys of a few sequences of like length at a time."""
+
+    def __init__(self, step: Step, attend: Attend, gather_bytes: int) -> None:
+        spec = step.spec
+        key_bytes = (
+            spec.num_kv_heads * (spec.head_size + spec.value_head_size) * spec.dtype.itemsize
+        )
+        self._attend, self._keys_at_once = attend, gather_bytes // key_bytes
+        super().__init__(step)
+
+    def update(self, step: Step) -> None:
+        super().update(step)
+        first_keys = step.first_keys * (step.device_kv_lens is None)
+        members = _group_members(step.query_lens, step.kv_lens - first_keys, self._keys_at_once)
+        self._groups = [self._group(np.array(group), first_keys[group]) for group in members]
+
+    def _group(self, members: Ints, first_keys: Ints) -> _Group:
+        step, device = self.step, self.step.device
+        queries = step.query_lens[members]
+        rows = upload(ranges(step.query_starts[members], queries).reshape(len(members), -1), device)
+        spans = step.kv_lens[members] - first_keys
+        # Padding repeats a sequence's last key, which is finite if any of them is.
+        keys = first_keys[:, None] + np.minimum(np.arange(spans.max()), spans[:, None] - 1)
+        columns, within = np.divmod(keys, step.block_size)
+        entries = step.tables.starts[members, None] + columns
+        blocks = step.device_block_ids[upload(entries, device)].long()
+        slots = blocks * step.block_size + upload(within, device)
+        if step.device_kv_lens is None:
+            kv_lens = upload(spans, device) if spans.min() < spans.max() else None
+            return _Group(rows, slots, kv_lens, None)
+        kv_lens = step.device_kv_lens[upload(members, device)]
+        back = kv_lens[:, None] - torch.arange(keys.shape[1], device=device)
+        reach = int(queries[0]) + min(step.spec.window or keys.shape[1], keys.shape[1])
+        return _Group(rows, slots, kv_lens, (back <= 0) | (back >= reach))
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        sinks: torch.Tensor | None,
+        out: torch.Tensor | None,
+    ) -> Result:
+        results = _Results(self.step, q, sinks)
+        most_keys = max((group.slots.numel() for group in self._groups), default=0)
+        gather_keys, gather_values = (self._gatherer(store, most_keys) for store in (k, v))
+        for group in self._groups:
+            keys, values = gather_keys(group), gather_values(group)
+            result = self._attend(q[group.rows], keys, values, None, sinks, None, group.kv_lens)
+            results.put(group.rows.view(-1), result)
+        return results.out, results.lse
+
+    def _gatherer(self, store: torch.Tensor, most_keys: int) -> Callable[[_Group], torch.Tensor]:
+        """Every group is gathered into one buffer, which so stays in the processor's cache."""
+        blocks, block_size, *row = store.shape
+        buffer = store.new_empty(most_keys, *row)
+        is_flat = store.stride(0) == block_size * store.stride(1)
+
+        def gather(group: _Group) -> torch.Tensor:
+            slots = group.slots.view(-1)
+            if self.step.has_device_values:  # taken unchecked, so kept inside the cache here
+                slots = slots.clamp(0, blocks * block_size - 1)
+            if is_flat:
+                rows = torch.index_select(store.flatten(0, 1), 0, slots, out=buffer[: len(slots)])
+            else:
+                rows = store[slots // block_size, slots % block_size]
+            rows = rows.unflatten(0, group.slots.shape)
+            if group.unread is not None:
+                rows.masked_fill_(group.unread[..., None, None], 0)
+            return rows
+
+        return gather
+
+
+def _group_members(query_lens: Ints, spans: Ints, keys_at_once: int) -> Iterator[list[int]]:
+    queries, keys = query_lens.tolist(), spans.tolist()
+    group: list[int] = []
+    for i in np.lexsort((spans, query_lens)).tolist():
+        if not (queries[i] and keys[i]):
+            continue
+        if group and (
+            queries[i] != queries[group[0]]
+            or keys[i] > keys[group[0]] * MAX_PADDING + FREE_PADDING
+            or keys[i] * (len(group) + 1) > keys_at_once
+        ):
+            yield group
+            group = []
+        group.append(i)
+    if group:
+        yield group
+
+
+class _Results:
+    """Rows that are never put, padding among them, keep the result of seeing no key."""
+
+    def __init__(self, step: Step, q: torch.Tensor, sinks: torch.Tensor | None) -> None:
+        self.out, lse = without_keys(step.spec, q, sinks)
+        self.lse = lse if step.spec.return_lse else None
+
+    def put(self, rows: slice | torch.Tensor, result: Result) -> None:
+        out, lse = result
+        self.out[rows] = out.flatten(0, 1)
+        if self.lse is not None and lse is not None:
+            self.lse[rows] = lse.flatten(0, 1).float()

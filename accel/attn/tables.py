@@ -1,0 +1,112 @@
+"""Block tables in one form, whether they came ragged, padded or on the device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from accel.errors import InvalidInputError
+
+Ints = npt.NDArray[Any]
+MAX_SLOTS = 2**31 - 1  # kernels count cache slots in 32 bits
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def offsets(counts: Ints) -> Ints:
+    """0, then the running totals."""
+    totals = np.zeros(len(counts) + 1, np.int64)
+    np.add.accumulate(counts, out=totals[1:])
+    return totals
+
+
+def ranges(firsts: Ints | int, counts: Ints) -> Ints:
+    """`first, first + 1, ...` for `count` values, for each pair, end to end."""
+    starts = offsets(counts)
+    return (firsts - starts[:-1]).repeat(counts) + np.arange(starts[-1])
+
+
+def host_integers(name: str, values: Any) -> list[int]:
+    """A list, 1-D array or 1-D CPU tensor of integers, as a new list."""
+    if isinstance(values, torch.Tensor) and values.device.type != "cpu":
+        raise InvalidInputError(
+            f"{name} is on {values.device}; give host values (a list, an array or a CPU tensor)"
+        )
+    items = values.tolist() if isinstance(values, np.ndarray | torch.Tensor) else values
+    if not isinstance(items, list | tuple | range):
+        raise InvalidInputError(f"{name} must be a list of integers, got {values!r}")
+    if set(map(type, items)) <= {int}:
+        return list(items)
+    plain = [x.tolist() if isinstance(x, np.generic | torch.Tensor) else x for x in items]
+    for item in plain:
+        if isinstance(item, bool) or not isinstance(item, int):
+            raise InvalidInputError(f"{name} must hold integers, got {item!r}")
+    return plain
+
+
+@dataclass(frozen=True, eq=False)
+class BlockTables:
+    """Sequence `i` lists its blocks in `ids[starts[i] : starts[i] + widths[i]]`."""
+
+    ids: Ints | torch.Tensor
+    starts: Ints
+    widths: Ints
+
+    @classmethod
+    def of(cls, tables: Any) -> "BlockTables":
+        """Copies host tables. A device tensor is kept as it is."""
+        if isinstance(tables, BlockTables):
+            return tables
+        if isinstance(tables, torch.Tensor):
+            if tables.device.type != "cpu":
+                return cls._padded(tables, tables.dtype in INDEX_DTYPES)
+            if tables.is_floating_point() and tables.numel():
+                raise InvalidInputError(f"block_tables must hold integers, got {tables.dtype}")
+            tables = tables.numpy()
+        if isinstance(tables, np.ndarray) and tables.dtype != object:
+            return cls._padded(tables, tables.dtype.kind in "iu" or not tables.size)
+        if not isinstance(tables, Sequence | np.ndarray) or isinstance(tables, str):
+            raise InvalidInputError(
+                f"block_tables must be a list of lists or a 2-D array, got {tables!r}"
+            )
+        rows = [host_integers(f"block_tables[{i}]", row) for i, row in enumerate(tables)]
+        widths = np.fromiter(map(len, rows), np.int64, len(rows))
+        starts = offsets(widths)
+        try:
+            ids = np.fromiter(chain.from_iterable(rows), np.int64, starts[-1])
+        except OverflowError as error:
+            raise InvalidInputError("block_tables holds an id past 64 bits") from error
+        return cls(_narrow(ids), starts[:-1], widths)
+
+    @classmethod
+    def _padded(cls, table: Ints | torch.Tensor, holds_integers: bool) -> "BlockTables":
+        if tuple(table.shape) == (0,):
+            table = table.reshape(0, 0)
+        if table.ndim != 2 or not holds_integers:
+            raise InvalidInputError(
+                "block_tables must be integers shaped [sequences, blocks], "
+                f"got {table.dtype} shaped {list(table.shape)}"
+            )
+        rows, width = table.shape
+        ids = table if isinstance(table, torch.Tensor) else _narrow(table).ravel()
+        return cls(ids, np.arange(rows) * width, np.array([width]).repeat(rows))
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, sequence: int) -> list[int]:
+        start = self.starts[sequence]
+        return list(self.ids.reshape(-1)[start : start + self.widths[sequence]].tolist())
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (self[sequence] for sequence in range(len(self)))
+
+
+def _narrow(ids: Ints) -> Ints:
+    """An int32 copy in which an id that does not fit stays invalid, rather than wrap around."""
+    if not np.can_cast(ids.dtype, np.int32):
+        ids = np.clip(ids.astype(np.int64, copy=False), -MAX_SLOTS, MAX_SLOTS)
+    return ids.astype(np.int32, order="C")

@@ -1,0 +1,85 @@
+import platform
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+from accel.attn.reference import ReferenceBackend
+from accel.attn.selection import BackendClass
+from accel.attn.shape import Shape
+from accel.attn.spec import AttentionSpec
+from accel.cpu.sdpa import CpuSdpaBackend
+from accel.machine import Machine
+from accel.platform.base import Device, DeviceEvent, OmniPlatform
+
+# A container's memory limit and use, under versions 2 and 1 of control groups.
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_FILES = (
+    ("memory.max", "memory.current", "memory.stat"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
+)
+
+
+class CpuPlatform(OmniPlatform):
+    name = "cpu"
+    dist_backend = "gloo"
+
+    @classmethod
+    def attention_order(
+        cls, machine: Machine, spec: AttentionSpec | None = None, shape: Shape | None = None
+    ) -> Sequence[BackendClass]:
+        return CpuSdpaBackend, ReferenceBackend
+
+    def get_torch_device(self, device: Device = None) -> torch.device:
+        self._device_index(device)
+        return torch.device("cpu")
+
+    def set_device(self, device: Device) -> None:
+        self._device_index(device)
+
+    def get_device_count(self) -> int:
+        return 1
+
+    def get_device_name(self, device: Device = None) -> str:
+        self._device_index(device)
+        return _processor_name()
+
+    def get_device_memory(self, device: Device = None) -> tuple[int, int]:
+        self._device_index(device)
+        memory = psutil.virtual_memory()
+        free, total = _container_memory() or (memory.available, memory.total)
+        return min(free, memory.available), min(total, memory.total)
+
+    def empty_cache(self) -> None:
+        """torch keeps no freed memory on the CPU."""
+
+    def synchronize(self, device: Device = None) -> None:
+        self._device_index(device)
+
+    def record_device_event(self, device: Device = None) -> DeviceEvent:
+        self._device_index(device)
+        return torch.cpu.Event()
+
+
+@cache
+def _processor_name() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, "") or platform.processor() or platform.machine()
+
+
+def _container_memory() -> tuple[int, int] | None:
+    for names in CGROUP_FILES:
+        try:
+            limit, used, statistics = ((CGROUP_ROOT / name).read_text() for name in names)
+            counters = dict(line.split() for line in statistics.splitlines())
+            reclaimable = int(counters.get("inactive_file", 0))
+            return max(0, int(limit) - int(used) + reclaimable), int(limit)
+        except (OSError, ValueError):  # no such group, or its limit is "max"
+            continue
+    return None

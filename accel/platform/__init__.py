@@ -1,0 +1,1 @@
+"""The platform interface, and finding the platform of this machine."""

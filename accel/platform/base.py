@@ -1,0 +1,301 @@
+"""What a runtime may ask of any accelerator."""
+
+import dataclasses
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
+from typing import ClassVar, Protocol
+
+import torch
+
+from accel import settings
+from accel.attn import scalars
+from accel.attn.automatic import AutomaticBackend
+from accel.attn.backend import DEFAULT_BLOCK_SIZE, AttentionBackend
+from accel.attn.batch import Batch
+from accel.attn.limits import objections
+from accel.attn.names import resolve_name
+from accel.attn.selection import BackendClass, Candidate, Explanation, choose
+from accel.attn.shape import MaskKind, Shape
+from accel.attn.spec import AttentionSpec, Layout
+from accel.attn.tuning import load_timings, shape_class
+from accel.errors import AccelError, InvalidInputError, UnsupportedError
+from accel.machine import DeviceCapability, Machine, Package
+from accel.version import VERSION
+
+Device = int | str | torch.device | None
+logger = logging.getLogger("accel")
+
+
+class DeviceEvent(Protocol):
+    def query(self) -> bool:
+        """Whether the work queued before the event is done."""
+
+    def synchronize(self) -> None:
+        """Wait until it is."""
+
+
+class OmniPlatform(ABC):
+    """One vendor's devices. `device` is an index or a torch device; `None` is the current one."""
+
+    name: ClassVar[str]
+    dist_backend: ClassVar[str]
+
+    def __repr__(self) -> str:
+        return f"<{self.name} platform>"
+
+    def is_cpu(self) -> bool:
+        return self.name == "cpu"
+
+    def is_cuda(self) -> bool:
+        return self.name == "cuda"
+
+    def is_npu(self) -> bool:
+        return self.name == "npu"
+
+    def is_hpu(self) -> bool:
+        return self.name == "hpu"
+
+    # Devices
+
+    @abstractmethod
+    def get_torch_device(self, device: Device = None) -> torch.device:
+        """Where tensors go."""
+
+    @abstractmethod
+    def set_device(self, device: Device) -> None:
+        """Make a device the current one."""
+
+    @abstractmethod
+    def get_device_count(self) -> int: ...
+
+    @abstractmethod
+    def get_device_name(self, device: Device = None) -> str: ...
+
+    def get_device_capability(self, device: Device = None) -> DeviceCapability | None:
+        """The compute capability on CUDA, and `None` elsewhere."""
+        self._device_index(device)
+        return None
+
+    def get_device_version(self, device: Device = None) -> str | None:
+        """The version of the vendor's runtime, if there is one."""
+        self._device_index(device)
+        return None
+
+    def is_fully_connected(self, devices: Iterable[int] | None = None) -> bool:
+        """Whether each pair of these devices (by default, all) has a direct fast link."""
+        return len(self._device_indices(devices)) <= 1
+
+    # Memory and order
+
+    @abstractmethod
+    def get_device_memory(self, device: Device = None) -> tuple[int, int]:
+        """`(free, total)`, in bytes."""
+
+    def get_free_memory(self, device: Device = None) -> int:
+        return self.get_device_memory(device)[0]
+
+    def get_device_total_memory(self, device: Device = None) -> int:
+        return self.get_device_memory(device)[1]
+
+    @abstractmethod
+    def empty_cache(self) -> None:
+        """Give torch's unused memory back to the device."""
+
+    @abstractmethod
+    def synchronize(self, device: Device = None) -> None: ...
+
+    @abstractmethod
+    def record_device_event(self, device: Device = None) -> DeviceEvent:
+        """An event that completes when the work queued so far has."""
+
+    # Capabilities
+
+    def supports_torch_inductor(self) -> bool:
+        return True
+
+    def supports_float64(self) -> bool:
+        return True
+
+    def has_flash_attn_package(self) -> bool:
+        """Whether a FlashAttention package with kernels for this device is installed."""
+        return False
+
+    def has_flash_attn_4(self) -> bool:
+        return False
+
+    def supports_diffusion_dense_flash_attention(self) -> bool:
+        return self.has_flash_attn_package()
+
+    # Attention
+
+    @classmethod
+    @abstractmethod
+    def attention_order(
+        cls, machine: Machine, spec: AttentionSpec | None = None, shape: Shape | None = None
+    ) -> Sequence[BackendClass]:
+        """All of the platform's backends, best first. It looks at its arguments alone."""
+
+    @classmethod
+    def described_machines(cls) -> Mapping[str, Machine]:
+        """The machines that `accel explain --device` can answer for without having them."""
+        return {}
+
+    def get_machine(self, device: Device = None) -> Machine:
+        """The device and its software. The first call imports the kernel packages."""
+        core = Package("accel", VERSION), Package("torch", str(torch.__version__))
+        return Machine(
+            platform=self.name,
+            device_name=self.get_device_name(device),
+            capability=self.get_device_capability(device),
+            packages=(*core, *self._kernel_packages()),
+        )
+
+    def get_attn_backend(
+        self, spec: AttentionSpec, name: str | None = None, device: Device = None
+    ) -> AttentionBackend:
+        """Attention for `spec`: the named backend or an error, or else the best for each call."""
+        _check_spec(spec)
+        machine, target = self.get_machine(device), self.get_torch_device(device)
+        if named := self._named_backend(machine, spec, name):
+            return named(spec, target, machine)
+        order = partial(self.attention_order, machine, spec)
+        verdict = choose(spec, machine, order(None))
+        _log_once(verdict)
+        eligible = [candidate for candidate in verdict.candidates if not candidate.reasons]
+        if len(eligible) == 1:
+            return next(b for b in order(None) if b.name == verdict.chosen)(spec, target, machine)
+        return AutomaticBackend(spec, target, machine, order, load_timings(machine, spec))
+
+    def explain(
+        self, spec: AttentionSpec, batch: Batch | None = None, device: Device = None
+    ) -> Explanation:
+        """Which backend `get_attn_backend(spec)` would run, and why not each other one."""
+        _check_spec(spec)
+        machine, shape, times = self.get_machine(device), None, None
+        if batch is not None:
+            shape = _shape_of(AttentionBackend(spec, self.get_torch_device(device), machine), batch)
+            times = load_timings(machine, spec).get(shape_class(shape))
+        order = self.attention_order(machine, spec, shape)
+        verdict = choose(spec, machine, order, shape, times)
+        if settings.read(settings.ATTENTION_BACKEND) is None:
+            return verdict
+        forced = self._named_backend(machine, None, None)
+        assert forced is not None
+        reasons = tuple(objections(forced.limits, machine, spec, shape))
+        others = (candidate for candidate in verdict.candidates if candidate.name != forced.name)
+        return dataclasses.replace(
+            verdict,
+            chosen=None if reasons else forced.name,
+            candidates=(Candidate(forced.name, reasons), *others),
+            basis=settings.ATTENTION_BACKEND,
+        )
+
+    def get_block_size(self, specs: Iterable[AttentionSpec]) -> int:
+        """One block size for layers that share a block table."""
+        if not isinstance(specs, Iterable):
+            raise InvalidInputError(f"specs must be a list of AttentionSpec, got {specs!r}")
+        fixed = {_check_spec(spec).block_size for spec in specs} - {None}
+        if len(fixed) > 1:
+            raise InvalidInputError(
+                f"layers that share a block table need one block_size, got {sorted(fixed, key=str)}"
+            )
+        return next(iter(fixed), None) or DEFAULT_BLOCK_SIZE
+
+    def get_diffusion_attn_backend_cls(
+        self, selected_backend: str | None, head_size: int, allow_trtllm_default: bool = True
+    ) -> str:
+        """The dotted path of the backend class for dense, bidirectional bf16 attention.
+
+        A `head_size` of 0 or less is not yet known, and rules nothing out.
+        """
+        head_size = scalars.integer("head_size", head_size, least=-(2**63))
+        spec = AttentionSpec(
+            attn_type="encoder",
+            layout="dense",
+            num_heads=1,
+            head_size=head_size if head_size > 0 else 128,  # every backend takes 128
+            dtype=torch.bfloat16,
+        )
+        machine = self.get_machine()
+        backend = self._named_backend(machine, spec, selected_backend)
+        if backend is None:
+            order = self.attention_order(machine, spec)
+            order = [b for b in order if allow_trtllm_default or b.name != "TRTLLM_ATTN"]
+            chosen = choose(spec, machine, order).chosen
+            backend = next(b for b in order if b.name == chosen)
+        return f"{backend.__module__}.{backend.__qualname__}"
+
+    def _kernel_packages(self) -> tuple[Package, ...]:
+        return ()
+
+    def _named_backend(
+        self, machine: Machine, spec: AttentionSpec | None, name: str | None
+    ) -> BackendClass | None:
+        """The backend that the argument or else the variable names, if it can serve `spec`."""
+        from_variable = name is None or (isinstance(name, str) and not name.strip())
+        name = settings.read(settings.ATTENTION_BACKEND) if from_variable else name
+        if name is None:
+            return None
+        offered = {backend.name: backend for backend in self.attention_order(machine)}
+        try:
+            backend = offered[resolve_name(name, offered, self.name)]
+            if spec and (reasons := objections(backend.limits, machine, spec)):
+                able = choose(spec, machine, self.attention_order(machine, spec)).chosen
+                raise UnsupportedError(
+                    f"{backend.name} cannot serve {spec}: {'; '.join(reasons)}. {able} can"
+                )
+        except AccelError as error:
+            if not from_variable:
+                raise
+            raise type(error)(
+                f"{error}. The name comes from {settings.ATTENTION_BACKEND}, which applies to "
+                "every layer; unset it to let accel choose for each"
+            ) from None
+        return backend
+
+    def _current_index(self) -> int:
+        return 0
+
+    def _device_index(self, device: Device) -> int:
+        if isinstance(device, str | torch.device):
+            try:
+                parsed = torch.device(device)
+            except RuntimeError as error:
+                raise InvalidInputError(f"device {device!r} is not a torch device") from error
+            if parsed.type != self.get_torch_device().type:
+                raise InvalidInputError(f"device '{parsed}' is not of the {self.name} platform")
+            device = parsed.index
+        if device is None:
+            return self._current_index()
+        index, count = scalars.integer("device", device, least=0), self.get_device_count()
+        if index >= count:
+            raise InvalidInputError(
+                f"device {index} does not exist; the {self.name} platform has {count}, from 0"
+            )
+        return index
+
+    def _device_indices(self, devices: Iterable[int] | None) -> list[int]:
+        devices = range(self.get_device_count()) if devices is None else devices
+        return sorted({self._device_index(device) for device in devices})
+
+
+def _check_spec(spec: AttentionSpec) -> AttentionSpec:
+    if not isinstance(spec, AttentionSpec):
+        raise InvalidInputError(f"spec must be an accel.AttentionSpec, got {type(spec).__name__}")
+    return spec
+
+
+def _shape_of(backend: AttentionBackend, batch: Batch) -> Shape:
+    spec = backend.spec
+    if spec.layout is not Layout.DENSE:
+        return backend._check(batch).shape
+    packed = dataclasses.replace(spec, layout=Layout.PACKED, has_mask=False, requires_grad=False)
+    shape = AttentionBackend(packed, backend.device, backend._machine)._check(batch).shape
+    return shape._replace(mask=MaskKind.KEYS if spec.has_mask else MaskKind.NONE)
+
+
+@cache
+def _log_once(verdict: Explanation) -> None:
+    logger.info("accel chose %s", verdict)

@@ -1,0 +1,5 @@
+"""Detection."""
+
+
+def detect() -> str | None:
+    return None
