@@ -1,0 +1,1 @@
+"""Our own kernels, and the host code that deals work out to them."""

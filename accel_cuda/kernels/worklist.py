@@ -1,0 +1,133 @@
+"""A step's schedule on the device: one buffer of int32, sent in one copy."""
+
+import numpy as np
+import torch
+
+from accel.attn.spec import Layout
+from accel.attn.step import Step
+from accel.attn.tables import Ints, offsets, ranges
+from accel.attn.tensors import upload
+from accel.errors import InvalidInputError
+from accel_cuda.kernels import schedule as fields
+from accel_cuda.kernels.schedule import ENTRY_INTS, MERGE_INTS, Geometry, bounds, schedule
+
+HEADER_INTS = 8  # entries, merges, section_heads, unused
+_captured: set[torch.Tensor] = set()  # a graph may outlive its plan, and nothing tells us its end
+
+
+class WorkList:
+    """The buffer holds the header, entries, merges, new keys' cache slots and block ids.
+
+    With a capacity its address and layout never change, and kernels read counts from the header.
+
+    Attributes:
+        max_entries, max_merges, max_slots: enough to size grids and scratch memory by.
+        merges_at, slots_at, blocks_at: where those parts begin, in ints.
+    """
+
+    def __init__(self, step: Step, geometry: Geometry) -> None:
+        self._geometry, self._is_gpu = geometry, step.device.type == "cuda"
+        self.buffer: torch.Tensor
+        self._streams: set[int] = set()
+        self._is_laid_out = False
+        self.update(step)
+
+    def update(self, step: Step) -> None:
+        if self._is_gpu and torch.cuda.is_current_stream_capturing():
+            raise InvalidInputError(
+                "a plan cannot be made or updated while a CUDA graph is captured; "
+                "plan with a capacity first, and capture plan.run alone"
+            )
+        ids, sources = _key_sources(step)
+        entries, merges, slots, section = schedule(step, self._geometry, sources)
+        if not self._is_laid_out:
+            self._lay_out(step, entries.shape[1], len(merges), slots, len(ids))
+        assert entries.shape[1] <= self.max_entries and slots <= self.max_slots
+
+        host_ids = ids if isinstance(ids, np.ndarray) else sources[:0]
+        used = self.blocks_at + len(host_ids)
+        staged = torch.empty(used, dtype=torch.int32, pin_memory=self._is_gpu)
+        host = staged.numpy()
+        host[:3] = entries.shape[1], len(merges), section
+        listed = host[HEADER_INTS : HEADER_INTS + entries.shape[1] * ENTRY_INTS]
+        listed.reshape(-1, ENTRY_INTS)[:] = entries[:ENTRY_INTS].T
+        host[self.merges_at : self.merges_at + merges.size] = merges.ravel()
+        host[self.blocks_at :] = host_ids
+        if self.blocks_at > self.slots_at:
+            host[self.slots_at : self.blocks_at] = -1
+            if step.total_new_keys and not step.has_device_values:
+                host[self.slots_at : self.slots_at + step.total_new_keys] = step.host_slots
+
+        stream = current_stream(step.device) if self._is_gpu else 0
+        if not self._is_laid_out:
+            self.buffer = torch.empty(self._size, dtype=torch.int32, device=step.device)
+            self._is_laid_out = True
+        elif self._is_gpu:  # the copy must not overtake runs on other streams
+            for other in self._streams - {stream}:
+                torch.cuda.current_stream(step.device).wait_stream(_stream(other, step.device))
+        (self.buffer if used == self._size else self.buffer[:used]).copy_(staged, non_blocking=True)
+        if step.has_device_values:
+            self._add_device_values(step, ids, entries[fields.SEQUENCE])
+        self._filled_on, self._streams = stream, {stream}
+
+    def use_on(self, stream: int) -> None:
+        """Call before launching a kernel that reads the buffer, with the current raw stream."""
+        if not self._is_gpu:
+            return
+        if torch.cuda.is_current_stream_capturing():
+            _captured.add(self.buffer)
+        elif stream not in self._streams:
+            self._streams.add(stream)
+            current = torch.cuda.current_stream(self.buffer.device)
+            current.wait_stream(_stream(self._filled_on, self.buffer.device))
+            self.buffer.record_stream(current)
+
+    def _lay_out(self, step: Step, entries: int, merges: int, slots: int, ids: int) -> None:
+        is_paged = step.spec.layout is Layout.PAGED
+        if step.capacity is not None:
+            entries, slots = bounds(step.capacity, step.spec.num_kv_heads, self._geometry)
+            merges, ids = step.capacity.tokens, _block_room(step) * is_paged
+        self.max_entries, self.max_merges, self.max_slots = entries, merges, slots
+        self.merges_at = HEADER_INTS + entries * ENTRY_INTS
+        self.slots_at = self.merges_at + merges * MERGE_INTS
+        self.blocks_at = self.slots_at + step.num_kv_tokens * is_paged
+        self._size = self.blocks_at + ids
+
+    def _add_device_values(self, step: Step, ids: Ints | torch.Tensor, sequences: Ints) -> None:
+        if isinstance(ids, torch.Tensor):
+            self.buffer[self.blocks_at : self.blocks_at + len(ids)] = ids
+        if step.total_new_keys:
+            self.buffer[self.slots_at : self.blocks_at] = step.slots.clamp(max=2**31 - 1)
+        if step.device_kv_lens is not None:
+            owners = upload(np.ascontiguousarray(sequences), step.device)
+            exact = torch.nn.functional.pad(step.device_kv_lens, (0, 1))[owners]
+            assumed = upload(np.append(step.kv_lens, 0)[sequences], step.device)
+            entries = self.buffer[HEADER_INTS : self.merges_at].view(-1, ENTRY_INTS)[: len(owners)]
+            entries[:, fields.POSITION] += exact - assumed
+            entries[:, fields.KEY_END] = torch.minimum(entries[:, fields.KEY_END], exact)
+
+
+def current_stream(device: torch.device) -> int:
+    """The raw handle. Making a `torch.cuda.Stream` would take several microseconds."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def _stream(raw: int, device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.ExternalStream(raw, device) if raw else torch.cuda.default_stream(device)
+
+
+def _block_room(step: Step) -> int:
+    assert step.capacity is not None
+    return step.capacity.sequences * -(-step.capacity.max_kv_len // step.block_size)
+
+
+def _key_sources(step: Step) -> tuple[Ints | torch.Tensor, Ints]:
+    """The block ids, and each sequence's `KEY_SOURCE`."""
+    if step.spec.layout is not Layout.PAGED:
+        return step.kv_lens[:0], offsets(step.kv_lens)[:-1]
+    ids, starts = step.tables.ids, step.tables.starts
+    if step.capacity is None or len(ids) <= _block_room(step):
+        return ids, starts
+    used = ranges(starts, step.end_blocks)
+    kept = ids[used] if isinstance(ids, np.ndarray) else ids[upload(used, step.device)]
+    return kept, offsets(step.end_blocks)[:-1]
