@@ -92,7 +92,8 @@ def test_a_sink_joins_the_denominator(make, layout, queries):
     run = caller(backend, [queries], [queries])
     out, lse = run(q.zero_(), k, v.fill_(1), sinks=sinks.zero_())
     assert_rows(out, [seen / (seen + 1) for seen in range(1, queries + 1)])  # 0.5 comes first
-    assert_rows(lse, [math.log(seen + 1) for seen in range(1, queries + 1)])
+    totals = torch.arange(2.0, queries + 2, device=lse.device)[:, None].expand_as(lse)
+    torch.testing.assert_close(lse, totals.log(), atol=TOLERANCES[out.dtype], rtol=0)
 
 
 @each_layout

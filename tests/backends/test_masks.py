@@ -93,3 +93,14 @@ def test_gradients(make, kind, queries, keys):
         return tuple(x.to(q.dtype) for x in found)
 
     assert_same(gradients(backend), gradients(reference_for(backend)))
+
+
+def test_a_learned_bias_gets_its_gradient(make):
+    backend = make("dense", "encoder", has_mask=True, requires_grad=True)
+    q, k, v, _ = random_inputs(backend, (BATCH, 9), (BATCH, KEYS))
+    bias, weights = random_mask(backend, "1hqk", 9, q.dtype).requires_grad_(), torch.randn_like(q)
+    actual, expected = (
+        torch.autograd.grad((each.run(q, k, v, bias) * weights).sum(), bias)
+        for each in (backend, reference_for(backend))
+    )
+    assert_same(actual, expected)
