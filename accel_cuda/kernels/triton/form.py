@@ -1,0 +1,106 @@
+"""All that a kernel is compiled for. Lengths, windows, scales and sinks are arguments instead."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from accel.attn.spec import AttentionSpec, Layout
+from accel.attn.tensors import ALIGNMENT
+
+TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+NO_MASK, KEY_MASK, BOOL_MASK = "", "keys", "bool"  # a float mask goes by its type's name
+MIN_DOT_SIZE = 16
+MIN_FOLDED_SCALE = 1e-30  # a smaller one could round to 0, and 0 times -inf is NaN
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    dtype: str
+    itemsize: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    block_size: int  # 0 without a cache
+    is_strided: bool = False  # whether the cache's rows may be broken or lie anywhere
+    # The rest matters to attention alone.
+    rows: int = 0
+    keys: int = 0
+    mask: str = NO_MASK
+    has_softcap: bool = False
+    folds_scale: bool = False  # into the exponent, which saves an operation per score
+
+    @classmethod
+    def of(cls, spec: AttentionSpec, block_size: int) -> "Form":
+        return cls(
+            dtype=TYPE_NAMES[spec.dtype],
+            itemsize=spec.dtype.itemsize,
+            heads=spec.num_heads,
+            kv_heads=spec.num_kv_heads,
+            head_size=spec.head_size,
+            value_size=spec.value_head_size,
+            block_size=block_size if spec.layout is Layout.PAGED else 0,
+        )
+
+    @property
+    def vector(self) -> int:
+        """Elements per load. Addresses and strides must be multiples of it."""
+        widest = 1 if self.is_strided else ALIGNMENT // self.itemsize
+        return math.gcd(self.head_size, self.value_size, widest)
+
+    @property
+    def head_width(self) -> int:
+        return padded(self.head_size)
+
+    @property
+    def value_width(self) -> int:
+        return padded(self.value_size)
+
+    @property
+    def partial_size(self) -> int:
+        """Floats in a partial result: the weighted values, then the top score and total weight."""
+        return -(-(self.value_size + 2) // 8) * 8
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def tile_heads(self) -> int:
+        return min(self.group, self.rows)
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.rows // self.tile_heads
+
+    @property
+    def group_parts(self) -> int:
+        """More than 1 if a group has more heads than a tile has rows."""
+        return -(-self.group // self.rows)
+
+    @property
+    def written_heads(self) -> int:
+        """Key heads that one program of the cache write copies."""
+        return 1024 // max(self.head_width, self.value_width)
+
+    @property
+    def has_key_mask(self) -> bool:
+        return self.mask == KEY_MASK
+
+    @property
+    def has_bool_mask(self) -> bool:
+        return self.mask in (KEY_MASK, BOOL_MASK)
+
+    @property
+    def has_bias(self) -> bool:
+        return self.mask in TYPE_NAMES.values()
+
+    @property
+    def has_inner_loop(self) -> bool:
+        """Whether tiles that hide nothing get a loop of their own. Decode waits for memory."""
+        return self.has_key_mask or (self.mask == NO_MASK and self.rows > MIN_DOT_SIZE)
+
+
+def padded(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), MIN_DOT_SIZE)

@@ -1,0 +1,92 @@
+"""How large a tile is: one table, cut down to what a chip can hold."""
+
+import enum
+from typing import NamedTuple
+
+import torch
+
+from accel.machine import Machine
+from accel_cuda.kernels.triton.form import MIN_DOT_SIZE, Form
+
+
+class Kind(enum.IntEnum):
+    DECODE = 0
+    SHORT = 1  # short or mixed sequences, which would leave a taller tile part empty
+    LONG = 2
+
+
+class Tile(NamedTuple):
+    rows: int  # query tokens times the heads of a group
+    keys: int
+    warps: int
+    stages: int
+    resident: int  # thread blocks that a processor runs at once, if shared memory allows
+
+
+# By the widest head that the row serves, then by `Kind`.
+TENSOR_CORE_TILES = {
+    64: (Tile(16, 64, 4, 3, 4), Tile(64, 64, 4, 3, 3), Tile(128, 64, 8, 3, 2)),
+    128: (Tile(16, 64, 4, 3, 3), Tile(64, 64, 4, 2, 2), Tile(128, 64, 8, 3, 1)),
+    256: (Tile(16, 32, 4, 3, 2), Tile(64, 32, 4, 2, 2), Tile(128, 32, 8, 3, 1)),
+    512: (Tile(16, 32, 4, 2, 2), Tile(32, 32, 8, 2, 1), Tile(32, 32, 8, 2, 1)),
+}
+# For float32, and before capability 8.0, where Triton uses no tensor cores.
+SCALAR_TILES = {
+    64: (Tile(16, 32, 4, 2, 4), Tile(32, 32, 4, 2, 2), Tile(32, 32, 4, 2, 2)),
+    128: (Tile(16, 32, 8, 2, 2), Tile(32, 32, 8, 2, 1), Tile(32, 32, 8, 2, 1)),
+    512: (Tile(16, 16, 8, 2, 1), Tile(16, 16, 8, 2, 1), Tile(16, 16, 8, 2, 1)),
+}
+LONG_ROWS = 512  # per sequence and key head, on average
+
+SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+USUAL_SHARED_KIB = 99
+DESCRIBED_PROCESSORS = 8
+
+
+class Chip(NamedTuple):
+    capability: int
+    processors: int
+    shared_bytes: int  # that one thread block may use
+
+    @classmethod
+    def of(cls, device: torch.device, machine: Machine) -> "Chip":
+        if device.type == "cuda":
+            facts = torch.cuda.get_device_properties(device)
+            capability, processors = 10 * facts.major + facts.minor, facts.multi_processor_count
+        else:
+            major, minor = machine.capability or (9, 0)
+            capability, processors = 10 * major + minor, DESCRIBED_PROCESSORS
+        return cls(capability, processors, SHARED_KIB.get(capability, USUAL_SHARED_KIB) << 10)
+
+
+def kind_of(form: Form, sequences: int, tokens: int, max_query_len: int) -> Kind:
+    if max_query_len * form.group <= MIN_DOT_SIZE:
+        return Kind.DECODE
+    return Kind.LONG if tokens * form.group >= LONG_ROWS * sequences else Kind.SHORT
+
+
+def choose_tile(form: Form, chip: Chip, kind: Kind) -> Tile:
+    table = TENSOR_CORE_TILES if form.itemsize == 2 and chip.capability >= 80 else SCALAR_TILES
+    widest = max(form.head_size, form.value_size)
+    tile = next(tiles[kind] for width, tiles in table.items() if widest <= width)
+    while _shared_bytes(form, chip, tile) > chip.shared_bytes and (less := smaller(tile)):
+        tile = less
+    fitting = chip.shared_bytes // _shared_bytes(form, chip, tile)
+    return tile._replace(resident=max(min(tile.resident, fitting), 1))
+
+
+def smaller(tile: Tile) -> Tile | None:
+    """The next tile to try, with the same rows, so that a schedule made for one fits both."""
+    if tile.stages > 2:
+        return tile._replace(stages=tile.stages - 1)
+    if tile.keys > MIN_DOT_SIZE:
+        return tile._replace(keys=tile.keys // 2)
+    return tile._replace(stages=1) if tile.stages > 1 else None
+
+
+def _shared_bytes(form: Form, chip: Chip, tile: Tile) -> int:
+    """An estimate that saves compiles; the compiler has the last word."""
+    multiplies_in_place = chip.capability // 10 in (9, 10, 11) and tile.rows >= 64
+    buffers = tile.stages if multiplies_in_place else max(tile.stages - 1, 1)
+    keys = buffers * tile.keys * (form.head_width + form.value_width)
+    return (keys + tile.rows * form.head_width) * form.itemsize
