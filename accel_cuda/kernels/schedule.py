@@ -75,7 +75,7 @@ def schedule(step: Step, geometry: Geometry, key_sources: Ints) -> Schedule:
     prefixes = find_shared_prefixes(step, geometry.tile_tokens // 2)
     saved = sum((len(members) - 1) * keys for members, keys in prefixes) // geometry.tile_keys
     sharing = None
-    if saved * heads >= MERGE_STEPS * geometry.workers:
+    if saved * heads > MERGE_STEPS * geometry.workers:
         tiles, sharing = _share(tiles, prefixes, step, geometry.tile_tokens)
 
     steps = (tiles[KEY_END] - tiles[KEY_BEGIN] + (geometry.tile_keys - 1)) // geometry.tile_keys

@@ -48,6 +48,7 @@ class WorkList:
         used = self.blocks_at + len(host_ids)
         staged = torch.empty(used, dtype=torch.int32, pin_memory=self._is_gpu)
         host = staged.numpy()
+        self.section_heads = section
         host[:3] = entries.shape[1], len(merges), section
         listed = host[HEADER_INTS : HEADER_INTS + entries.shape[1] * ENTRY_INTS]
         listed.reshape(-1, ENTRY_INTS)[:] = entries[:ENTRY_INTS].T

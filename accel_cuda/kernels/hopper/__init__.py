@@ -1,0 +1,1 @@
+"""Attention in CUDA C++ for compute capability 9.0, compiled at run time by NVRTC."""

@@ -1,0 +1,92 @@
+"""The CUDA driver's few calls that we need, through ctypes, which costs least per launch."""
+
+import ctypes
+import struct
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+INVALID_CONTEXT, OUT_OF_MEMORY = 201, 2
+MAX_DYNAMIC_SHARED_BYTES = 8  # a function attribute
+UINT16, SWIZZLE_128_BYTES, FETCH_128_BYTES, FETCH_256_BYTES = 1, 3, 2, 3
+_LAUNCH_CONFIG = struct.Struct("7IPPI4x")
+# One launch attribute: the kernel may start before the previous one has ended.
+_START_EARLY = ctypes.create_string_buffer(struct.pack("I4xi60x", 6, 1))
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    """On torch's current device."""
+    function = getattr(_library(), name)
+    status = function(*arguments)
+    if status == INVALID_CONTEXT:  # a thread in which torch has not needed one yet
+        context, device = c_void_p(), c_int()
+        _library().cuDeviceGet(byref(device), torch.cuda.current_device())
+        _library().cuDevicePrimaryCtxRetain(byref(context), device)
+        _library().cuCtxSetCurrent(context)
+        status = function(*arguments)
+    if status:
+        text = c_char_p()
+        _library().cuGetErrorString(status, byref(text))
+        error = torch.OutOfMemoryError if status == OUT_OF_MEMORY else RuntimeError
+        raise error(f"{name} failed with CUDA error {status}: {(text.value or b'').decode()}")
+
+
+def load_module(cubin: bytes) -> c_void_p:
+    module = c_void_p()
+    _call("cuModuleLoadData", byref(module), cubin)
+    return module
+
+
+class Function:
+    """A kernel whose one parameter is a structure."""
+
+    def __init__(self, module: c_void_p, name: str, threads: int, shared_bytes: int = 0) -> None:
+        self._handle = c_void_p()
+        _call("cuModuleGetFunction", byref(self._handle), module, name.encode())
+        if shared_bytes:
+            _call("cuFuncSetAttribute", self._handle, MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+        self._threads, self._shared_bytes = threads, shared_bytes
+        self._attributes = ctypes.addressof(_START_EARLY)
+
+    def launch(self, columns: int, rows: int, stream: int, parameter: bytes) -> None:
+        config = _LAUNCH_CONFIG.pack(
+            columns, rows, 1, self._threads, 1, 1, self._shared_bytes, stream, self._attributes, 1
+        )
+        _call("cuLaunchKernelEx", config, self._handle, byref(c_char_p(parameter)), None)
+
+
+@lru_cache(4096)
+def tensor_map(pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], box: int) -> bytes:
+    """How to copy `box` tokens by 64 columns of a 16-bit `[outer, tokens, heads, size]` tensor.
+
+    With three axes, `outer` is 1. The result is empty if the copy engine cannot read the tensor.
+    """
+    outers, tokens, heads, size = (1, *shape)[-4:]
+    *steps, last = (strides[0], *strides)[-4:]
+    if pointer % 16 or last != 1 or any(step % 8 or not step for step in steps):
+        return b""
+    room = ctypes.create_string_buffer(192)
+    start = ctypes.addressof(room) + -ctypes.addressof(room) % 64
+    _call(
+        "cuTensorMapEncodeTiled",
+        c_void_p(start),
+        UINT16,
+        4,
+        c_size_t(pointer),
+        struct.pack("4Q", size, tokens, heads, outers),
+        struct.pack("3Q", 2 * steps[1], 2 * steps[2], 2 * steps[0]),
+        struct.pack("4I", 64, box, 1, 1),
+        struct.pack("4I", 1, 1, 1, 1),
+        0,
+        SWIZZLE_128_BYTES,
+        FETCH_256_BYTES if size > 64 else FETCH_128_BYTES,
+        0,
+    )
+    return ctypes.string_at(start, 128)

@@ -1,0 +1,99 @@
+// What the host passes, and what the warps of a block share.
+//
+// A tile in shared memory is a list of panels, each 64 columns (128 bytes) wide. Within a row, the
+// 16-byte chunks are permuted by the row's number, as the copy engine and the tensor cores expect.
+
+constexpr int TILE_ROWS = 64 * WARPGROUPS;
+constexpr int TILE_TOKENS = TILE_ROWS / GROUP;
+constexpr int K_PANELS = (HEAD + 63) / 64, V_PANELS = (VALUE_HEAD + 63) / 64;
+constexpr int Q_PANELS = K_PANELS > V_PANELS ? K_PANELS : V_PANELS;  // the output leaves through it
+constexpr int Q_PANEL_BYTES = TILE_ROWS * 128, KV_PANEL_BYTES = TILE_KEYS * 128;
+constexpr int ITEM_STAGES = 4;
+constexpr int COUNTERS = 1 << 16;
+
+// The field order is that of `launch.py`.
+struct Call {
+  const u16* q;
+  u16* out;
+  float* lse;
+  const void* sinks;
+  float* partials;      // [slots, heads, VALUE_HEAD]
+  float* partial_lses;  // [slots, heads], in base 2
+  const int* work;      // see worklist.py; null if dense
+  int merges_at, blocks_at;
+  int kv_heads, sinks_are_wide;
+  int batch, queries, keys, pieces;  // if not dense: 1, 0, room for merges, 0
+};
+
+struct Params {
+  TensorMap k_map, v_map;
+  Call call;
+  const u16* v;
+  const unsigned char* mask;
+  i64 q_outer, q_token, q_head, v_outer, v_token, v_head, mask_outer;  // strides, in elements
+  int outers, left, right, counter;
+  int entries, section;  // 0 if the work list says, as it does for a plan with a capacity
+  float scale, cap_scale;  // scores times `scale` are in base 2
+};
+
+struct Merge {
+  int token, first_slot, slots, unused;
+};
+
+// One entry of the schedule for one key head.
+struct Item {
+  i64 q_offset;
+  int first_token, tokens, position;
+  int begin, end;    // the keys that any of its queries sees
+  int start, steps;  // the tiles that cover them
+  int source, head, merge, piece;
+  int has_holes;  // whether the mask hides a key between `begin` and `end`
+};
+
+template <int STAGES>
+struct Ring {
+  Barrier full[STAGES], empty[STAGES];
+
+  DEVICE void init(int writers, int readers) {
+    for (int i = 0; i < STAGES; ++i) full[i].init(writers), empty[i].init(readers);
+  }
+};
+
+template <int STAGES>
+struct Cursor {
+  int stage = 0, parity = 0;
+
+  DEVICE void wait_full(Ring<STAGES>& ring) { ring.full[stage].wait(parity); }
+  DEVICE void wait_empty(Ring<STAGES>& ring) { ring.empty[stage].wait(parity ^ 1); }
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+  DEVICE void release(Ring<STAGES>& ring) {
+    ring.empty[stage].arrive_as_warp();
+    advance();
+  }
+};
+
+struct Shared {
+  char q[Q_STAGES][Q_PANELS * Q_PANEL_BYTES];
+  char k[KV_STAGES][K_PANELS * KV_PANEL_BYTES];
+  char v[KV_STAGES][V_PANELS * KV_PANEL_BYTES];
+  Item items[ITEM_STAGES];
+  Ring<ITEM_STAGES> item_ring;
+  Ring<Q_STAGES> q_ring;
+  Ring<KV_STAGES> k_ring, v_ring;
+  Barrier wants_item;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "variant.py sizes shared memory");
+
+DEVICE u32 chunk_address(u32 tile, int panel_bytes, int row, int chunk) {
+  return tile + chunk / 8 * panel_bytes + row * 128 + ((chunk ^ row) & 7) * 16;
+}
+
+DEVICE const Merge* merges_of(const Call& call) { return (const Merge*)(call.work + call.merges_at); }
+
+// In base 2.
+DEVICE float sink_of(const Call& call, int head) {
+  if (call.sinks_are_wide) return ((const float*)call.sinks)[head] * LOG2_E;
+  return widen(((const u16*)call.sinks)[head]) * LOG2_E;
+}

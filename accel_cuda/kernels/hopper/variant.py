@@ -1,0 +1,128 @@
+"""What is fixed when the kernel is compiled. No length is."""
+
+import math
+from dataclasses import dataclass, fields
+from importlib import resources
+
+import torch
+
+from accel.attn.spec import AttentionSpec, Layout
+
+SHARED_LIMIT = 227 << 10
+CONTROL_BYTES = 1024  # of shared memory, for barriers and items
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """Each field but the first is a constant of the source, in upper case."""
+
+    element: str
+    head: int
+    value_head: int
+    group: int
+    dense: bool
+    paged: bool
+    block_size: int
+    windowed: bool
+    softcap: bool
+    sinks: bool
+    masked: bool
+    warpgroups: int
+    tile_keys: int
+    q_stages: int
+    takes_turns: bool = True
+    overlaps: bool = True
+    claim_steps_ahead: int = 2
+
+    @classmethod
+    def of(cls, spec: AttentionSpec, block_size: int, masked: bool = False) -> "Variant":
+        widest = max(spec.head_size, spec.value_head_size)
+        is_paged = spec.layout is Layout.PAGED
+        return cls(
+            element="bf16" if spec.dtype is torch.bfloat16 else "f16",
+            head=spec.head_size,
+            value_head=spec.value_head_size,
+            group=spec.group_size,
+            dense=spec.layout is Layout.DENSE,
+            paged=is_paged,
+            block_size=block_size if is_paged else 1,
+            windowed=spec.window is not None,
+            softcap=spec.softcap is not None,
+            sinks=spec.has_sinks,
+            masked=masked,
+            # Small heads wait for the softmax, not the products, so a third group helps.
+            warpgroups=3 if widest <= 64 else 2,
+            tile_keys=128 if widest <= 128 else 64,
+            q_stages=2 if widest <= 192 else 1,
+        )
+
+    @property
+    def tile_tokens(self) -> int:
+        return 64 * self.warpgroups // self.group
+
+    @property
+    def box_keys(self) -> int:
+        """The keys of one copy."""
+        if self.dense:
+            return self.tile_keys
+        return math.gcd(self.tile_keys, self.block_size if self.paged else 32, 32)
+
+    @property
+    def kv_stages(self) -> int:
+        return min(4, (SHARED_LIMIT - CONTROL_BYTES - self._q_bytes) // self._stage_bytes)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._q_bytes + self.kv_stages * self._stage_bytes + CONTROL_BYTES
+
+    @property
+    def _q_bytes(self) -> int:
+        return self.q_stages * 64 * self.warpgroups * 2 * _padded(max(self.head, self.value_head))
+
+    @property
+    def _stage_bytes(self) -> int:
+        return self.tile_keys * 2 * (_padded(self.head) + _padded(self.value_head))
+
+    def sources(self) -> tuple[str, dict[str, str]]:
+        """The program, and its headers by name."""
+        folder = resources.files(__package__)
+        names = [field.name for field in fields(self)[1:]]
+        lines = [f'#define ELEMENT "{self.element}"'] + [
+            f"constexpr int {name.upper()} = {int(getattr(self, name))};"
+            for name in (*names, "box_keys", "kv_stages", "shared_bytes")
+        ]
+        headers = {f.name: f.read_text() for f in folder.iterdir() if f.name.endswith(".cuh")}
+        headers["products.cuh"] = _products(self.element, self.tile_keys, _padded(self.value_head))
+        return "\n".join([*lines, (folder / "kernels.cu").read_text()]), headers
+
+
+def _padded(size: int) -> int:
+    return -(-size // 64) * 64
+
+
+def _products(element: str, keys: int, columns: int) -> str:
+    """The tensor cores' instruction names every register, so its wrappers are written out here."""
+
+    def product(name: str, width: int, adds: bool, a_in_registers: bool) -> str:
+        count = width // 2
+        results = ", ".join(f"%{i}" for i in range(count))
+        outputs = ", ".join(f'"{"+" if adds else "="}f"(d[{i}])' for i in range(count))
+        if a_in_registers:  # and the other operand is transposed
+            a, inputs = "const u32* a", '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])'
+            held = ", ".join(f"%{count + i}" for i in range(4))
+            operands = f"{{{held}}}, %{count + 4}, {int(adds)}, 1, 1, 1"
+        else:
+            a, inputs = "u64 a", '"l"(a)'
+            operands = f"%{count}, %{count + 1}, {int(adds)}, 1, 1, 0, 0"
+        instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element}"
+        return (
+            f"DEVICE void {name}(float (&d)[{count}], {a}, u64 b) {{\n"
+            f'  asm volatile("{instruction} {{{results}}}, {operands};"\n'
+            f'               : {outputs} : {inputs}, "l"(b));\n}}\n'
+        )
+
+    return (
+        product("set_scores", keys, adds=False, a_in_registers=False)
+        + product("add_scores", keys, adds=True, a_in_registers=False)
+        + product("add_outputs", columns, adds=True, a_in_registers=True)
+    )
