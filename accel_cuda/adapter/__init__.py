@@ -1,0 +1,1 @@
+"""What the adapters of other people's kernels share."""

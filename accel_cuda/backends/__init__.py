@@ -1,0 +1,1 @@
+"""One file per kernel family. Each imports without its package or a GPU."""

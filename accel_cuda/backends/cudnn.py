@@ -1,0 +1,95 @@
+"""`CUDNN_ATTN`: dense attention on the cuDNN that comes with torch."""
+
+import dataclasses
+
+import torch
+
+from accel.attn.kernel import DenseCall
+from accel.attn.limits import HALF_DTYPES, Feature, Limits
+from accel.attn.notice import compiling
+from accel.attn.shape import Shape
+from accel.attn.spec import Layout
+from accel.attn.tensors import Result, aligned, wants_grad
+from accel_cuda.adapter.support import CardBackend, Support
+from accel_cuda.backends.sdpa import CudaSdpaBackend
+
+USUAL_HEAD_SIZE = 128  # the largest that every card and version takes
+KEY_TILE = 128
+LEAST_BIAS = torch.finfo(torch.float16).min
+BLACKWELL_SINCE = "9.5"
+
+NARROW = Limits(
+    packages=("cudnn",),
+    layouts=(Layout.DENSE,),
+    dtypes=HALF_DTYPES,
+    head_sizes=range(8, USUAL_HEAD_SIZE + 1, 8),
+    lacks=(Feature.SOFTCAP, Feature.NONPOSITIVE_SCALE, Feature.LSE_GRADIENTS),
+)
+WIDE = dataclasses.replace(NARROW, head_sizes=range(8, 257, 8))
+
+
+class CudnnBackend(CardBackend, CudaSdpaBackend):
+    """cuDNN builds a kernel for each new shape, so it suits shapes that come again."""
+
+    name = "CUDNN_ATTN"
+    support = (
+        Support(("9.0",), WIDE, since="9.10"),
+        Support(("10.x",), WIDE, since="9.23"),
+        Support(("8.x", "9.x"), NARROW, since="9.0"),
+        Support(("10.0+",), NARROW, since=BLACKWELL_SINCE),
+    )
+    _is_tried = False
+
+    def _bind(self, shape: Shape) -> DenseCall:
+        spec = self.spec
+        if max(spec.head_size, spec.value_head_size) > USUAL_HEAD_SIZE and not self._is_tried:
+            # Wide heads also depend on how torch was built, which only a trial shows.
+            q, v = (
+                torch.zeros(1, 1, KEY_TILE, size, dtype=spec.dtype, device=self.device)
+                for size in (spec.head_size, spec.value_head_size)
+            )
+            with compiling(f"{self.name} for {spec}"):
+                self._launch(q, q, v, None, spec.is_causal, False)
+            self._is_tried = True
+        return self._attend
+
+    def _launch(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        bias: torch.Tensor | None,
+        is_causal: bool,
+        needs_lse: bool,
+    ) -> Result:
+        if _is_gap(q, k, v, bias):
+            return super()._launch(q, k, v, bias, is_causal, needs_lse)
+        shift = None
+        if bias is not None:
+            # A tile of -inf can give NaN. A finite floor hides as well, once no row lies near it.
+            top = bias.amax(-1, keepdim=True)
+            shift = torch.where(top < LEAST_BIAS / 2, top, 0)
+            bias = (bias - shift).clamp_(min=LEAST_BIAS).contiguous()
+        q, k, v = aligned(q), aligned(k), aligned(v)
+        with torch.cuda.device_of(q):
+            out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
+                *(q, k, v, bias, needs_lse or wants_grad(q, k, v), 0.0, is_causal),
+                scale=self.spec.scale,
+            )
+        if not needs_lse:
+            return out, None
+        lse = lse.reshape(q.shape[:3])
+        return out, lse if shift is None else lse + shift[..., 0]
+
+
+def _is_gap(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    """Calls that cuDNN refuses or gets wrong. torch's memory-efficient kernel fills in."""
+    keys = k.shape[2]
+    if keys == 1 or (bias is not None and bias.dtype is not q.dtype):
+        return True
+    # With a bias, the backward pass scores the padding of the last tile of keys, and overflows.
+    return wants_grad(q, k, v) and (
+        q.shape[2] == 1
+        or max(q.shape[3], v.shape[3]) > USUAL_HEAD_SIZE
+        or (bias is not None and keys % KEY_TILE > 0)
+    )

@@ -1,0 +1,58 @@
+"""The stated order of the backends, which decides wherever nothing was measured."""
+
+from accel.attn.reference import ReferenceBackend
+from accel.attn.selection import BackendClass
+from accel.attn.shape import Shape
+from accel.attn.spec import AttentionSpec, Layout
+from accel.machine import DeviceCapability, Machine
+from accel_cuda.adapter.support import BLACKWELL_MAJORS, CardBackend
+from accel_cuda.backends.cudnn import CudnnBackend
+from accel_cuda.backends.flash import FlashBackend
+from accel_cuda.backends.flashinfer import FlashInferBackend
+from accel_cuda.backends.hopper import HopperBackend
+from accel_cuda.backends.hub import Flash3HubBackend, FlashHubBackend
+from accel_cuda.backends.sage import Sage3Backend, SageBackend
+from accel_cuda.backends.sdpa import CudaSdpaBackend
+from accel_cuda.backends.triton import TritonBackend
+from accel_cuda.backends.trtllm import TrtllmBackend
+
+BY_NAME = FlashHubBackend, Flash3HubBackend, SageBackend, Sage3Backend
+ADAPTERS = FlashBackend, FlashInferBackend, TrtllmBackend, CudnnBackend, *BY_NAME
+EVERY: tuple[BackendClass, ...] = (HopperBackend, *ADAPTERS, TritonBackend, ReferenceBackend)
+
+
+def attention_order(
+    machine: Machine, spec: AttentionSpec | None, shape: Shape | None
+) -> list[BackendClass]:
+    is_paged = spec is not None and spec.layout is Layout.PAGED
+    stated = _stated(machine.capability or DeviceCapability(0, 0), is_paged)
+    suited = [backend for backend in stated if spec is None or _suits(backend, spec, shape)]
+    order = dict.fromkeys([*suited, CudaSdpaBackend, *EVERY])
+    return [_fitted(backend, machine, spec) for backend in order]
+
+
+def _fitted(backend: BackendClass, machine: Machine, spec: AttentionSpec | None) -> BackendClass:
+    if issubclass(backend, CardBackend):
+        return backend.on(machine, spec)
+    return backend
+
+
+def _stated(capability: DeviceCapability, is_paged: bool) -> tuple[BackendClass, ...]:
+    if capability.major >= min(BLACKWELL_MAJORS):
+        return TrtllmBackend, CudnnBackend, FlashInferBackend, FlashBackend, TritonBackend
+    if capability.major == 9:
+        return HopperBackend, FlashBackend, FlashInferBackend, CudnnBackend, TritonBackend
+    if is_paged:
+        return FlashInferBackend, FlashBackend, TritonBackend
+    return FlashBackend, FlashInferBackend, CudnnBackend, TritonBackend
+
+
+def _suits(backend: BackendClass, spec: AttentionSpec, shape: Shape | None) -> bool:
+    """A backend that serves a call right, but slowly, goes behind torch's."""
+    if backend is TrtllmBackend:
+        return spec.layout is Layout.PAGED or spec.head_size == 128
+    if backend is CudnnBackend:
+        # It would build a kernel for each band of a window, and for each step of a growing cache.
+        is_decode = spec.is_causal and shape is not None and shape.max_query_len == 1
+        return spec.window is None and not is_decode
+    return True

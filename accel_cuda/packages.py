@@ -1,0 +1,150 @@
+"""Finding out which kernel packages are installed, and whether they work."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from importlib.machinery import PathFinder
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from accel.errors import one_line
+from accel.machine import DeviceCapability, Package
+from accel_cuda.adapter.support import release
+from accel_cuda.backends import flash, trtllm
+from accel_cuda.order import ADAPTERS
+
+NVRTC_SINCE = (12, 3)
+
+
+class Probe(NamedTuple):
+    """`check` raises if the imported module is of no use, and may give its version."""
+
+    module: str
+    check: Callable[[ModuleType], str | None]
+    distribution: str | None = None  # where the module does not know its own version
+
+
+def installed(capability: DeviceCapability) -> tuple[Package, ...]:
+    found = [_cudnn(), *(find(name, capability) for name in PROBES)]
+    if trtllm.TrtllmBackend.support[0].covers(capability) and _is_present("flashinfer"):
+        found.append(_trtllm_fault())
+    return tuple(package for package in found if package)
+
+
+def find(name: str, capability: DeviceCapability) -> Package | None:
+    """A package with no kernels for the card is not imported: some die of it."""
+    if not _is_present(PROBES[name].module):
+        return None
+    rows = [row for backend in ADAPTERS for row in backend.support if row.package == name]
+    if rows and not any(row.covers(capability) for row in rows):
+        return Package(name)
+    return _probe(name)
+
+
+@cache
+def _probe(name: str) -> Package | None:
+    probe = PROBES[name]
+    try:
+        module = importlib.import_module(probe.module)
+        # FlashAttention 4 alone leaves a folder `flash_attn` with nothing of version 2 in it.
+        if name == "flash-attn-2" and _is_bare_folder(module):
+            return None
+        return Package(name, probe.check(module) or _version(module, probe.distribution))
+    except Exception as error:  # native libraries fail to load in many ways
+        return Package(name, fault=one_line(error))
+
+
+def _is_present(module: str) -> bool:
+    """Without importing the module or its parents."""
+    if module in sys.modules:
+        return sys.modules[module] is not None
+    first, *rest = module.split(".")
+    try:
+        spec = importlib.util.find_spec(first)
+    except ValueError:  # a parent that was put into `sys.modules` by hand
+        return False
+    for part in rest:
+        folders = spec and spec.submodule_search_locations
+        spec = PathFinder.find_spec(part, list(folders)) if folders else None
+    return spec is not None
+
+
+def _is_bare_folder(module: ModuleType) -> bool:
+    has_code = getattr(module, "__file__", None) or hasattr(module, "flash_attn_func")
+    return not has_code and _is_present("flash_attn.cute")
+
+
+def _version(module: ModuleType, distribution: str | None) -> str:
+    if distribution:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(distribution)
+    return str(getattr(module, "__version__", "unknown"))
+
+
+def _offers(names: tuple[str, ...], module: ModuleType) -> None:
+    for name in names:
+        if not callable(getattr(module, name, None)):
+            raise ImportError(f"{module.__name__} has no {name}")
+
+
+def _check_flash_4(module: ModuleType) -> None:
+    _offers(flash.FUNCTIONS[4], module)
+    # FlashAttention 2 ships an early draft under the same name.
+    inspect.signature(module.flash_attn_func).bind_partial(return_lse=True)
+
+
+def _check_nvrtc(module: ModuleType) -> str:
+    status, major, minor = module.nvrtcVersion()
+    version = f"{major}.{minor}"
+    if int(status) or release(version) < NVRTC_SINCE:
+        raise ImportError(f"NVRTC {version} is older than {'.'.join(map(str, NVRTC_SINCE))}")
+    return version
+
+
+def _trtllm_fault() -> Package | None:
+    if (parent := _probe("flashinfer")) is None or parent.fault:
+        return None
+    try:
+        for module, function in (trtllm.RAGGED, trtllm.CONTEXT, trtllm.DECODE):
+            _offers((function,), importlib.import_module(module))
+    except Exception as error:
+        return Package(trtllm.PART, fault=one_line(error))
+    return None
+
+
+def _cudnn() -> Package | None:
+    if not torch.backends.cudnn.is_available():
+        return None
+    try:  # `torch.backends.cudnn.version` would start CUDA
+        return Package("cudnn", ".".join(map(str, torch._C._cudnn.getRuntimeVersion())))
+    except Exception as error:
+        return Package("cudnn", fault=one_line(error))
+
+
+def _functions(*names: str) -> Callable[[ModuleType], None]:
+    return partial(_offers, names)
+
+
+PROBES = {
+    "triton": Probe("triton", _functions("jit")),
+    "nvrtc": Probe("cuda.bindings.nvrtc", _check_nvrtc),
+    "flashinfer": Probe(
+        "flashinfer",
+        _functions("BatchPrefillWithPagedKVCacheWrapper", "BatchPrefillWithRaggedKVCacheWrapper"),
+    ),
+    "flash-attn-2": Probe(flash.MODULES["flash-attn-2"], _functions(*flash.FUNCTIONS[2])),
+    "flash-attn-3": Probe(
+        flash.MODULES["flash-attn-3"], _functions(*flash.FUNCTIONS[3]), "flash-attn-3"
+    ),
+    "flash-attn-4": Probe(flash.MODULES["flash-attn-4"], _check_flash_4, "flash-attn-4"),
+    "kernels": Probe("kernels", _functions("get_kernel")),
+    "sageattention": Probe("sageattention", _functions("sageattn"), "sageattention"),
+    "sageattn3": Probe("sageattn3", _functions("sageattn3_blackwell"), "sageattn3"),
+}

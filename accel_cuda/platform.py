@@ -1,0 +1,157 @@
+import dataclasses
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+
+import torch
+
+from accel import settings
+from accel.attn.limits import machine_objections
+from accel.attn.selection import BackendClass
+from accel.attn.shape import Shape
+from accel.attn.spec import AttentionSpec
+from accel.machine import DeviceCapability, Machine, Package
+from accel.platform.base import Device, DeviceEvent, OmniPlatform
+from accel_cuda import cards, described, nvml, order, packages
+from accel_cuda.adapter.support import BLACKWELL_MAJORS, release
+from accel_cuda.backends import cudnn, flash
+from accel_cuda.backends.hub import HubBackend
+
+KNOWN_BLACKWELLS = ((10, 0), (10, 3), (12, 0), (12, 1))
+logger = logging.getLogger("accel")
+
+
+class CudaPlatform(OmniPlatform):
+    name = "cuda"
+    dist_backend = "nccl"
+
+    # Devices
+
+    def get_torch_device(self, device: Device = None) -> torch.device:
+        return torch.device("cuda", self._device_index(device))
+
+    def set_device(self, device: Device) -> None:
+        torch.cuda.set_device(self._device_index(device))
+
+    def get_device_count(self) -> int:
+        return cards.count()
+
+    def get_device_name(self, device: Device = None) -> str:
+        return self._card(device).name
+
+    def get_device_capability(self, device: Device = None) -> DeviceCapability:
+        return self._card(device).capability
+
+    def get_device_version(self, device: Device = None) -> str | None:
+        self._device_index(device)
+        return torch.version.cuda
+
+    def is_fully_connected(self, devices: Iterable[int] | None = None) -> bool:
+        indices = self._device_indices(devices)
+        return len(indices) <= 1 or nvml.are_linked([cards.card(index) for index in indices])
+
+    def _card(self, device: Device) -> nvml.Card:
+        return cards.card(self._device_index(device))
+
+    def _current_index(self) -> int:
+        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+    # Memory and order
+
+    def get_device_memory(self, device: Device = None) -> tuple[int, int]:
+        return torch.cuda.mem_get_info(self._device_index(device))
+
+    def get_device_total_memory(self, device: Device = None) -> int:
+        return self._card(device).total_memory
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def synchronize(self, device: Device = None) -> None:
+        torch.cuda.synchronize(self._device_index(device))
+
+    def record_device_event(self, device: Device = None) -> DeviceEvent:
+        return torch.cuda.current_stream(self._device_index(device)).record_event()
+
+    # Capabilities
+
+    def supports_torch_inductor(self) -> bool:
+        capability = self.get_device_capability()
+        triton = packages.find("triton", capability)
+        return capability >= (7, 0) and triton is not None and not triton.fault
+
+    def has_flash_attn_package(self) -> bool:
+        return any(map(self._has_flash, flash.MODULES))
+
+    def has_flash_attn_4(self) -> bool:
+        return self._has_flash("flash-attn-4")
+
+    def _has_flash(self, name: str) -> bool:
+        capability = self.get_device_capability()
+        package = packages.find(name, capability)
+        if package is None:
+            return False
+        machine = Machine(
+            platform="cuda", device_name="", capability=capability, packages=(package,)
+        )
+        return not any(machine_objections(flash.FlashBackend.on(machine).limits, machine))
+
+    # Attention
+
+    @classmethod
+    def attention_order(
+        cls, machine: Machine, spec: AttentionSpec | None = None, shape: Shape | None = None
+    ) -> Sequence[BackendClass]:
+        return order.attention_order(machine, spec, shape)
+
+    @classmethod
+    def described_machines(cls) -> Mapping[str, Machine]:
+        return dict(described.MACHINES)
+
+    @classmethod
+    def described_packages(cls) -> Mapping[str, Package]:
+        """The packages that `accel explain --with` can add to a described machine."""
+        return dict(described.PACKAGES)
+
+    def get_machine(self, device: Device = None) -> Machine:
+        machine = super().get_machine(device)
+        found = _packages_for(self.get_device_capability(device))
+        return dataclasses.replace(machine, packages=(*machine.packages, *found))
+
+    def get_block_size(self, specs: Iterable[AttentionSpec]) -> int:
+        specs = list(specs) if isinstance(specs, Iterable) else specs
+        size = super().get_block_size(specs)
+        if any(spec.block_size for spec in specs) or not settings.read(settings.ATTENTION_BACKEND):
+            return size
+        forced = self._named_backend(self.get_machine(), None, None)
+        return max(size, forced.limits.block_size_multiple if forced else 1)
+
+    def _named_backend(
+        self, machine: Machine, spec: AttentionSpec | None, name: str | None
+    ) -> BackendClass | None:
+        backend = super()._named_backend(machine, spec, name)
+        if spec and backend and issubclass(backend, HubBackend):
+            backend._load()  # only the download shows whether there is a build for this machine
+        return backend
+
+
+@cache
+def _packages_for(capability: DeviceCapability) -> tuple[Package, ...]:
+    """Cached, so each notice is given once."""
+    found = packages.installed(capability)
+    if capability.major not in BLACKWELL_MAJORS:
+        return found
+    if capability not in KNOWN_BLACKWELLS:
+        logger.warning(
+            "accel does not know compute capability %s; it is taken as Blackwell", capability
+        )
+    for package in found:
+        if package.name == "cudnn" and () < release(package.version) < release(
+            cudnn.BLACKWELL_SINCE
+        ):
+            logger.warning(
+                "cuDNN %s has no attention for Blackwell; CUDNN_ATTN needs %s or later",
+                package.version,
+                cudnn.BLACKWELL_SINCE,
+            )
+    return found

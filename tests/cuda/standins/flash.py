@@ -1,0 +1,130 @@
+"""FlashAttention 2, 3 and 4, and the Hub's builds of the first two."""
+
+from types import SimpleNamespace
+
+from tests.cuda.standins.arithmetic import (
+    attend,
+    attend_each,
+    check_no_empty_sequence,
+    check_rows,
+    packed_keys,
+    paged_keys,
+)
+from tests.cuda.standins.runtime import flash_2
+from tests.cuda.standins.signatures import as_published
+
+MAJORS = {2: (8, 9), 3: (9,), 4: (8, 9, 10, 11, 12)}
+
+
+def version_2(runtime):
+    def call(q, k, v, starts, keys, softmax_scale, causal, return_attn_probs=False, **options):
+        started(runtime, 2)
+        window = options.pop("window_size", (None, None))
+        out, lse = flash_2(q, k, v, starts, causal, window, softmax_scale, keys=keys, **options)
+        return (out, lse, None) if return_attn_probs else out
+
+    def flash_attn_func(q, k, v, **options):
+        return call(q, k, v, None, None, **options)
+
+    def flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table=None, **options
+    ):
+        keys = None
+        if block_table is not None:
+            assert k.shape[1] % 256 == 0
+            keys = paged_keys(k, v, block_table, cu_seqlens_k.diff())
+        starts = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+        return call(q, k, v, starts, keys, **options)
+
+    functions = published("flash-attn-2", flash_attn_func, flash_attn_varlen_func)
+    return {"flash_attn": {"__version__": "2.8.3", **functions}}
+
+
+def version_3(runtime):
+    def call(q, k, v, with_lse, **options):
+        started(runtime, 3)
+        out, lse = newer(q, k, v, **options)
+        return (out, lse) if with_lse else out
+
+    def flash_attn_func(q, k, v, return_attn_probs=False, **options):
+        return call(q, k, v, return_attn_probs, **options)
+
+    def flash_attn_varlen_func(q, k, v, return_attn_probs=False, **options):
+        return call(q, k, v, return_attn_probs, **options)
+
+    def flash_attn_with_kvcache(
+        q, k_cache, v_cache, cache_seqlens, return_softmax_lse=False, **options
+    ):
+        return call(q, k_cache, v_cache, return_softmax_lse, seqused_k=cache_seqlens, **options)
+
+    functions = flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+    return {"flash_attn_interface": published("flash-attn-3", *functions)}
+
+
+def version_4(runtime):
+    def flash_attn_func(q, k, v, return_lse=False, **options):
+        started(runtime, 4)
+        size, major = q.shape[-1], runtime.capability[0]
+        assert size <= 128 or major == 9 or (size == 256 and major in (10, 11))
+        out, lse = newer(q, k, v, **options)
+        return out, lse if return_lse else None
+
+    def flash_attn_varlen_func(q, k, v, **options):
+        return flash_attn_func(q, k, v, **options)
+
+    return {"flash_attn.cute": published("flash-attn-4", flash_attn_func, flash_attn_varlen_func)}
+
+
+def hub(runtime):
+    builds = {
+        "kernels-community/flash-attn2": version_2(runtime)["flash_attn"],
+        "kernels-community/flash-attn3": version_3(runtime)["flash_attn_interface"],
+    }
+
+    def get_kernel(repo_id, version):
+        runtime.calls.append("download")
+        return SimpleNamespace(**builds[repo_id])
+
+    return {"kernels": published("kernels", get_kernel)}
+
+
+def newer(
+    q,
+    k,
+    v,
+    softmax_scale,
+    causal,
+    window_size=(None, None),
+    softcap=None,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    max_seqlen_q=None,
+    max_seqlen_k=None,
+    page_table=None,
+    seqused_k=None,
+):
+    check_rows(q, k, v)
+    left, right = window_size
+    options = {"scale": softmax_scale, "left": left, "right": 0 if causal else right}
+    if cu_seqlens_q is None:
+        out, lse = attend(q, k, v, softcap=softcap, **options)
+    else:
+        check_no_empty_sequence(cu_seqlens_q)
+        if page_table is None:
+            keys = packed_keys(k, v, cu_seqlens_k)
+        else:
+            assert cu_seqlens_k is None
+            keys = paged_keys(k, v, page_table, seqused_k, reads_tails=True)
+        assert cu_seqlens_q.diff().max() <= max_seqlen_q
+        assert max_seqlen_k is None or all(len(own) <= max_seqlen_k for own, _ in keys)
+        out, lse = attend_each(q, cu_seqlens_q, keys, softcap=softcap, **options)
+    return out, lse.mT.contiguous().detach()
+
+
+def started(runtime, version):
+    runtime.calls.append(f"flash {version}")
+    assert runtime.capability[0] in MAJORS[version], "no kernel image for the device"
+
+
+def published(package, *functions):
+    return {f.__name__: as_published(package, f.__name__, f) for f in functions}
