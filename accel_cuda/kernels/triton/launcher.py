@@ -23,7 +23,12 @@ KNOWN_TRITON = "3.6."  # whose launcher's private arguments are those used below
 
 @cache
 def compile_kernel(
-    kernel: triton.JITFunction, form: Form, warps: int, stages: int, capability: int
+    kernel: triton.JITFunction,
+    form: Form,
+    warps: int,
+    stages: int,
+    registers: int | None,
+    capability: int,
 ) -> CompiledKernel:
     """Needs no GPU."""
     signature, promises = {}, {}
@@ -33,7 +38,7 @@ def compile_kernel(
         paths = [(i, axis) for axis in range(3)] if name.endswith("_strides") else [(i,)]
         promises |= {path: [["tt.divisibility", divisor]] for path in paths if divisor > 1}
     source = ASTSource(kernel, signature, {"F": form}, promises)
-    options = {"num_warps": warps, "num_stages": stages}
+    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
     return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 

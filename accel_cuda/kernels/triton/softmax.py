@@ -70,13 +70,7 @@ def attend(
             index[None, :] <= tl.minimum(queries.last_keys, end - 1)[:, None]
         )
         if F.has_bool_mask:
-            at = index.to(tl.int64) * queries.mask_stride
-            if F.has_key_mask:
-                allowed = (tl.load(queries.masks + at, index < end, 0) != 0)[None, :]
-            else:
-                allowed = (
-                    tl.load(queries.masks[:, None] + at[None, :], index[None, :] < end, 0) != 0
-                )
+            allowed = _load_mask(queries, index, index < end, F) != 0
             if tl.max(allowed.to(tl.int32)) != 0:
                 values, top, total = _add(
                     values, top, total, queries, keys, start, end, seen & allowed, True, F
@@ -122,8 +116,7 @@ def _add(
     if F.has_softcap:
         scores = queries.softcap * _tanh(scores * (1 / queries.softcap))
     if F.has_bias:
-        at = index.to(tl.int64) * queries.mask_stride
-        scores += tl.load(queries.masks[:, None] + at[None, :], exists[None, :], 0).to(tl.float32)
+        scores += _load_mask(queries, index, exists, F).to(tl.float32)
     if IS_EDGE:
         scores = tl.where(seen, scores, HIDDEN)
 
@@ -158,6 +151,19 @@ def load_rows(
     if F.is_strided:
         columns = columns.to(tl.int64) * stride
     return tl.load(rows[:, None] + columns, wanted, 0)
+
+
+@triton.jit
+def _load_mask(queries: Queries, index: tl.tensor, exists: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    at = index.to(tl.int64) * queries.mask_stride
+    if F.has_key_mask:
+        mask = tl.load(queries.masks + at, exists, 0)[None, :]
+    else:
+        # The hint lays threads along the keys. It is safe for any stride, since a mask is
+        # promised no alignment and so each element gets a load of its own.
+        at = tl.max_contiguous(at, 2)
+        mask = tl.load(queries.masks[:, None] + at[None, :], exists[None, :], 0)
+    return mask
 
 
 @triton.jit

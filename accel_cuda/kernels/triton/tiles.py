@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from accel.machine import Machine
-from accel_cuda.kernels.triton.form import MIN_DOT_SIZE, Form
+from accel_cuda.kernels.triton.form import KEY_MASK, MIN_DOT_SIZE, NO_MASK, Form
 
 
 class Kind(enum.IntEnum):
@@ -33,13 +33,14 @@ TENSOR_CORE_TILES = {
 # For float32, and before capability 8.0, where Triton uses no tensor cores.
 SCALAR_TILES = {
     64: (Tile(16, 32, 4, 2, 4), Tile(32, 32, 4, 2, 2), Tile(32, 32, 4, 2, 2)),
-    128: (Tile(16, 32, 8, 2, 2), Tile(32, 32, 8, 2, 1), Tile(32, 32, 8, 2, 1)),
+    128: (Tile(16, 32, 8, 2, 2), Tile(32, 16, 8, 2, 1), Tile(32, 16, 8, 2, 1)),
     512: (Tile(16, 16, 8, 2, 1), Tile(16, 16, 8, 2, 1), Tile(16, 16, 8, 2, 1)),
 }
 LONG_ROWS = 512  # per sequence and key head, on average
 
 SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 USUAL_SHARED_KIB = 99
+REGISTERS = 65536  # of a processor
 DESCRIBED_PROCESSORS = 8
 
 
@@ -82,6 +83,13 @@ def smaller(tile: Tile) -> Tile | None:
     if tile.keys > MIN_DOT_SIZE:
         return tile._replace(keys=tile.keys // 2)
     return tile._replace(stages=1) if tile.stages > 1 else None
+
+
+def registers_for(form: Form, tile: Tile) -> int | None:
+    """Left alone, the compiler takes all that a thread may have, and fewer blocks are resident."""
+    share = REGISTERS // (32 * tile.warps * tile.resident) // 8 * 8
+    is_lean = form.folds_scale and form.vector == 8 and form.mask in (NO_MASK, KEY_MASK)
+    return share if is_lean and share < 256 else None
 
 
 def _shared_bytes(form: Form, chip: Chip, tile: Tile) -> int:

@@ -24,10 +24,11 @@ from accel_cuda.kernels.triton.form import (
 )
 from accel_cuda.kernels.triton.launcher import Launcher
 from accel_cuda.kernels.triton.results import merge_dense, merge_listed
-from accel_cuda.kernels.triton.tiles import Chip, Kind, Tile, choose_tile, smaller
+from accel_cuda.kernels.triton.tiles import Chip, Kind, Tile, choose_tile, registers_for, smaller
 from accel_cuda.kernels.triton.write import write_cache
 
 IS_INTERPRETED = not isinstance(attend_dense, triton.JITFunction)
+MASKED_SCORES = 2048  # in a tile; more would spill registers
 
 
 class Variant(NamedTuple):
@@ -35,6 +36,7 @@ class Variant(NamedTuple):
     form: Form
     warps: int = 4
     stages: int = 1
+    registers: int | None = None
 
 
 class Tiling(NamedTuple):
@@ -95,11 +97,14 @@ class Variants:
             tile = tile._replace(keys=MIN_DOT_SIZE, stages=1)
         elif is_strided:
             tile = tile._replace(keys=MIN_DOT_SIZE)
+        elif mask not in (NO_MASK, KEY_MASK):  # an address per score
+            tile = tile._replace(keys=min(tile.keys, MASKED_SCORES // tile.rows))
         kernel = attend_dense if spec.layout is Layout.DENSE else attend_listed
         while tile is not None:
             # Triton gives half of the stages ahead to the block ids that the keys depend on.
             stages = 2 * tile.stages - 1 if form.block_size else tile.stages
-            yield Variant(kernel, replace(form, rows=tile.rows, keys=tile.keys), tile.warps, stages)
+            form = replace(form, rows=tile.rows, keys=tile.keys)
+            yield Variant(kernel, form, tile.warps, stages, registers_for(form, tile))
             tile = smaller(tile)
 
     def _tiling(self, kind: Kind) -> Tiling:

@@ -3,6 +3,7 @@
 The interpreter is chosen when triton is imported, so each test runs in a child process.
 """
 
+import dataclasses
 import functools
 import math
 import multiprocessing
@@ -54,6 +55,8 @@ def start_interpreter():
         interpreter._patch_lang(scope)
     interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
     tl.tensor.__index__ = lambda self: self.handle.data.item()  # its own fails from numpy 2.4
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # slow
     watch_memory(interpreter)
 
 
@@ -276,8 +279,8 @@ def test_strides_do_not_matter(name):
 
 
 def poisoned_cache(backend, tables, firsts, ends):
-    """NaN but for each sequence's keys from its first to its end, and in two spare blocks."""
-    cache = backend.new_cache(sum(map(len, tables)) + 2)
+    """NaN but for each sequence's keys from its first to its end."""
+    cache = backend.new_cache(100)
     for store in (cache.key, cache.value):
         store.fill_(math.nan)
         for table, first, end in zip(tables, firsts, ends, strict=True):

@@ -1,0 +1,89 @@
+"""TRITON_ATTN's kernels through Triton's real compiler, which needs no GPU either."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from accel.errors import BuildError
+from accel.machine import DeviceCapability, Machine
+from accel_cuda.backends.triton import TritonBackend
+from accel_cuda.kernels.triton.form import KEY_MASK, NO_MASK
+from accel_cuda.kernels.triton.tiles import Chip, Kind
+from tests.support import make_spec
+
+pytest.importorskip("triton")
+
+from accel_cuda.kernels.triton import launcher, variants
+
+CPU = torch.device("cpu")
+
+
+def machine(capability):
+    described = DeviceCapability(*divmod(capability, 10))
+    return Machine(platform="cuda", device_name="GPU", capability=described)
+
+
+def compiled(capability, layout, kind, mask=NO_MASK, **fields):
+    """The first choice of tile, and its chip."""
+    spec = make_spec(layout, **{"dtype": torch.bfloat16} | fields)
+    chip = Chip.of(CPU, machine(capability))
+    first = next(variants.Variants(spec, 16, CPU, chip).attention_choices(kind, mask, False))
+    return launcher.compile_kernel(*first, capability), chip
+
+
+@pytest.mark.parametrize(
+    ("capability", "layout", "kind", "mask", "head_size", "product"),
+    [
+        (90, "paged", Kind.DECODE, NO_MASK, 128, "mma.sync"),
+        (90, "dense", Kind.LONG, KEY_MASK, 64, "wgmma"),
+        (89, "packed", Kind.LONG, NO_MASK, 256, "mma.sync"),
+    ],
+)
+def test_usual_kernels_fit_and_copy_ahead(capability, layout, kind, mask, head_size, product):
+    kernel, chip = compiled(capability, layout, kind, mask, head_size=head_size)
+    assert kernel.metadata.shared <= chip.shared_bytes
+    assert product in kernel.asm["ptx"] and "cp.async.cg" in kernel.asm["ptx"]
+
+
+def test_float32_is_never_rounded_and_a_mask_is_read_an_element_at_a_time():
+    kernel, _ = compiled(90, "dense", Kind.DECODE, "fp32", dtype=torch.float32, head_size=16)
+    assert "tf32" not in kernel.asm["ptx"]
+    assert set(re.findall(r"cp\.async\.ca.*?\], (0x\w+)", kernel.asm["ptx"])) == {"0x4"}
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """The variants that reach the GPU, on a chip where each fits and none is run."""
+    seen = []
+    monkeypatch.setattr(variants, "first_that_fits", lambda choices, _: next(iter(choices)))
+    monkeypatch.setattr(variants, "_load", lambda each, *_: seen.append(each) or (lambda *_: None))
+    return seen
+
+
+def test_after_a_warm_up_no_length_alignment_or_mask_compiles(loaded):
+    spec = make_spec("dense", dtype=torch.bfloat16, has_mask=True, has_sinks=True, window=99)
+    backend = TritonBackend(spec, CPU, machine(90))
+    backend.warm_up()
+    assert len(loaded) == 13
+    for queries, keys in ((1, 1), (1, 5000), (16, 17), (300, 300)):
+        q = torch.zeros(queries * 256 + 1, dtype=spec.dtype)[1:].view(1, queries, 4, 64)
+        k, full = torch.zeros(1, keys, 2, 64, dtype=spec.dtype), torch.ones(queries, keys)
+        for mask in (None, full[0] > 0, full > 0, full, full.half(), full.bfloat16()):
+            backend.run(q, k, k, mask, sinks=torch.zeros(4))
+    assert len(loaded) == 13
+
+
+def test_a_kernel_that_cannot_fit_is_a_build_error():
+    spec = make_spec("paged", dtype=torch.float16, head_size=16)
+    tiny = Chip(90, 1, 64)
+    choices = variants.Variants(spec, 16, CPU, tiny).attention_choices(Kind.DECODE, NO_MASK, False)
+    with pytest.raises(BuildError, match="shared memory"):
+        variants.first_that_fits(choices, tiny)
+
+
+def test_the_backend_imports_without_triton():
+    code = "import sys; sys.modules['triton'] = None; import accel_cuda.backends.triton"
+    subprocess.run([sys.executable, "-c", code], check=True)
