@@ -8,6 +8,7 @@ from typing import Any
 
 from accel import files, settings
 
+OPTIONS = (b"-std=c++17", b"-default-device", b"--ptxas-options=-v")
 logger = logging.getLogger("accel")
 
 
@@ -41,7 +42,7 @@ def compile_cubin(source: str, headers: Mapping[str, str], architecture: str) ->
     texts, names = ([item.encode() for item in items] for items in (headers.values(), headers))
     program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"a.cu", len(names), texts, names))
     try:
-        options = [f"-arch={architecture}".encode(), b"-std=c++17", b"--ptxas-options=-v"]
+        options = [f"-arch={architecture}".encode(), *OPTIONS]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytearray(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
         checked(*nvrtc.nvrtcGetProgramLog(program, log))

@@ -35,7 +35,7 @@ MERGE_INTS = 4  # token, first_slot, slots, unused
 # Costs are in steps: one tile of keys for one entry and head.
 MERGE_STEPS = 3  # what the second kernel costs
 MIN_PIECE_STEPS = 2
-PIECES_PER_WORKER = 3
+PIECES_PER_WORKER = 2
 TOLERATED_IMBALANCE = 1.06
 ONE_WAVE_IMBALANCE = 1.15
 PREFILL_ENDS_AT = 0.75  # of a mixed step, so that its long entries are not the last
@@ -79,10 +79,14 @@ def schedule(step: Step, geometry: Geometry, key_sources: Ints) -> Schedule:
         tiles, sharing = _share(tiles, prefixes, step, geometry.tile_tokens)
 
     steps = (tiles[KEY_END] - tiles[KEY_BEGIN] + (geometry.tile_keys - 1)) // geometry.tile_keys
-    pieces = count_pieces(steps, heads, geometry.workers)
+    if sharing is None:
+        pieces = count_pieces(steps, heads, geometry.workers)
+    else:  # each kind fills the chip by itself, as a prefix's many rows are costly to merge
+        kinds = steps[: -sharing.prefix_tiles], steps[-sharing.prefix_tiles :]
+        counts = ((count_pieces(kind, heads, geometry.workers), len(kind)) for kind in kinds)
+        pieces = np.concatenate([[1] * tiles if cut is None else cut for cut, tiles in counts])
     merges, slots = NO_MERGES, 0
-    if pieces is not None or sharing is not None:
-        pieces = np.ones_like(steps) if pieces is None else pieces
+    if pieces is not None:
         merges, slots = _assign_slots(tiles, pieces, sharing)
         tiles, steps = _cut(tiles, steps, pieces, geometry.tile_keys)
     if step.device_kv_lens is not None and spec.window is not None:
@@ -109,7 +113,7 @@ def section_heads(spec: AttentionSpec, heads: int, keys: int) -> int:
 def bounds(capacity: Capacity, heads: int, geometry: Geometry) -> tuple[int, int]:
     """The most entries and slots that a batch within the capacity can need."""
     tiles = 2 * (capacity.tokens // geometry.tile_tokens + capacity.sequences + 1)
-    extra = PIECES_PER_WORKER * geometry.workers // heads + 1
+    extra = 2 * (PIECES_PER_WORKER * geometry.workers // heads + 1)
     return tiles + extra, 2 * (extra * min(geometry.tile_tokens, capacity.tokens) + capacity.tokens)
 
 

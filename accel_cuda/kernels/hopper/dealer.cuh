@@ -35,7 +35,6 @@ DEVICE Item dense_item(const Params& p, int entry, int entries, int pair) {
   int first = (entries - 1 - entry) / call.pieces * TILE_TOKENS;
   item.source = pair / call.kv_heads, item.head = pair % call.kv_heads;
   item.first_token = item.source * call.queries + first;
-  item.q_offset = item.source * p.q_outer + first * p.q_token;
   item.tokens = min(call.queries - first, TILE_TOKENS);
   item.position = first + call.keys - call.queries;
   item.end = call.keys, item.piece = -1;
@@ -56,7 +55,6 @@ DEVICE Item listed_item(const Params& p, int entry, int head) {
   Item item{};
   item.first_token = a.x, item.tokens = a.y, item.position = a.z, item.begin = a.w;
   item.end = b.x, item.source = b.y, item.merge = b.z, item.piece = b.w, item.head = head;
-  item.q_offset = max(item.first_token, 0) * p.q_token;
   keep_visible_keys(item, p);
   return item;
 }
@@ -73,7 +71,6 @@ DEVICE void deal_items(const Params& p, Shared& shared) {
       u32 per_section = entries * section, within = index % per_section;
       int entry = within / section, pair = index / per_section * section + within % section;
       item = DENSE ? dense_item(p, entry, entries, pair) : listed_item(p, entry, pair);
-      item.q_offset += item.head * GROUP * p.q_head;
       item.start = PAGED ? item.begin / BOX_KEYS * BOX_KEYS : item.begin;
       item.steps = item.begin < item.end ? (item.end - item.start + TILE_KEYS - 1) / TILE_KEYS : 0;
     }

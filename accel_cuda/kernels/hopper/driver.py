@@ -63,13 +63,17 @@ class Function:
 
 
 @lru_cache(4096)
-def tensor_map(pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], box: int) -> bytes:
-    """How to copy `box` tokens by 64 columns of a 16-bit `[outer, tokens, heads, size]` tensor.
+def tensor_map(
+    pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], tokens: int, heads: int = 0
+) -> bytes:
+    """How to copy a box, 64 columns wide, of a 16-bit `[outer, tokens, heads, size]` tensor.
 
-    With three axes, `outer` is 1. The result is empty if the copy engine cannot read the tensor.
+    Coordinates run column, token, head, outer; given the box's `heads`, head comes before
+    token. With three axes, `outer` is 1. Empty if the copy engine cannot read the tensor.
     """
-    outers, tokens, heads, size = (1, *shape)[-4:]
+    sizes = (1, *shape)[-4:]
     *steps, last = (strides[0], *strides)[-4:]
+    order, box = ((2, 1, 0), (heads, tokens)) if heads else ((1, 2, 0), (tokens, 1))
     if pointer % 16 or last != 1 or any(step % 8 or not step for step in steps):
         return b""
     room = ctypes.create_string_buffer(192)
@@ -80,13 +84,13 @@ def tensor_map(pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], b
         UINT16,
         4,
         c_size_t(pointer),
-        struct.pack("4Q", size, tokens, heads, outers),
-        struct.pack("3Q", 2 * steps[1], 2 * steps[2], 2 * steps[0]),
-        struct.pack("4I", 64, box, 1, 1),
+        struct.pack("4Q", sizes[3], *[sizes[axis] for axis in order]),
+        struct.pack("3Q", *[2 * steps[axis] for axis in order]),
+        struct.pack("4I", 64, *box, 1),
         struct.pack("4I", 1, 1, 1, 1),
         0,
         SWIZZLE_128_BYTES,
-        FETCH_256_BYTES if size > 64 else FETCH_128_BYTES,
+        FETCH_256_BYTES if sizes[3] > 64 else FETCH_128_BYTES,
         0,
     )
     return ctypes.string_at(start, 128)

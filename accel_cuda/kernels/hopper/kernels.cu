@@ -6,6 +6,7 @@
 #include "dealer.cuh"
 #include "loaders.cuh"
 #include "softmax.cuh"
+#include "store.cuh"
 #include "compute.cuh"
 
 // One block per multiprocessor, which lives until no item is left.
@@ -19,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
     if (warp == 0) shared.item_ring.init(1, WARPS + 3), shared.wants_item.init(1);
     if (warp == 1) prefetch(p.k_map), shared.k_ring.init(1, WARPS);
     if (warp == 2) prefetch(p.v_map), shared.v_ring.init(1, WARPS);
-    if (warp == 3) shared.q_ring.init(1, WARPS);
+    if (warp == 3) prefetch(p.q_map), shared.q_ring.init(1, WARPS);
     fence_for_tensor_cores();
   }
   __syncthreads();

@@ -68,6 +68,7 @@ class Kernels:
         self._functions, self._box = _load(variant, device), variant.box_keys
         self._workers = torch.cuda.get_device_properties(device).multi_processor_count
         self.geometry = Geometry(variant.tile_tokens, variant.tile_keys, self._workers)
+        self._q_box = variant.box_tokens, variant.group
         self._left, self._right = reach(spec)
         self._scale = (spec.softcap or spec.scale) * LOG2_E
         self._cap_scale = spec.scale / (spec.softcap or 1)
@@ -92,8 +93,8 @@ class Kernels:
         )  # fmt: skip
         k_map = driver.tensor_map(k.data_ptr(), k.shape, k.stride(), self._box)
         v_map = driver.tensor_map(v_at, v_shape, v_strides, self._box)
-        q_is_odd = q_at % 16 or (q_strides[0] | q_strides[-3] | q_strides[-2]) % 8
-        if q_is_odd or q_strides[-1] != 1 or not k_map or not v_map:
+        q_map = driver.tensor_map(q_at, q.shape, q_strides, *self._q_box)
+        if not (q_map and k_map and v_map):
             return self.attend(work, aligned(q), aligned(k), aligned(v), mask, sinks, out)
 
         if out is None:
@@ -136,7 +137,7 @@ class Kernels:
             entries, section, self._scale, self._cap_scale,
         )  # fmt: skip
         blocks = min(items, self._workers)
-        self._functions.attend.launch(blocks, 1, stream, k_map + v_map + call + operands)
+        self._functions.attend.launch(blocks, 1, stream, q_map + k_map + v_map + call + operands)
         if merges:
             most = MERGE_BLOCKS_PER_WORKER * self._workers // self._merge_rows + 1
             self._functions.merge.launch(min(merges, most), self._merge_rows, stream, call)

@@ -26,7 +26,7 @@ struct Call {
 };
 
 struct Params {
-  TensorMap k_map, v_map;
+  TensorMap q_map, k_map, v_map;
   Call call;
   const u16* v;
   const unsigned char* mask;
@@ -41,8 +41,7 @@ struct Merge {
 };
 
 // One entry of the schedule for one key head.
-struct Item {
-  i64 q_offset;
+struct alignas(16) Item {
   int first_token, tokens, position;
   int begin, end;    // the keys that any of its queries sees
   int start, steps;  // the tiles that cover them

@@ -3,29 +3,48 @@
 constexpr int BOXES = TILE_KEYS / BOX_KEYS;  // each lane copies one
 constexpr int BOX_BYTES = BOX_KEYS * 128;    // per panel
 
+// By the copy engine as far as its boxes fit the tile. Rows past the item's reach no output.
 DEVICE void load_queries(const Params& p, Shared& shared) {
-  constexpr int CHUNKS = (HEAD + 15) / 16 * 2;
+  constexpr int BOX_ROWS = BOX_TOKENS * GROUP;
+  const u32 lane = lane_id();
   Cursor<ITEM_STAGES> items;
   Cursor<Q_STAGES> cursor;
   for (;; items.release(shared.item_ring), cursor.advance()) {
     items.wait_full(shared.item_ring);
     const Item& item = shared.items[items.stage];
     if (!item.tokens) break;
-    const u16* q = p.call.q + item.q_offset;
-    const Merge* gathered = PAGED && item.first_token < 0 ? merges_of(p.call) + item.merge : nullptr;
-    u32 tile = address(shared.q[cursor.stage]), count = item.steps ? item.tokens * GROUP * CHUNKS : 0;
+    const bool gathers = PAGED && item.first_token < 0;
+    const u32 tile = address(shared.q[cursor.stage]), tokens = item.steps ? item.tokens : 0;
+    const u32 rows = tokens * GROUP;
+    const u32 boxes = gathers ? 0 : min((tokens + BOX_TOKENS - 1) / BOX_TOKENS, TILE_ROWS / BOX_ROWS);
+    const int outer = DENSE ? item.source : 0, first = item.first_token - outer * p.call.queries;
+    Barrier& full = shared.q_ring.full[cursor.stage];
     cursor.wait_empty(shared.q_ring);
-    _Pragma("unroll 2") for (u32 i = lane_id(); i < count; i += 32) {
-      u32 row = i / CHUNKS, chunk = i % CHUNKS, token = row / GROUP;
-      if (gathered) token = gathered[token].token;
-      const u16* from = q + token * p.q_token + row % GROUP * p.q_head;
-      bool is_real = chunk * 8 < HEAD;
-      copy_16_bytes(chunk_address(tile, Q_PANEL_BYTES, row, chunk), from + is_real * chunk * 8,
-                    is_real);
+    fence_for_tensor_cores();  // the output went through this tile
+    if (lane < boxes) {
+      full.expect(K_PANELS * BOX_ROWS * 128);
+      UNROLL for (int panel = 0; panel < K_PANELS; ++panel) {
+        u32 to = tile + panel * Q_PANEL_BYTES + lane * BOX_ROWS * 128;
+        copy_box(to, p.q_map, full, panel * 64, item.head * GROUP, first + lane * BOX_TOKENS, outer);
+      }
     }
-    wait_for_copies();
-    fence_for_tensor_cores();
-    shared.q_ring.full[cursor.stage].arrive_as_warp();
+    const u16* q = p.call.q + outer * p.q_outer + item.head * GROUP * p.q_head;
+    for (u32 base = boxes * BOX_ROWS; base < rows; base += 32) {
+      u32 own = min(base + lane, rows - 1);
+      int token = gathers ? merges_of(p.call)[item.merge + own / GROUP].token : first + own / GROUP;
+      u64 own_row = (u64)(q + token * p.q_token + own % GROUP * p.q_head);
+      _Pragma("unroll 2") for (u32 i = 0; i < min(rows - base, 32); i += 4) {
+        const u16* from = (const u16*)__shfl_sync(WHOLE_WARP, own_row, i + lane / 8);
+        u32 row = base + i + lane / 8;
+        UNROLL for (int panel = 0; panel < K_PANELS; ++panel) {
+          u32 chunk = panel * 8 + lane % 8, to = chunk_address(tile, Q_PANEL_BYTES, row, chunk);
+          bool is_real = chunk * 8 < HEAD;
+          if (row < rows) copy_16_bytes(to, from + is_real * chunk * 8, is_real);
+        }
+      }
+    }
+    if (boxes * BOX_ROWS < rows) wait_for_copies(), fence_for_tensor_cores();
+    full.arrive_as_warp();
   }
 }
 

@@ -63,6 +63,10 @@ struct Barrier {
                  "r"(bytes)
                  : "memory");
   }
+  DEVICE void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address(this)), "r"(bytes)
+                 : "memory");
+  }
   // Keeps the phase open until the thread's `copy_16_bytes` so far have landed.
   DEVICE void hold_for_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address(this)) : "memory");
@@ -87,12 +91,12 @@ DEVICE void copy_16_bytes(u32 to, const void* from, bool is_real) {
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // The tensor copy engine. What lies outside the tensor arrives as zeros.
-DEVICE void copy_box(u32 to, const TensorMap& map, Barrier& done, int column, int token, int head,
+DEVICE void copy_box(u32 to, const TensorMap& map, Barrier& done, int column, int inner, int middle,
                      int outer) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
-      "l"(&map), "r"(address(&done)), "r"(column), "r"(token), "r"(head), "r"(outer)
+      "l"(&map), "r"(address(&done)), "r"(column), "r"(inner), "r"(middle), "r"(outer)
       : "memory");
 }
 
@@ -127,8 +131,4 @@ DEVICE void pin(float (&registers)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
-template <int STILL_RUNNING, int N>
-DEVICE void wait_for_product(float (&result)[N]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
-  pin(result);
-}
+DEVICE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }

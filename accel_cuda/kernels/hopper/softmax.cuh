@@ -1,11 +1,13 @@
 // One thread's share of a warpgroup's 64 rows: two rows, and in each, two of every eight columns.
 // Register `i` of a product holds row `i / 2 % 2` and column `i / 4 * 8 + i % 2 + 2 * (lane % 4)`.
+// A strip is 32 keys, or 16 registers.
 
-constexpr int SCORES = TILE_KEYS / 2, OUTPUTS = V_PANELS * 32;
+constexpr int SCORES = TILE_KEYS / 2, STRIPS = TILE_KEYS / 32, OUTPUTS = V_PANELS * 32;
 constexpr float NO_SCORE = -1e30f;
-// A row's reference score is raised only when a score passes it by this much, in base 2. Weights
-// stay below 256, and most steps need not rescale the output.
-constexpr float HEADROOM = 8.f;
+
+using Scores = float[SCORES];
+using Weights = u32[SCORES / 2];
+using Outputs = float[OUTPUTS];
 
 DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
@@ -18,7 +20,7 @@ DEVICE float across_row(float x, bool is_max) {
 }
 
 // The tanh instruction's error, times a cap of 50, would show in the result.
-DEVICE void cap_scores(float (&scores)[SCORES], float cap_scale) {
+DEVICE void cap_scores(Scores& scores, float cap_scale) {
   UNROLL for (int i = 0; i < SCORES; ++i) {
     float x = scores[i] * cap_scale;
     float far = 1.f - __fdividef(2.f, fast_exp2(2.f * LOG2_E * x) + 1.f);
@@ -26,60 +28,119 @@ DEVICE void cap_scores(float (&scores)[SCORES], float cap_scale) {
   }
 }
 
-template <bool LATER_KEYS>
-DEVICE void hide_keys(float (&scores)[SCORES], const Params& p, const Item& item, int row, int key) {
-  key += lane_id() % 4 * 2;
-  UNROLL for (int r = 0; r < 2; ++r) {
-    int position = item.position + (u32)(row + 8 * r) / GROUP;
-    int limit = LATER_KEYS ? min(item.end, position + p.right + 1) - key
-                           : max(item.begin, position - p.left) - key;
-    UNROLL for (int i = 0; i < SCORES; ++i) {
-      if (i / 2 % 2 == r && (column_of(i) >= limit) == LATER_KEYS) scores[i] = -INFINITE;
+// Which keys a warp's 16 rows see. Some row sees the keys before `end`, and all rows see those
+// from `clear_begin` to `clear_end`.
+struct Sight {
+  int row, end, clear_begin, clear_end;
+
+  DEVICE Sight(const Params& p, const Item& item, u32 warp_row) : row(warp_row + lane_id() / 4) {
+    int first = item.position + warp_row / GROUP, last = item.position + (warp_row + 15) / GROUP;
+    end = warp_row < item.tokens * GROUP ? min(item.end, last + p.right + 1) : 0;
+    clear_begin = max(item.begin, last - p.left);
+    clear_end = MASKED && item.has_holes ? 0 : min(end, first + p.right + 1);
+  }
+
+  DEVICE bool is_clear(int key, int keys) const {
+    return key + keys <= clear_end && (!WINDOWED || key >= clear_begin);
+  }
+};
+
+// Which keys a thread's own two rows see.
+struct Limits {
+  int begin[2], end[2], item_end;
+  const unsigned char* mask;
+
+  DEVICE Limits(const Params& p, const Item& item, u32 row) : item_end(item.end) {
+    mask = MASKED && item.has_holes ? p.mask + item.source * p.mask_outer : nullptr;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      int position = item.position + (row + 8 * r) / GROUP;
+      begin[r] = max(item.begin, position - p.left), end[r] = min(item.end, position + p.right + 1);
     }
   }
-}
 
-DEVICE void hide_holes(float (&scores)[SCORES], const Params& p, const Item& item, int key) {
-  const unsigned char* mask = p.mask + item.source * p.mask_outer;
-  UNROLL for (int first = 0; first < TILE_KEYS; first += 32) {
-    int own = key + first + lane_id();
-    u32 shown = __ballot_sync(WHOLE_WARP, own < item.end && mask[own]) >> lane_id() % 4 * 2;
-    UNROLL for (int i = first / 2; i < first / 2 + 16 && i < SCORES; ++i) {
-      if (!(shown >> (column_of(i) - first) & 1)) scores[i] = -INFINITE;
+  DEVICE void hide(float* strip, int key) const {
+    u32 shown = WHOLE_WARP;
+    if (mask) shown = __ballot_sync(WHOLE_WARP, key + lane_id() < item_end && mask[key + lane_id()]);
+    auto before = [&](int limit) { return __funnelshift_lc(WHOLE_WARP, 0, max(limit - key, 0)); };
+    UNROLL for (int r = 0; r < 2; ++r) {
+      u32 seen = shown & before(end[r]);
+      if (WINDOWED) seen &= ~before(begin[r]);
+      seen >>= lane_id() % 4 * 2;
+      UNROLL for (int i = 0; i < 16; ++i) {
+        if (i / 2 % 2 == r && !(seen >> column_of(i) & 1)) strip[i] = -INFINITE;
+      }
     }
   }
-}
+};
 
+// Weights are taken against a reference score per row, `top`, which need not be the row's largest:
+// it is raised only for a score that passes it by HEADROOM, in base 2. So most tiles need no
+// maximum, and their sums show whether they did. Both ways give the same bits.
 struct Softmax {
-  float top[2] = {NO_SCORE, NO_SCORE}, sum[2] = {0.f, 0.f}, shrink[2];
+  float top[2] = {NO_SCORE, NO_SCORE}, sum[2] = {0.f, 0.f};
 
-  // Turns scores into weights.
-  DEVICE void weigh(float (&scores)[SCORES], float scale) {
-    float most[4], part[4];
-    UNROLL for (int i = 0; i < SCORES; ++i) {
-      most[i % 4] = i < 4 ? scores[i] : fmaxf(most[i % 4], scores[i]);
+  DEVICE void weigh_strip(const Scores& scores, Weights& weights, float (&part)[4], float scale,
+                          int strip) const {
+    UNROLL for (int i = 16 * strip; i < 16 * strip + 16; i += 2) {
+      float a = fast_exp2(fmaf(scores[i], scale, -top[i / 2 % 2]));
+      float b = fast_exp2(fmaf(scores[i + 1], scale, -top[i / 2 % 2]));
+      weights[i / 2] = pack(a, b);
+      part[i % 4] += a, part[i % 4 + 1] += b;
+    }
+  }
+
+  // For a tile that hides nothing. False if the weights came out too large to keep.
+  DEVICE bool weigh_quickly(const Scores& scores, Weights& weights, float scale) {
+    float part[4] = {};
+    UNROLL for (int strip = 0; strip < STRIPS; ++strip) weigh_strip(scores, weights, part, scale, strip);
+    float first = part[0] + part[1], second = part[2] + part[3];
+    if (__any_sync(WHOLE_WARP, fmaxf(first, second) > 1 << HEADROOM - 1)) return false;
+    sum[0] += first, sum[1] += second;
+    return true;
+  }
+
+  template <bool IS_FIRST>
+  DEVICE void weigh(Scores& scores, Weights& weights, Outputs& outputs, const Params& p,
+                    const Item& item, const Sight& sight, int key) {
+    float most[4] = {-INFINITE, -INFINITE, -INFINITE, -INFINITE}, part[4] = {}, shrink[2];
+    const bool is_clear = IS_FIRST && sight.is_clear(key, TILE_KEYS);  // then without branches
+    auto scan_strip = [&](int strip) {
+      UNROLL for (int i = 0; i < 16; ++i) most[i % 4] = fmaxf(most[i % 4], scores[16 * strip + i]);
+    };
+    if (is_clear) {
+      UNROLL for (int strip = 0; strip < STRIPS; ++strip) scan_strip(strip);
+    } else {
+      const Limits limits(p, item, sight.row);
+      UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+        if (key + 32 * strip >= sight.end) break;
+        if (!sight.is_clear(key + 32 * strip, 32)) limits.hide(scores + 16 * strip, key + 32 * strip);
+        scan_strip(strip);
+      }
     }
     UNROLL for (int r = 0; r < 2; ++r) {
-      float seen = across_row(fmaxf(most[2 * r], most[2 * r + 1]), true) * scale;
-      float raised = seen > top[r] + HEADROOM ? seen : top[r];
-      shrink[r] = fast_exp2(top[r] - raised);
+      float seen = across_row(fmaxf(most[2 * r], most[2 * r + 1]), true) * p.scale;
+      float raised = seen - top[r] > HEADROOM ? seen : top[r];
+      shrink[r] = IS_FIRST ? 1.f : fast_exp2(top[r] - raised);
       top[r] = raised;
     }
-    UNROLL for (int i = 0; i < SCORES; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale, -top[i / 2 % 2]));
-      part[i % 4] = i < 4 ? scores[i] : part[i % 4] + scores[i];
-    }
-    UNROLL for (int r = 0; r < 2; ++r) sum[r] = sum[r] * shrink[r] + (part[2 * r] + part[2 * r + 1]);
-  }
-
-  DEVICE void rescale(float (&outputs)[OUTPUTS]) {
-    if (__any_sync(WHOLE_WARP, shrink[0] != 1.f || shrink[1] != 1.f)) {
+    if (!IS_FIRST && __any_sync(WHOLE_WARP, shrink[0] != 1.f || shrink[1] != 1.f)) {
       UNROLL for (int i = 0; i < OUTPUTS; ++i) outputs[i] *= shrink[i / 2 % 2];
+      sum[0] *= shrink[0], sum[1] *= shrink[1];
     }
+    if (key + TILE_KEYS - 32 < sight.end) {
+      UNROLL for (int strip = 0; strip < STRIPS; ++strip) weigh_strip(scores, weights, part, p.scale, strip);
+    } else {
+      UNROLL for (int i = 0; i < SCORES / 2; ++i) weights[i] = 0;
+      UNROLL for (int strip = 0; strip < STRIPS - 1; ++strip) {
+        if (key + 32 * strip >= sight.end) break;
+        weigh_strip(scores, weights, part, p.scale, strip);
+      }
+    }
+    sum[0] += part[0] + part[1], sum[1] += part[2] + part[3];
   }
 
-  // What to multiply the row's outputs by. Leaves its log-sum-exp, in base 2, in `top`.
-  DEVICE float finish(int r, float sink) {
+  // Leaves the row's log-sum-exp, in base 2, in `top`, and in `sum` what to multiply its outputs by.
+  DEVICE void finish(int r, float sink) {
     float total = across_row(sum[r], false), kept = 1.f;
     if (SINKS) {
       float raised = fmaxf(top[r], sink);
@@ -88,6 +149,6 @@ struct Softmax {
       top[r] = raised;
     }
     top[r] += __log2f(total);
-    return total == 0.f ? 0.f : __fdividef(kept, total);
+    sum[r] = total == 0.f ? 0.f : __fdividef(kept, total);
   }
 };

@@ -30,8 +30,8 @@ class Variant:
     warpgroups: int
     tile_keys: int
     q_stages: int
-    takes_turns: bool = True
-    overlaps: bool = True
+    takes_turns: bool
+    by_hand: bool = False
     claim_steps_ahead: int = 2
 
     @classmethod
@@ -52,13 +52,25 @@ class Variant:
             masked=masked,
             # Small heads wait for the softmax, not the products, so a third group helps.
             warpgroups=3 if widest <= 64 else 2,
+            takes_turns=widest <= 64,
             tile_keys=128 if widest <= 128 else 64,
-            q_stages=2 if widest <= 192 else 1,
+            q_stages=3 if widest <= 64 else 2 if widest <= 192 else 1,
         )
 
     @property
     def tile_tokens(self) -> int:
         return 64 * self.warpgroups // self.group
+
+    @property
+    def headroom(self) -> int:
+        """Softmax weights stay below 2 to this power."""
+        return 24 if self.element == "bf16" else 14
+
+    @property
+    def box_tokens(self) -> int:
+        """The query tokens of one copy. Its rows are a multiple of 8, as the swizzle needs."""
+        least = 8 // math.gcd(self.group, 8)
+        return least * max(1, 32 // (least * self.group))
 
     @property
     def box_keys(self) -> int:
@@ -89,7 +101,7 @@ class Variant:
         names = [field.name for field in fields(self)[1:]]
         lines = [f'#define ELEMENT "{self.element}"'] + [
             f"constexpr int {name.upper()} = {int(getattr(self, name))};"
-            for name in (*names, "box_keys", "kv_stages", "shared_bytes")
+            for name in (*names, "headroom", "box_tokens", "box_keys", "kv_stages", "shared_bytes")
         ]
         headers = {f.name: f.read_text() for f in folder.iterdir() if f.name.endswith(".cuh")}
         headers["products.cuh"] = _products(self.element, self.tile_keys, _padded(self.value_head))
