@@ -40,7 +40,7 @@ class DenseAttention:
         self._rows = batch * queries * spec.num_heads
         self._scratch = self._rows * pieces * form.partial_size if pieces > 1 else 0
         section = section_heads(spec, lanes, min(keys, left + right + 1))
-        self._fixed = queries, keys, pieces, section, left, right, spec.scale, spec.softcap or 0.0
+        self._fixed = queries, keys, pieces, section, left, right, *variants.score_terms
 
     def __call__(
         self,

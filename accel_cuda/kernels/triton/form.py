@@ -11,7 +11,6 @@ from accel.attn.tensors import ALIGNMENT
 TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 NO_MASK, KEY_MASK, BOOL_MASK = "", "keys", "bool"  # a float mask goes by its type's name
 MIN_DOT_SIZE = 16
-MIN_FOLDED_SCALE = 1e-30  # a smaller one could round to 0, and 0 times -inf is NaN
 
 
 @dataclass(frozen=True, kw_only=True)

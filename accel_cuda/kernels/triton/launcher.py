@@ -31,7 +31,8 @@ def compile_kernel(
     capability: int,
 ) -> CompiledKernel:
     """Needs no GPU."""
-    signature, promises = {}, {}
+    signature = {}
+    promises: dict[tuple[int, ...], Any] = {}
     for i, name in enumerate(kernel.arg_names):
         signature[name], divisor = _parameter(name, form)
         # The last stride is an element's: 1, or in a strided form anything.

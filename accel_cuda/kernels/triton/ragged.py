@@ -33,7 +33,7 @@ class RaggedLaunch(Launch):
         self._merge_programs = work.max_merges * form.heads
         self._programs_per_row = -(-form.kv_heads // form.written_heads)
         self._scratch = work.max_slots * form.heads * form.partial_size
-        self._fixed = work.merges_at, work.blocks_at, *reach(spec), spec.scale, spec.softcap or 0.0
+        self._fixed = work.merges_at, work.blocks_at, *reach(spec), *variants.score_terms
 
     def update(self, step: Step) -> None:
         self._work.update(step)

@@ -18,7 +18,6 @@ from accel_cuda.kernels.triton.form import (
     BOOL_MASK,
     KEY_MASK,
     MIN_DOT_SIZE,
-    MIN_FOLDED_SCALE,
     NO_MASK,
     Form,
 )
@@ -28,6 +27,7 @@ from accel_cuda.kernels.triton.tiles import Chip, Kind, Tile, choose_tile, regis
 from accel_cuda.kernels.triton.write import write_cache
 
 IS_INTERPRETED = not isinstance(attend_dense, triton.JITFunction)
+TINY = 1e-30  # factors stay clear of 0 and infinity in float32, whose product is NaN
 MASKED_SCORES = 2048  # in a tile; more would spill registers
 
 
@@ -55,6 +55,8 @@ class Variants:
         self.spec, self.device, self.chip = spec, device, chip
         self.form = Form.of(spec, block_size)
         self.tilings = [self._tiling(kind) for kind in Kind]
+        softcap = min(max(spec.softcap or 1.0, TINY), 1 / TINY)
+        self.score_terms = spec.scale, softcap
         self._built: dict[object, Launcher] = {}
 
     def attention(self, kind: Kind, mask: str = NO_MASK, is_strided: bool = False) -> Launcher:
@@ -90,7 +92,7 @@ class Variants:
         spec = self.spec
         form = replace(self.form, mask=mask, is_strided=is_strided, has_softcap=bool(spec.softcap))
         is_plain = form.itemsize == 2 and not (form.has_softcap or form.has_bias)
-        form = replace(form, folds_scale=is_plain and spec.scale > MIN_FOLDED_SCALE)
+        form = replace(form, folds_scale=is_plain and spec.scale > TINY)
         tile: Tile | None = self.tilings[kind].tile
         assert tile is not None
         if form.vector * form.itemsize < 4:  # too narrow to copy ahead, and an address apiece

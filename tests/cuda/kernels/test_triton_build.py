@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from accel.errors import BuildError
-from accel.machine import DeviceCapability, Machine
+from accel.machine import DeviceCapability, Machine, Package
 from accel_cuda.backends.triton import TritonBackend
 from accel_cuda.kernels.triton.form import KEY_MASK, NO_MASK
 from accel_cuda.kernels.triton.tiles import Chip, Kind
@@ -23,15 +23,17 @@ CPU = torch.device("cpu")
 
 def machine(capability):
     described = DeviceCapability(*divmod(capability, 10))
-    return Machine(platform="cuda", device_name="GPU", capability=described)
+    return Machine(
+        platform="cuda", device_name="GPU", capability=described, packages=(Package("triton"),)
+    )
 
 
 def compiled(capability, layout, kind, mask=NO_MASK, **fields):
-    """The first choice of tile, and its chip."""
+    """What would be loaded, and its chip."""
     spec = make_spec(layout, **{"dtype": torch.bfloat16} | fields)
     chip = Chip.of(CPU, machine(capability))
-    first = next(variants.Variants(spec, 16, CPU, chip).attention_choices(kind, mask, False))
-    return launcher.compile_kernel(*first, capability), chip
+    choices = variants.Variants(spec, 16, CPU, chip).attention_choices(kind, mask, False)
+    return launcher.compile_kernel(*variants.first_that_fits(choices, chip), capability), chip
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,7 @@ def compiled(capability, layout, kind, mask=NO_MASK, **fields):
     [
         (90, "paged", Kind.DECODE, NO_MASK, 128, "mma.sync"),
         (90, "dense", Kind.LONG, KEY_MASK, 64, "wgmma"),
-        (89, "packed", Kind.LONG, NO_MASK, 256, "mma.sync"),
+        (89, "packed", Kind.LONG, NO_MASK, 256, "mma.sync"),  # its first tile is too large
     ],
 )
 def test_usual_kernels_fit_and_copy_ahead(capability, layout, kind, mask, head_size, product):

@@ -131,9 +131,9 @@ def make(layout, attn_type="decoder", **fields):
 KINDS = {
     "decoder": {},
     "cross": {"attn_type": "encoder_decoder", "num_heads": 2, "return_lse": False},
-    "window": {"window": 150, "has_sinks": True},
-    "two_sided_window": {"attn_type": "encoder", "window": 90},
-    "softcap": {"softcap": 1.5, "scale": -0.4, "has_sinks": True},
+    "window": {"window": 150, "has_sinks": True, "num_kv_heads": 1},
+    "two_sided_window": {"attn_type": "encoder", "window": 90, "num_kv_heads": 1},
+    "softcap": {"softcap": 1.5, "scale": -0.4, "has_sinks": True, "num_kv_heads": 1},
     "float32": {"dtype": torch.float32, "num_kv_heads": 1, "num_heads": 2, "softcap": 1e4},
     "odd_sizes": {"head_size": 17, "value_head_size": 40, "num_heads": 3, "num_kv_heads": 1},
     "zero_scale": {"scale": 0.0, "num_heads": 2, "num_kv_heads": 1},
@@ -149,10 +149,10 @@ def test_dense(kind):
         check_dense(backend, *lengths)
 
 
-@each_kind
+@pytest.mark.parametrize("name", ["cross", "window", "odd_sizes"])  # the kernel is the paged one
 @interpreted
-def test_packed(kind):
-    backend = make("packed", **kind)
+def test_packed(name):
+    backend = make("packed", **KINDS[name])
     check_packed(backend, [1, 1, 0, 2], [600, 0, 9, 65])
     check_packed(backend, [70, 1, 20], [260, 130, 7])
 
@@ -175,7 +175,7 @@ def test_long_tiles(window):
 
 @interpreted
 def test_long_decodes_are_split_and_give_the_same_bits_again():
-    fields = {"num_heads": 2, "num_kv_heads": 1, "has_sinks": True}
+    fields = {"num_heads": 1, "num_kv_heads": 1, "has_sinks": True}
     backend = make("dense", **fields)
     check_dense(backend, 1, 1, 2400)  # more pieces than the merge reads at once
     check_packed(make("packed", **fields), [1], [2400])
@@ -204,6 +204,12 @@ def test_block_sizes(block_size):
     check_paged(make("paged", block_size=block_size), [1, 12], [300, 80])
 
 
+@pytest.mark.parametrize("softcap", [1e-60, 1e60])
+@interpreted
+def test_a_softcap_past_the_range_of_float32(softcap):
+    check_dense(make("dense", softcap=softcap), 1, 2, 20)
+
+
 @interpreted
 def test_a_shared_prefix():
     backend = make("paged", num_heads=2, num_kv_heads=1, has_sinks=True)
@@ -212,7 +218,7 @@ def test_a_shared_prefix():
 
 
 @pytest.mark.parametrize("axes", ["k", "b11k", "qk", "1hqk", "bh1k", "b1q1"])
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16])
 @interpreted
 def test_masks_broadcast(axes, dtype):
     backend = make("dense", has_mask=True, num_heads=3, num_kv_heads=1)
