@@ -15,7 +15,7 @@ import numpy as np
 from accel.attn.batch import MAX_TOKENS, Capacity
 from accel.attn.spec import AttentionSpec
 from accel.attn.step import Step
-from accel.attn.tables import Ints, offsets, ranges
+from accel.attn.tables import Ints, ranges
 from accel_cuda.kernels.prefixes import SharedPrefix, find_shared_prefixes
 
 (
@@ -67,40 +67,48 @@ def reach(spec: AttentionSpec) -> tuple[int, int]:
 
 
 def schedule(step: Step, geometry: Geometry, key_sources: Ints) -> Schedule:
-    """Every row of q, padding too, is written exactly once per head."""
+    """Every row of q, padding too, is written exactly once per head.
+
+    This runs at every step of a server, and its cost is the number of calls into numpy.
+    """
     spec, heads = step.spec, step.spec.num_kv_heads
-    tiles = _tiles(step, geometry.tile_tokens, key_sources)
+    tile_tokens, tile_keys, workers = geometry
+    tiles = _tiles(step, tile_tokens, key_sources)
     if not tiles.shape[1]:
         return Schedule(tiles, NO_MERGES, 0, heads)
-    prefixes = find_shared_prefixes(step, geometry.tile_tokens // 2)
-    saved = sum((len(members) - 1) * keys for members, keys in prefixes) // geometry.tile_keys
     sharing = None
-    if saved * heads > MERGE_STEPS * geometry.workers:
-        tiles, sharing = _share(tiles, prefixes, step, geometry.tile_tokens)
+    if prefixes := find_shared_prefixes(step, tile_tokens // 2):
+        saved = sum((len(members) - 1) * keys for members, keys in prefixes) // tile_keys
+        if saved * heads > MERGE_STEPS * workers:
+            tiles, sharing = _share(tiles, prefixes, step, tile_tokens)
 
-    steps = (tiles[KEY_END] - tiles[KEY_BEGIN] + (geometry.tile_keys - 1)) // geometry.tile_keys
+    steps = (tiles[KEY_END] - tiles[KEY_BEGIN] + (tile_keys - 1)) // tile_keys
     if sharing is None:
-        pieces = count_pieces(steps, heads, geometry.workers)
+        pieces = count_pieces(steps, heads, workers)
     else:  # each kind fills the chip by itself, as a prefix's many rows are costly to merge
-        kinds = steps[: -sharing.prefix_tiles], steps[-sharing.prefix_tiles :]
-        counts = ((count_pieces(kind, heads, geometry.workers), len(kind)) for kind in kinds)
-        pieces = np.concatenate([[1] * tiles if cut is None else cut for cut, tiles in counts])
+        pieces = np.ones(len(steps), np.int64)
+        for kind in (slice(-sharing.prefix_tiles), slice(-sharing.prefix_tiles, None)):
+            if (cut := count_pieces(steps[kind], heads, workers)) is not None:
+                pieces[kind] = cut
     merges, slots = NO_MERGES, 0
     if pieces is not None:
-        merges, slots = _assign_slots(tiles, pieces, sharing)
-        tiles, steps = _cut(tiles, steps, pieces, geometry.tile_keys)
+        merges, slots = _assign_slots(tiles, pieces, sharing, step.max_query_len)
+        tiles, steps = _cut(tiles, steps, pieces, tile_keys)
     if step.device_kv_lens is not None and spec.window is not None:
         # The true window may begin sooner than the one that the upper bounds gave.
         tiles[KEY_BEGIN, tiles[PIECE] <= 0] = 0
 
-    if step.max_query_len <= geometry.tile_tokens:
-        order = (-steps).argsort(kind="stable")
-        return Schedule(tiles.take(order, 1), merges, slots, heads)
-    is_prefill = np.append(step.query_lens, 0)[tiles[SEQUENCE]] > geometry.tile_tokens
-    order, is_mixed = _prefill_order(tiles[SEQUENCE], steps, is_prefill)
-    span = min(step.max_kv_len, 2 * (spec.window or MAX_TOKENS))
-    section = heads if is_mixed else section_heads(spec, heads, span)
-    return Schedule(tiles.take(order, 1), merges, slots, section)
+    section = heads
+    if step.max_query_len > tile_tokens:
+        order, is_mixed = _prefill_order(step, tiles[SEQUENCE], steps, tile_tokens)
+        tiles = tiles.take(order, 1)
+        if not is_mixed:
+            section = section_heads(
+                spec, heads, min(step.max_kv_len, 2 * (spec.window or MAX_TOKENS))
+            )
+    elif len(steps) * heads > workers:  # else all start at once
+        tiles = tiles.take((-steps).argsort(kind="stable"), 1)
+    return Schedule(tiles, merges, slots, section)
 
 
 def section_heads(spec: AttentionSpec, heads: int, keys: int) -> int:
@@ -114,12 +122,14 @@ def bounds(capacity: Capacity, heads: int, geometry: Geometry) -> tuple[int, int
     """The most entries and slots that a batch within the capacity can need."""
     tiles = 2 * (capacity.tokens // geometry.tile_tokens + capacity.sequences + 1)
     extra = 2 * (PIECES_PER_WORKER * geometry.workers // heads + 1)
-    return tiles + extra, 2 * (extra * min(geometry.tile_tokens, capacity.tokens) + capacity.tokens)
+    most_sharing = capacity.sequences * min(capacity.max_query_len, geometry.tile_tokens // 2)
+    cut_tokens = extra * min(geometry.tile_tokens, capacity.tokens)
+    return tiles + extra, 2 * (cut_tokens + min(most_sharing, capacity.tokens))
 
 
 def count_pieces(steps: Ints, heads: int, workers: int) -> Ints | None:
     """Into how many ranges of keys to cut each tile, or `None` if cutting would not pay."""
-    longest_first = np.sort(steps)[::-1].tolist()
+    longest_first = sorted(steps.tolist(), reverse=True)
     share = sum(longest_first) * heads / workers
     # Of the longest `wave * workers + 1` pieces of work, some worker gets `wave + 1`.
     firsts = range(0, len(steps) * heads, workers)
@@ -127,10 +137,11 @@ def count_pieces(steps: Ints, heads: int, workers: int) -> Ints | None:
     if uncut <= max(share, 1) * TOLERATED_IMBALANCE + MERGE_STEPS:
         return None
     if len(steps) * heads <= workers:
-        pieces = np.maximum(steps / max(share, 1) + 1e-6, 1).astype(np.int64)
-        is_even = (steps / pieces).max() <= share * ONE_WAVE_IMBALANCE + 1
-        if is_even and pieces.sum() * heads <= workers:
-            return pieces
+        even = [(each, int(each / max(share, 1) + 1e-6) or 1) for each in steps.tolist()]
+        pieces = [count for _, count in even]
+        longest = max([each / count for each, count in even])
+        if longest <= share * ONE_WAVE_IMBALANCE + 1 and sum(pieces) * heads <= workers:
+            return np.array(pieces)
     size = max(int(share / PIECES_PER_WORKER) + 1, MIN_PIECE_STEPS)
     return None if longest_first[0] <= size else np.maximum((steps + (size - 1)) // size, 1)
 
@@ -140,17 +151,18 @@ def _tiles(step: Step, tile_tokens: int, key_sources: Ints) -> Ints:
     queries, keys = step.query_lens, step.kv_lens
     count, padding = len(queries), step.num_tokens - step.total_queries
     tiles = np.zeros((9, count + (padding > 0)), np.int64)
-    real = tiles[:, :count]
-    tiles[FIRST_TOKEN] = step.query_starts[: tiles.shape[1]]
+    real = tiles[:, :count] if padding else tiles
+    tiles[PIECE], tiles[SEQUENCE] = -1, np.arange(tiles.shape[1])
     real[TOKENS], real[POSITION], real[KEY_END] = queries, keys - queries, keys
-    real[KEY_SOURCE], tiles[PIECE], tiles[SEQUENCE] = key_sources, -1, np.arange(tiles.shape[1])
+    real[KEY_SOURCE] = key_sources
     if padding:
         tiles[TOKENS, -1] = padding
+    np.add.accumulate(tiles[TOKENS, :-1], out=tiles[FIRST_TOKEN, 1:])
     left, right = reach(step.spec)
     if max(step.max_query_len, padding) > tile_tokens or np.count_nonzero(queries) < count:
         counts = (tiles[TOKENS] + (tile_tokens - 1)) // tile_tokens
         tiles = tiles.repeat(counts, 1)
-        skipped = ranges(1 - counts, counts) * -tile_tokens
+        skipped = (counts.cumsum().repeat(counts) - np.arange(1, tiles.shape[1] + 1)) * tile_tokens
         tiles[FIRST_TOKEN] += skipped
         tiles[POSITION] += skipped
         tiles[TOKENS] = np.minimum(tiles[TOKENS] - skipped, tile_tokens)
@@ -179,67 +191,82 @@ def _share(
     is_other = np.ones(tiles.shape[1], bool)
     is_other[own] = False
     joined = tiles.take(own, 1)
+    firsts, counts = joined[FIRST_TOKEN].tolist(), joined[TOKENS].tolist()
     added: list[tuple[int, ...]] = []
     prefix_of = np.empty(len(members), np.int64)
-    first = merge = 0
+    column = merge = 0
     for group, keys in prefixes:
-        columns = slice(first, first + len(group))
+        columns = slice(column, column + len(group))
         joined[KEY_BEGIN, columns], prefix_of[columns] = keys, tiles.shape[1] + len(added)
-        source, end = joined[KEY_SOURCE, first], merge + int(joined[TOKENS, columns].sum())
-        for at in range(merge, end, tile_tokens):
-            tokens = min(tile_tokens, end - at)
-            added.append((-1, tokens, keys, 0, keys, source, at, -1, len(step.query_lens)))
-        first, merge = columns.stop, end
-    tiles = np.concatenate([joined, tiles[:, is_other], np.array(added).T], 1)
+        source, total, last = (
+            int(joined[KEY_SOURCE, column]),
+            sum(counts[columns]),
+            columns.stop - 1,
+        )
+        are_adjacent = firsts[last] + counts[last] - firsts[column] == total
+        for at in range(0, total, tile_tokens):
+            first, tokens = (
+                firsts[column] + at if are_adjacent else -1,
+                min(tile_tokens, total - at),
+            )
+            added.append((first, tokens, keys, 0, keys, source, merge + at, -1, len(step.kv_lens)))
+        column, merge = columns.stop, merge + total
+    tiles = np.concatenate([joined, tiles.compress(is_other, 1), np.array(added).T], 1)
     return tiles, _Sharing(prefix_of, len(added))
 
 
-def _assign_slots(tiles: Ints, pieces: Ints, sharing: _Sharing | None) -> tuple[Ints, int]:
+def _assign_slots(
+    tiles: Ints, pieces: Ints, sharing: _Sharing | None, max_query_len: int
+) -> tuple[Ints, int]:
     """Fills in `MERGE`, and `PIECE` as the number of each tile's first piece."""
-    own = tiles.shape[1] - (sharing.prefix_tiles if sharing else 0)
-    parts = pieces[:own].copy()
-    tiles[PIECE] = np.where(pieces > 1, 0, -1)
+    parts = pieces
+    tiles[PIECE] += pieces > 1
     if sharing:
         members, before = len(sharing.prefix_of), pieces[sharing.prefix_of]
+        parts = pieces[: -sharing.prefix_tiles].copy()
         parts[:members] += before
-        tiles[PIECE, :members], tiles[PIECE, own:] = before, 0
-    tokens = tiles[TOKENS, :own] * (parts > 1)
-    firsts = offsets(tokens)
-    tiles[MERGE, :own] = firsts[:-1]
-    merges = np.zeros((firsts[-1], MERGE_INTS), np.int64)
-    merges[:, 0] = (tiles[FIRST_TOKEN, :own] - firsts[:-1]).repeat(tokens) + np.arange(len(merges))
-    merges[:, 2] = parts.repeat(tokens)
-    slots = offsets(merges[:, 2])
-    merges[:, 1] = slots[:-1]
-    return merges, int(slots[-1])
+        tiles[PIECE, :members], tiles[PIECE, len(parts) :] = before, 0
+    merged = (parts > 1).nonzero()[0]
+    tokens, parts = tiles[FIRST_TOKEN][merged], parts[merged]
+    if max_query_len == 1:
+        tiles[MERGE][merged] = np.arange(len(merged))
+    else:
+        counts = tiles[TOKENS][merged]
+        tiles[MERGE][merged] = counts.cumsum() - counts
+        tokens, parts = ranges(tokens, counts), parts.repeat(counts)
+    merges, ends = np.zeros((len(parts), MERGE_INTS), np.int64), parts.cumsum()
+    merges[:, 0], merges[:, 1], merges[:, 2] = tokens, ends - parts, parts
+    return merges, int(ends[-1])
 
 
 def _cut(tiles: Ints, steps: Ints, pieces: Ints, tile_keys: int) -> tuple[Ints, Ints]:
-    entries, index = tiles.repeat(pieces, 1), ranges(0, pieces)
+    entries = tiles.repeat(pieces, 1)
+    index = np.arange(entries.shape[1]) - (pieces.cumsum() - pieces).repeat(pieces)
     steps, pieces = steps.repeat(pieces), pieces.repeat(pieces)
     before = steps * index
     first, end = before // pieces, (before + steps) // pieces
-    np.minimum(entries[KEY_END], entries[KEY_BEGIN] + end * tile_keys, out=entries[KEY_END])
-    entries[KEY_BEGIN] += first * tile_keys
-    entries[PIECE] += index
+    begins, ends, numbers = entries[KEY_BEGIN], entries[KEY_END], entries[PIECE]
+    np.minimum(ends, begins + end * tile_keys, out=ends)
+    begins += first * tile_keys
+    numbers += index
     return entries, end - first
 
 
-def _prefill_order(sequences: Ints, steps: Ints, is_prefill: Ints) -> tuple[Ints, bool]:
+def _prefill_order(step: Step, sequences: Ints, steps: Ints, tile_tokens: int) -> tuple[Ints, bool]:
     """Longest first, but a sequence's tiles together, as they read the same keys.
 
     Decode waits for memory and prefill for arithmetic, so a step with both interleaves them.
     """
-    longest = np.zeros(sequences.max() + 1, np.int64)
-    np.maximum.at(longest, sequences, steps)
-    order = (-longest[sequences]).argsort(kind="stable")
-    is_prefill, steps = is_prefill[order], steps[order]
-    prefill, decode = (steps * is_prefill).cumsum(), (steps * ~is_prefill).cumsum()
-    if not prefill[-1] or decode[-1] * 16 < prefill[-1]:
+    longest = np.zeros(len(step.query_lens) + 1, np.int64)
+    np.minimum.at(longest, sequences, -steps)
+    order = longest[sequences].argsort(kind="stable")
+    is_prefill = step.query_lens.take(sequences[order], mode="clip") > tile_tokens
+    steps = steps[order]
+    prefill = (steps * is_prefill).cumsum()
+    decode = steps.cumsum() - prefill
+    all_prefill, all_decode = int(prefill[-1]), int(decode[-1])
+    if not all_prefill or all_decode * 16 < all_prefill:
         return order, False
-    due = np.where(
-        is_prefill,
-        (prefill - steps) * (PREFILL_ENDS_AT / prefill[-1]),
-        (decode - steps) / decode[-1],
-    )
+    pace = PREFILL_ENDS_AT * all_decode / all_prefill
+    due = np.where(is_prefill, (prefill - steps) * pace, decode - steps)
     return order[due.argsort(kind="stable")], True

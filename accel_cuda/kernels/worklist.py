@@ -12,6 +12,8 @@ from accel_cuda.kernels import schedule as fields
 from accel_cuda.kernels.schedule import ENTRY_INTS, MERGE_INTS, Geometry, bounds, schedule
 
 HEADER_INTS = 8  # entries, merges, section_heads, unused
+UNPINNED_INTS = 1 << 14  # CUDA copies up to 64 KiB of ordinary memory without waiting
+SLICE_INTS = 512  # taking one sequence's blocks apart costs as much as copying this many
 _captured: set[torch.Tensor] = set()  # a graph may outlive its plan, and nothing tells us its end
 
 
@@ -46,8 +48,10 @@ class WorkList:
 
         host_ids = ids if isinstance(ids, np.ndarray) else sources[:0]
         used = self.blocks_at + len(host_ids)
-        staged = torch.empty(used, dtype=torch.int32, pin_memory=self._is_gpu)
-        host = staged.numpy()
+        staged = None
+        if self._is_gpu and used > UNPINNED_INTS:
+            staged = torch.empty(used, dtype=torch.int32, pin_memory=True)
+        host = np.empty(used, np.int32) if staged is None else staged.numpy()
         self.section_heads = section
         host[:3] = entries.shape[1], len(merges), section
         listed = host[HEADER_INTS : HEADER_INTS + entries.shape[1] * ENTRY_INTS]
@@ -60,13 +64,16 @@ class WorkList:
                 host[self.slots_at : self.slots_at + step.total_new_keys] = step.host_slots
 
         stream = current_stream(step.device) if self._is_gpu else 0
-        if not self._is_laid_out:
-            self.buffer = torch.empty(self._size, dtype=torch.int32, device=step.device)
-            self._is_laid_out = True
-        elif self._is_gpu:  # the copy must not overtake runs on other streams
-            for other in self._streams - {stream}:
+        staged = torch.from_numpy(host) if staged is None else staged
+        if used == self._size and not self._is_laid_out:
+            self.buffer = staged.to(step.device, non_blocking=True)
+        else:
+            if not self._is_laid_out:
+                self.buffer = torch.empty(self._size, dtype=torch.int32, device=step.device)
+            for other in self._streams - {stream}:  # the copy must not overtake their runs
                 torch.cuda.current_stream(step.device).wait_stream(_stream(other, step.device))
-        (self.buffer if used == self._size else self.buffer[:used]).copy_(staged, non_blocking=True)
+            self.buffer[:used].copy_(staged, non_blocking=True)
+        self._is_laid_out = True
         if step.has_device_values:
             self._add_device_values(step, ids, entries[fields.SEQUENCE])
         self._filled_on, self._streams = stream, {stream}
@@ -123,12 +130,19 @@ def _block_room(step: Step) -> int:
 
 
 def _key_sources(step: Step) -> tuple[Ints | torch.Tensor, Ints]:
-    """The block ids, and each sequence's `KEY_SOURCE`."""
+    """The block ids, without their padding if that is worth it, and each sequence's `KEY_SOURCE`."""
     if step.spec.layout is not Layout.PAGED:
         return step.kv_lens[:0], offsets(step.kv_lens)[:-1]
     ids, starts = step.tables.ids, step.tables.starts
-    if step.capacity is None or len(ids) <= _block_room(step):
+    fits = step.capacity is None or len(ids) <= _block_room(step)
+    if isinstance(ids, np.ndarray):
+        padding = len(ids) - SLICE_INTS * len(starts)
+        if fits and (padding <= 0 or padding <= step.end_blocks.sum()):
+            return ids, starts
+        spans = map(slice, starts.tolist(), (starts + step.end_blocks).tolist())
+        kept: Ints | torch.Tensor = np.concatenate([ids[:0], *map(ids.__getitem__, spans)])
+    elif fits:
         return ids, starts
-    used = ranges(starts, step.end_blocks)
-    kept = ids[used] if isinstance(ids, np.ndarray) else ids[upload(used, step.device)]
+    else:
+        kept = ids[upload(ranges(starts, step.end_blocks), step.device)]
     return kept, offsets(step.end_blocks)[:-1]

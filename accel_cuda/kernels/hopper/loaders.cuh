@@ -29,17 +29,23 @@ DEVICE void load_queries(const Params& p, Shared& shared) {
       }
     }
     const u16* q = p.call.q + outer * p.q_outer + item.head * GROUP * p.q_head;
-    for (u32 base = boxes * BOX_ROWS; base < rows; base += 32) {
+    int row_tokens[TILE_ROWS / 32];  // read together, as memory is slow while keys stream in
+    UNROLL for (int i = 0; i < TILE_ROWS / 32; ++i) {
+      int token = min(32 * i + lane, item.tokens * GROUP - 1) / GROUP;
+      row_tokens[i] = gathers ? merges_of(p.call)[item.merge + token].token : first + token;
+    }
+    UNROLL for (u32 base = 0; base < TILE_ROWS; base += 32) {
+      if (base + 32 <= boxes * BOX_ROWS || base >= rows || boxes * BOX_ROWS >= rows) continue;
       u32 own = min(base + lane, rows - 1);
-      int token = gathers ? merges_of(p.call)[item.merge + own / GROUP].token : first + own / GROUP;
+      int token = row_tokens[base / 32];
       u64 own_row = (u64)(q + token * p.q_token + own % GROUP * p.q_head);
-      _Pragma("unroll 2") for (u32 i = 0; i < min(rows - base, 32); i += 4) {
+      _Pragma("unroll 1") for (u32 i = 0; i < min(rows - base, 32); i += 4) {
         const u16* from = (const u16*)__shfl_sync(WHOLE_WARP, own_row, i + lane / 8);
         u32 row = base + i + lane / 8;
         UNROLL for (int panel = 0; panel < K_PANELS; ++panel) {
           u32 chunk = panel * 8 + lane % 8, to = chunk_address(tile, Q_PANEL_BYTES, row, chunk);
           bool is_real = chunk * 8 < HEAD;
-          if (row < rows) copy_16_bytes(to, from + is_real * chunk * 8, is_real);
+          if (row < rows && row >= boxes * BOX_ROWS) copy_16_bytes(to, from + is_real * chunk * 8, is_real);
         }
       }
     }

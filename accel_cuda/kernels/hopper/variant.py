@@ -31,7 +31,6 @@ class Variant:
     tile_keys: int
     q_stages: int
     takes_turns: bool
-    by_hand: bool = False
     claim_steps_ahead: int = 2
 
     @classmethod
