@@ -1,5 +1,42 @@
-"""Detection."""
+"""Huawei Ascend. This module only detects: it imports neither the platform nor torch_npu."""
+
+import importlib.util
+import os
+
+from accel import settings
+from accel_npu import nodes
+
+PLATFORM_CLASS = "accel_npu.platform.NpuPlatform"
+_STAND_IN_CLASS = "accel_npu.standin.platform.StandInPlatform"
+_INSTALL_CANN = (
+    "install CANN (Ascend-cann-toolkit and the kernels package for this chip) "
+    "and run `source set_env.sh` in its folder"
+)
 
 
 def detect() -> str | None:
-    return None
+    if _simulated_cann() is not None:
+        return _STAND_IN_CLASS
+    return PLATFORM_CLASS if nodes.visible_count(nodes.count()) and _has_torch_npu() else None
+
+
+def why_absent() -> str:
+    present = nodes.count()
+    if present and not nodes.visible_count(present):
+        return nodes.why_hidden(present)
+    if present:
+        return 'an Ascend device is present, but torch-npu is not installed; pip install ".[npu]"'
+    reason = f"there is no device node {nodes.FOLDER}/davinci<n>"
+    if _has_torch_npu() and not os.environ.get("ASCEND_HOME_PATH"):
+        return f"{reason}, and torch-npu is installed without CANN; {_INSTALL_CANN}"
+    return reason
+
+
+def _simulated_cann() -> str | None:
+    """What follows `npu:` in ACCEL_SIMULATE, or `None` if that does not ask for this stand-in."""
+    platform, _, version = (settings.read("ACCEL_SIMULATE") or "").partition(":")
+    return version.strip() if platform.strip().lower() == "npu" else None
+
+
+def _has_torch_npu() -> bool:
+    return importlib.util.find_spec("torch_npu") is not None

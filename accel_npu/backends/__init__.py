@@ -1,0 +1,1 @@
+"""Attention on Ascend: one file per operator family, and what they share."""

@@ -1,0 +1,177 @@
+"""The Ascend platform."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import permutations
+
+import torch
+
+from accel import settings
+from accel.attn.automatic import AutomaticBackend
+from accel.attn.backend import AttentionBackend
+from accel.attn.batch import Batch
+from accel.attn.limits import objections
+from accel.attn.selection import BackendClass, Candidate, Explanation
+from accel.attn.shape import Shape
+from accel.attn.spec import AttentionSpec, Layout
+from accel.errors import PlatformError
+from accel.machine import DeviceCapability, Machine, Package
+from accel.platform.base import Device, DeviceEvent, OmniPlatform
+from accel_npu import nodes, vendor
+from accel_npu.backends.atb import AtbBackend
+from accel_npu.backends.base import AscendAutomaticBackend
+from accel_npu.backends.fia import FiaBackend
+from accel_npu.backends.fusion import FusionBackend
+from accel_npu.backends.operator import OperatorBackend
+from accel_npu.backends.pages import BLOCK_SIZE
+from accel_npu.backends.portable import AscendPortableBackend, HostReferenceBackend
+from accel_npu.machine import UNKNOWN_CANN, chip_family, described, packages
+
+logger = logging.getLogger("accel")
+
+
+class NpuPlatform(OmniPlatform):
+    name = "npu"
+    dist_backend = "hccl"
+
+    def __init__(self) -> None:
+        library = vendor.torch_npu()
+        self._npu = library.npu
+        if not self._npu.device_count():
+            raise PlatformError(
+                f"CANN reports no device; check `npu-smi info` and {nodes.VISIBLE_DEVICES}"
+            )
+        self._cann = vendor.cann_version()
+        self._packages = (
+            Package("torch-npu", str(library.__version__)),
+            *packages(self.get_device_name(), self._cann, vendor.atb_fault()),
+        )
+        if self._cann == UNKNOWN_CANN:
+            logger.warning(
+                "the CANN version is not known, so accel assumes one before 8.3 and passes over "
+                "ASCEND_FIA; point ASCEND_HOME_PATH at the CANN installation"
+            )
+
+    # Devices
+
+    def get_torch_device(self, device: Device = None) -> torch.device:
+        return torch.device("npu", self._device_index(device))
+
+    def set_device(self, device: Device) -> None:
+        self._npu.set_device(self._device_index(device))
+
+    def get_device_count(self) -> int:
+        return int(self._npu.device_count())
+
+    def get_device_name(self, device: Device = None) -> str:
+        return str(self._npu.get_device_name(self._any_index(device)))
+
+    def get_chip_family(self, device: Device = None) -> str | None:
+        """`A2`, `A3`, `A5` or `310P`; `None` for any other chip."""
+        return chip_family(self.get_device_name(device))
+
+    def get_device_capability(self, device: Device = None) -> DeviceCapability | None:
+        self._any_index(device)
+        return None
+
+    def get_device_version(self, device: Device = None) -> str | None:
+        """CANN's version, or `None` if it is not known."""
+        self._any_index(device)
+        return None if self._cann == UNKNOWN_CANN else self._cann
+
+    def is_fully_connected(self, devices: Iterable[int] | None = None) -> bool:
+        pairs = permutations(self._device_indices(devices), 2)
+        return all(self._npu.can_device_access_peer(*pair) for pair in pairs)
+
+    # Memory and order
+
+    def get_device_memory(self, device: Device = None) -> tuple[int, int]:
+        free, total = self._npu.mem_get_info(self._device_index(device))
+        return int(free), int(total)
+
+    def empty_cache(self) -> None:
+        self._npu.empty_cache()
+
+    def synchronize(self, device: Device = None) -> None:
+        self._npu.synchronize(self._device_index(device))
+
+    def record_device_event(self, device: Device = None) -> DeviceEvent:
+        event = self._npu.Event()
+        event.record(self._npu.current_stream(self._device_index(device)))
+        return event
+
+    # Capabilities
+
+    def supports_torch_inductor(self) -> bool:
+        """It would need the vendor's own Triton, which torch-npu does not bring."""
+        return False
+
+    def supports_float64(self) -> bool:
+        return False
+
+    # Attention
+
+    @classmethod
+    def attention_order(
+        cls, machine: Machine, spec: AttentionSpec | None = None, shape: Shape | None = None
+    ) -> Sequence[BackendClass]:
+        fused: tuple[type[OperatorBackend], ...]
+        if spec is None or spec.is_causal or spec.layout is Layout.PAGED:
+            fused = FiaBackend, AtbBackend, FusionBackend
+        else:  # users report wrong results from FIA when it has neither a mask nor a table
+            fused = FusionBackend, FiaBackend, AtbBackend
+        narrowed = (backend.for_call(spec, shape) if spec else backend for backend in fused)
+        return *narrowed, AscendPortableBackend, HostReferenceBackend
+
+    @classmethod
+    def described_machines(cls) -> Mapping[str, Machine]:
+        return {"ascend-a2": described("Ascend910B3"), "ascend-a3": described("Ascend910_9391")}
+
+    def get_attn_backend(
+        self, spec: AttentionSpec, name: str | None = None, device: Device = None
+    ) -> AttentionBackend:
+        backend = super().get_attn_backend(spec, name, device)
+        if isinstance(backend, AutomaticBackend):
+            return AscendAutomaticBackend.like(backend)
+        return backend
+
+    def explain(
+        self, spec: AttentionSpec, batch: Batch | None = None, device: Device = None
+    ) -> Explanation:
+        # A batch's tables are in this platform's blocks.
+        verdict = super().explain(_with_block_size(spec) if batch else spec, batch, device)
+        if verdict.basis == settings.ATTENTION_BACKEND and verdict.chosen:
+            verdict = self._with_gaps(verdict, self.get_machine(device))
+        return dataclasses.replace(verdict, spec=spec)
+
+    def get_block_size(self, specs: Iterable[AttentionSpec]) -> int:
+        if isinstance(specs, Iterable):
+            specs = list(specs)
+        agreed = super().get_block_size(specs)
+        return agreed if any(spec.block_size for spec in specs) else BLOCK_SIZE
+
+    def _with_gaps(self, verdict: Explanation, machine: Machine) -> Explanation:
+        """The core judges a forced backend without `OperatorBackend.for_call`."""
+        order = self.attention_order(machine, verdict.spec)
+        forced = next(backend for backend in order if backend.name == verdict.chosen)
+        if reasons := tuple(objections(forced.limits, machine, verdict.spec)):
+            candidates = Candidate(forced.name, reasons), *verdict.candidates[1:]
+            return dataclasses.replace(verdict, chosen=None, candidates=candidates)
+        return verdict
+
+    def _kernel_packages(self) -> tuple[Package, ...]:
+        return self._packages
+
+    def _current_index(self) -> int:
+        return int(self._npu.current_device())
+
+    def _any_index(self, device: Device) -> int:
+        """For facts that all devices share. Asking which is current would start the runtime."""
+        return 0 if device is None else self._device_index(device)
+
+
+def _with_block_size(spec: AttentionSpec) -> AttentionSpec:
+    if isinstance(spec, AttentionSpec) and spec.layout is Layout.PAGED and not spec.block_size:
+        return dataclasses.replace(spec, block_size=BLOCK_SIZE)
+    return spec

@@ -1,0 +1,25 @@
+"""What `ACCEL_SIMULATE=npu` loads: the real platform, on the stand-in."""
+
+import torch
+
+from accel.errors import InvalidInputError
+from accel.platform.base import Device
+from accel_npu import _simulated_cann, standin
+from accel_npu.machine import UNKNOWN_CANN, cann_release
+from accel_npu.platform import NpuPlatform
+from accel_npu.standin.device import DEFAULT_CANN
+
+
+class StandInPlatform(NpuPlatform):
+    def __init__(self) -> None:
+        cann = _simulated_cann() or DEFAULT_CANN
+        if cann_release(cann) is None and cann.lower() != UNKNOWN_CANN:
+            raise InvalidInputError(
+                f"ACCEL_SIMULATE names the CANN version {cann!r}; write npu, or npu:8.2.RC1"
+            )
+        standin.install(cann)
+        super().__init__()
+
+    def get_torch_device(self, device: Device = None) -> torch.device:
+        self._any_index(device)
+        return torch.device("cpu")
