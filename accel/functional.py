@@ -1,17 +1,21 @@
 """Dense attention in one line."""
 
-from functools import lru_cache
+from collections.abc import Hashable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
 from accel import settings
 from accel.attn import checks, scalars
-from accel.attn.backend import AttentionBackend
+from accel.attn.backend import AttentionBackend, CheckedCall
 from accel.attn.spec import AttentionSpec, AttentionType
 from accel.attn.tensors import wants_grad
 from accel.errors import InvalidInputError
 from accel.platform.detection import platform_of
+
+REMEMBERED_CALLS = 1024
+_forced_backend = settings.watcher(settings.ATTENTION_BACKEND)
 
 
 def attention(
@@ -43,8 +47,18 @@ def attention(
     Returns:
         The output, `[batch, queries, heads, value size]`; with `return_lse`, `(output, lse)`.
     """
-    chosen = backend_for(q, k, v, mask, sinks, causal, scale, window, softcap, return_lse, backend)
-    return chosen.run(q, k, v, mask, sinks=sinks)
+    try:
+        layers = _backend(causal, scale, window, softcap, return_lse, backend, _forced_backend())
+    except TypeError as error:
+        raise _not_single(error) from error
+    form = checks.form_of(q, k, v, mask, sinks, None)
+    call = layers.calls.get(form)
+    if call is None:
+        call = layers.backend_for(q, k, v, mask, sinks)._checked_call(q, k, v, mask, sinks, None)
+        if len(layers.calls) >= REMEMBERED_CALLS:
+            layers.calls.clear()
+        layers.calls[form] = call
+    return call(q, k, v, mask, sinks, None)
 
 
 def backend_for(
@@ -62,64 +76,79 @@ def backend_for(
 ) -> AttentionBackend:
     """The backend whose spec these arguments spell. Each spec's is made once."""
     try:
-        _, _, heads, size = q.shape
-        _, _, kv_heads, value_size = v.shape
-        return _backend(
-            (q.device, q.dtype, heads, kv_heads, size, value_size),
-            mask is not None,
-            sinks is not None,
-            wants_grad(q, k, v, mask, sinks),
-            causal,
-            scale,
-            window,
-            softcap,
-            return_lse,
-            name,
-            None if name else settings.read(settings.ATTENTION_BACKEND),
+        layers = _backend(causal, scale, window, softcap, return_lse, name, _forced_backend())
+    except TypeError as error:
+        raise _not_single(error) from error
+    return layers.backend_for(q, k, v, mask, sinks)
+
+
+class _Layers:
+    """The backends, and their checked calls, for one set of options."""
+
+    def __init__(
+        self,
+        causal: bool,
+        scale: float | None,
+        window: int | None,
+        softcap: float | None,
+        return_lse: bool,
+        name: str | None,
+        name_in_environment: Hashable,  # only part of the key: the platform reads it itself
+    ) -> None:
+        is_causal = scalars.flag("causal", causal)
+        self._spec = partial(
+            AttentionSpec,
+            attn_type=AttentionType.DECODER if is_causal else AttentionType.ENCODER,
+            layout="dense",
+            scale=scale,
+            window=window,
+            softcap=softcap,
+            return_lse=return_lse,
         )
-    except (AttributeError, TypeError, ValueError) as error:
-        # Checked only now, to keep the usual call short.
+        self._name = name
+        self._made: dict[Hashable, AttentionBackend] = {}
+        self.calls: dict[Hashable, CheckedCall] = {}
+
+    def backend_for(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: torch.Tensor | None,
+        sinks: torch.Tensor | None,
+    ) -> AttentionBackend:
+        try:
+            (_, _, heads, size), (_, _, kv_heads, value_size) = q.shape, v.shape
+            needs = mask is not None, sinks is not None, wants_grad(q, k, v, mask, sinks)
+            key = q.device, q.dtype, heads, kv_heads, size, value_size, needs
+            return self._made[key]
+        except (AttributeError, KeyError, RuntimeError, ValueError):
+            pass  # the first call of its kind, or a malformed one
         checks.check_axes("q", q, 4, checks.QUERY_AXES)
         checks.check_axes("k", k, 4, checks.KEY_AXES)
         checks.check_axes("v", v, 4, checks.KEY_AXES)
         for label, tensor in (("mask", mask), ("sinks", sinks)):
             if tensor is not None:
                 checks.check_is_tensor(label, tensor)
-        if isinstance(error, TypeError) and "unhashable" in str(error):
-            raise InvalidInputError(f"options must be single values ({error})") from error
-        raise
+        spec = self._spec(
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            head_size=size,
+            value_head_size=value_size,
+            dtype=q.dtype,
+            has_mask=needs[0],
+            has_sinks=needs[1],
+            requires_grad=needs[2],
+        )
+        self._made[key] = platform_of(q.device).get_attn_backend(spec, self._name, q.device)
+        return self._made[key]
 
 
-@lru_cache(1024, typed=True)
-def _backend(
-    form: tuple[torch.device, torch.dtype, int, int, int, int],
-    has_mask: bool,
-    has_sinks: bool,
-    requires_grad: bool,
-    causal: bool,
-    scale: float | None,
-    window: int | None,
-    softcap: float | None,
-    return_lse: bool,
-    name: str | None,
-    name_in_environment: str | None,  # only part of the key: the platform reads it itself
-) -> AttentionBackend:
-    device, dtype, heads, kv_heads, size, value_size = form
-    is_causal = scalars.flag("causal", causal)
-    spec = AttentionSpec(
-        attn_type=AttentionType.DECODER if is_causal else AttentionType.ENCODER,
-        layout="dense",
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_size=size,
-        value_head_size=value_size,
-        dtype=dtype,
-        scale=scale,
-        window=window,
-        softcap=softcap,
-        has_mask=has_mask,
-        has_sinks=has_sinks,
-        return_lse=return_lse,
-        requires_grad=requires_grad,
+# Typed, because True, 1 and 1.0 are equal keys but not equally valid.
+_backend = lru_cache(256, typed=True)(_Layers)
+
+
+def _not_single(error: TypeError) -> InvalidInputError:
+    return InvalidInputError(
+        f"causal, scale, window, softcap, return_lse and backend take single values ({error})"
     )
-    return platform_of(device).get_attn_backend(spec, name, device)

@@ -1,8 +1,6 @@
 """The frozen description of a device and its software, which is all that choice looks at."""
 
 import importlib
-import importlib.util
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -42,11 +40,8 @@ class Machine:
 def probe_package(name: str, module: str, check: Callable[[ModuleType], str]) -> Package | None:
     """Import a library and let `check` try it and give its version. `None` means absent."""
     try:
-        if sys.modules.get(module) is None and importlib.util.find_spec(module) is None:
-            return None
-    except ModuleNotFoundError:  # its parent package is absent
-        return None
-    try:
         return Package(name, str(check(importlib.import_module(module))))
     except Exception as error:  # native libraries fail to load in many ways
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            return None  # it or its parent package, and not something that they import
         return Package(name, fault=one_line(error))

@@ -1,6 +1,7 @@
 """The backend: one spec on one device. Subclasses add a kernel family and its limits."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
 
@@ -12,17 +13,19 @@ from accel.attn.cache import KVCache, check_cache_size
 from accel.attn.kernel import DenseCall, Launch
 from accel.attn.limits import Limits, objections
 from accel.attn.plan import Plan
-from accel.attn.results import deliver, without_keys
+from accel.attn.results import Output, deliver, without_keys
 from accel.attn.shape import MaskKind, Shape, mask_kind
 from accel.attn.spec import AttentionSpec, AttentionType, Layout
 from accel.attn.step import Step
+from accel.attn.tensors import Result
 from accel.attn.warmup import run_samples
-from accel.errors import InvalidInputError, UnsupportedError
+from accel.errors import BuildError, InvalidInputError, UnsupportedError
 from accel.machine import Machine
 
 DEFAULT_BLOCK_SIZE = 16
 REMEMBERED_SHAPES = 256
 Built = TypeVar("Built")
+CheckedCall = Callable[..., Output]  # takes q, k, v, mask, sinks and out of one form
 
 
 class AttentionBackend:
@@ -39,9 +42,12 @@ class AttentionBackend:
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
         self.spec, self.device, self._machine = spec, device, machine
-        self.block_size = spec.block_size or DEFAULT_BLOCK_SIZE
+        self.block_size = spec.block_size or math.lcm(
+            DEFAULT_BLOCK_SIZE, self.limits.block_size_multiple
+        )
         self._dense_route = lru_cache(REMEMBERED_SHAPES)(self._route_dense)
         self._accepted: set[tuple[Any, ...]] = set()
+        self._checked_calls: dict[Hashable, CheckedCall] = {}
 
     def __repr__(self) -> str:
         return f"<{self.name} for {self.spec} on {self.device}>"
@@ -72,22 +78,14 @@ class AttentionBackend:
         Returns:
             The output, `[batch, queries, heads, value size]`; with `return_lse`, `(output, lse)`.
         """
-        spec, device = self.spec, self.device
-        if spec.layout is not Layout.DENSE:
-            raise InvalidInputError(
-                f"run() is for layout='dense'; for '{spec.layout}' call backend.plan(batch).run()"
-            )
-        batch, queries, keys = checks.check_dense(spec, device, q, k, v)
-        if mask is not None:
-            mask = checks.checked_mask(spec, device, mask, (batch, spec.num_heads, queries, keys))
-        if sinks is not None:
-            checks.check_sinks(spec, device, sinks)
-        direct = None if out is None else checks.writable_output(spec, out, q, k, v, mask)
-        checks.check_gradients(spec, out, q, k, v, mask, sinks)
-        if not (batch and queries and keys):
-            return deliver(spec, without_keys(spec, q, sinks, k, v, mask), out)
-        _, call = self._dense_route(batch, queries, keys, mask_kind(mask))
-        return deliver(spec, call(q, k, v, mask, sinks, direct), out)
+        form = checks.form_of(q, k, v, mask, sinks, out)
+        call = self._checked_calls.get(form)
+        if call is None:
+            call = self._checked_call(q, k, v, mask, sinks, out)
+            if len(self._checked_calls) >= REMEMBERED_SHAPES:
+                self._checked_calls.clear()
+            self._checked_calls[form] = call
+        return call(q, k, v, mask, sinks, out)
 
     def plan(self, batch: Batch, capacity: Capacity | None = None) -> Plan:
         """Do a packed or paged step's host work. With a capacity, the plan can be updated."""
@@ -131,6 +129,64 @@ class AttentionBackend:
         """The backend that serves this shape, and what `build` made with it."""
         self._require(shape)
         return self, build(self)
+
+    def _retire(self, server: "AttentionBackend", error: BuildError) -> None:
+        """`server` could not compile. If this returns, routing again gives another."""
+        raise error
+
+    def _checked_call(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: torch.Tensor | None,
+        sinks: torch.Tensor | None,
+        out: torch.Tensor | None,
+    ) -> CheckedCall:
+        """Checks and routes a dense call, once for all calls of its `checks.form_of`."""
+        spec, device = self.spec, self.device
+        if spec.layout is not Layout.DENSE:
+            raise InvalidInputError(
+                f"run() is for layout='dense'; for '{spec.layout}' call backend.plan(batch).run()"
+            )
+        batch, queries, keys = checks.check_dense(spec, device, q, k, v)
+        mask_sizes = None
+        if mask is not None:
+            whole = checks.checked_mask(spec, device, mask, (batch, spec.num_heads, queries, keys))
+            mask, mask_sizes = whole, None if whole is mask else whole.shape
+        if sinks is not None:
+            checks.check_sinks(spec, device, sinks)
+        if out is not None:
+            checks.check_output(spec, out, q)
+        checks.check_gradients(spec, out, q, k, v, mask, sinks)
+        sizes = batch, queries, keys, mask_kind(mask)
+        has_work = batch and queries and keys
+        server, kernel = self._dense_route(*sizes) if has_work else (self, self._attend_nothing)
+
+        def call(q: Any, k: Any, v: Any, mask: Any, sinks: Any, out: Any) -> Output:
+            nonlocal server, kernel
+            if mask_sizes is not None:
+                mask = mask.view(mask_sizes)
+            direct = None if out is None else checks.direct_output(out, q, k, v, mask)
+            while True:
+                try:
+                    return deliver(spec, kernel(q, k, v, mask, sinks, direct), out)
+                except BuildError as error:  # some kernels compile only when first launched
+                    self._retire(server, error)
+                    server, kernel = self._dense_route(*sizes)
+
+        return call
+
+    def _attend_nothing(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: torch.Tensor | None,
+        sinks: torch.Tensor | None,
+        out: torch.Tensor | None,
+    ) -> Result:
+        return without_keys(self.spec, q, sinks, k, v, mask)
 
     def _route_dense(
         self, batch: int, queries: int, keys: int, mask: MaskKind

@@ -1,17 +1,40 @@
 """The sequences of one step, as the runtime describes them."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import torch
 
 from accel.attn import scalars
-from accel.attn.tables import INDEX_DTYPES, BlockTables, Ints, host_integers
+from accel.attn.tables import INDEX_DTYPES, BlockTables, Ints, host_integers, largest
 from accel.errors import InvalidInputError
 
 MAX_TOKENS = 2**27  # in one sequence, and in the tensors of one step
 Lengths = Sequence[int] | Ints | torch.Tensor
+
+
+class Counts:
+    """One checked length per sequence, in each form that planning needs."""
+
+    __slots__ = ("array", "most", "total", "values")
+
+    def __init__(self, name: str, given: Lengths) -> None:
+        self.values = values = tuple(host_integers(name, given))
+        try:  # packed as unsigned, which refuses negative values on the way
+            packed = struct.pack(f"{len(values)}I", *values)
+            self.array: Ints = np.frombuffer(packed, np.uint32).astype(np.int64)
+            self.most = largest(self.array) if values else 0
+        except struct.error:
+            self.most = MAX_TOKENS + 1
+        if self.most > MAX_TOKENS:
+            index = next(i for i, length in enumerate(values) if not 0 <= length <= MAX_TOKENS)
+            raise InvalidInputError(
+                f"{name}[{index}] is {values[index]}; lengths run from 0 to {MAX_TOKENS}"
+            )
+        self.total = sum(values)
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -31,6 +54,8 @@ class Batch:
     block_tables: BlockTables | None
     new_kv_lens: tuple[int, ...] | None
     device_kv_lens: torch.Tensor | None
+    if TYPE_CHECKING:  # not a field
+        _counts: ClassVar[tuple[Counts, Counts | None, Counts | None]]
 
     def __init__(
         self,
@@ -45,11 +70,14 @@ class Batch:
             raise InvalidInputError(
                 "device_kv_lens must be a 1-D int32 or int64 tensor; give host values as kv_lens"
             )
+        queries = Counts("query_lens", query_lens)
+        keys = None if kv_lens is None else Counts("kv_lens", kv_lens)
+        new_keys = None if new_kv_lens is None else Counts("new_kv_lens", new_kv_lens)
         values: dict[str, Any] = {
-            "query_lens": _lengths("query_lens", query_lens),
-            "kv_lens": None if kv_lens is None else _lengths("kv_lens", kv_lens),
+            "query_lens": queries.values,
+            "kv_lens": keys and keys.values,
             "block_tables": None if block_tables is None else BlockTables.of(block_tables),
-            "new_kv_lens": None if new_kv_lens is None else _lengths("new_kv_lens", new_kv_lens),
+            "new_kv_lens": new_keys and new_keys.values,
             "device_kv_lens": device_kv_lens,
         }
         count = len(values["query_lens"])
@@ -59,7 +87,7 @@ class Batch:
                     f"{name} has {len(value)} entries but query_lens has {count}; "
                     "give one per sequence"
                 )
-        vars(self).update(values)
+        vars(self).update(values, _counts=(queries, keys, new_keys))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,13 +106,3 @@ class Capacity:
 
 def _is_index_vector(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim == 1 and value.dtype in INDEX_DTYPES
-
-
-def _lengths(name: str, values: Lengths) -> tuple[int, ...]:
-    lengths = host_integers(name, values)
-    if lengths and not 0 <= min(lengths) <= max(lengths) <= MAX_TOKENS:
-        index = next(i for i, length in enumerate(lengths) if not 0 <= length <= MAX_TOKENS)
-        raise InvalidInputError(
-            f"{name}[{index}] is {lengths[index]}; lengths run from 0 to {MAX_TOKENS}"
-        )
-    return tuple(lengths)

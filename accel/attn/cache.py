@@ -6,7 +6,7 @@ import torch
 from accel.attn import checks
 from accel.attn.batch import Lengths
 from accel.attn.tables import INDEX_DTYPES, MAX_SLOTS, Ints, host_integers
-from accel.attn.tensors import is_aligned, upload, wants_grad
+from accel.attn.tensors import is_aligned, shares_memory, upload, wants_grad
 from accel.errors import InvalidInputError
 
 CACHE_AXES = "blocks, block_size, kv_heads, size"
@@ -24,11 +24,14 @@ class KVCache:
         checks.check_writable("key", key)
         checks.check_writable("value", value)
         check_cache_size(key.shape[0], key.shape[1])
+        if key.data_ptr() and key.numel() and _place(key) == _place(value):
+            raise InvalidInputError("key and value are one tensor; give each memory of its own")
         self._key, self._value = key, value
-        # Read once here, so that each `plan.run` compares one tuple.
-        self._form = (*key.shape[1:], value.shape[3], key.dtype, key.device)
         self._num_blocks = key.shape[0]
         self._is_odd = not (is_aligned(key) and is_aligned(value))
+        # Read once here, so that each `plan.run` compares one tuple.
+        self._form = (*key.shape[1:], value.shape[3], key.dtype, key.device)
+        self._whole_form = self._form, self._num_blocks, key.requires_grad, value.requires_grad
 
     @property
     def key(self) -> torch.Tensor:
@@ -65,6 +68,8 @@ class KVCache:
             checks.check_tensor(name, rows, shape, ROW_AXES, store.dtype, device)
         if wants_grad(k, v):
             raise InvalidInputError("a cache cannot carry gradients; write under torch.no_grad()")
+        if shares_memory(self._key, k, v) or shares_memory(self._value, k, v):
+            k, v = k.clone(), v.clone()
         store_rows(self, k, v, index)
 
     def copy_blocks(self, src: Lengths, dst: Lengths) -> None:
@@ -83,10 +88,11 @@ class KVCache:
 @torch.inference_mode()  # which may write to tensors made inside it or outside
 def store_rows(cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
     """`KVCache.write` without its checks. It never waits for the device."""
-    if not len(slots) or not cache.num_blocks:
+    if not slots.numel() or not cache.num_blocks:
         return
-    kept = (slots >= 0) & (slots < cache.num_blocks * cache.block_size)
-    if not (slots.device.type == "cpu" and kept.all()):
+    total = cache.num_blocks * cache.block_size
+    if not (slots.is_cpu and 0 <= (host := slots.numpy()).min() <= host.max() < total):
+        kept = (slots >= 0) & (slots < total)
         # Dropping rows would make the shape depend on the data. So a skipped row repeats a
         # kept one, or, when none is kept, rewrites slot 0 with what it holds.
         rows = torch.where(kept, torch.arange(len(slots), device=slots.device), kept.int().argmax())
@@ -94,8 +100,17 @@ def store_rows(cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Te
         slots = torch.where(any_kept, slots[rows], 0)
         k = torch.where(any_kept, k[rows], cache.key[0, 0])
         v = torch.where(any_kept, v[rows], cache.value[0, 0])
-    place = slots // cache.block_size, slots % cache.block_size
-    cache.key[place], cache.value[place] = k, v
+    for store, rows in ((cache.key, k), (cache.value, v)):
+        if (flat := slot_rows(store)) is not None:
+            flat.index_put_((slots,), rows)
+        else:
+            store[slots // cache.block_size, slots % cache.block_size] = rows
+
+
+def slot_rows(store: torch.Tensor) -> torch.Tensor | None:
+    """A cache tensor as `[slots, kv_heads, size]`, if its strides allow such a view."""
+    per_block, per_slot, _, _ = store.stride()
+    return store.flatten(0, 1) if per_block == store.shape[1] * per_slot else None
 
 
 def check_cache_size(num_blocks: int, block_size: int) -> None:
@@ -107,10 +122,15 @@ def check_cache_size(num_blocks: int, block_size: int) -> None:
 
 
 def check_distinct(name: str, targets: Ints) -> None:
-    ordered = np.sort(targets)
-    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-    if len(repeated):
-        raise InvalidInputError(f"{name} would write to {repeated[0]} twice; each must differ")
+    ordered = targets.copy()
+    ordered.sort()
+    if np.count_nonzero(repeats := ordered[1:] == ordered[:-1]):
+        target = ordered[repeats.argmax()]
+        raise InvalidInputError(f"{name} would write to {target} twice; each must differ")
+
+
+def _place(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def _on_device(values: object) -> bool:

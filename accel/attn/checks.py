@@ -1,10 +1,38 @@
 """Checks of a call's tensors against its spec. All of them run before any kernel starts."""
 
+from collections.abc import Hashable
+from operator import attrgetter
+
 import torch
 
-from accel.attn.spec import AttentionSpec
-from accel.attn.tensors import is_aligned, wants_grad
+from accel.attn.spec import DTYPES, AttentionSpec
+from accel.attn.tensors import is_aligned, shares_memory, wants_grad
 from accel.errors import InvalidInputError
+
+_form = attrgetter("shape", "dtype", "device", "layout", "requires_grad")
+
+
+def form_of(
+    q: torch.Tensor,
+    k: torch.Tensor | None,
+    v: torch.Tensor | None,
+    mask: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    out: torch.Tensor | None,
+) -> Hashable:
+    """All that the checks look at, so a call whose form has passed before need not repeat them."""
+    try:
+        return (
+            _form(q),
+            k is None or _form(k),
+            v is None or _form(v),
+            mask is None or (_form(mask), mask.stride()),
+            sinks is None or _form(sinks),
+            out is None or (_form(out), out.stride()),
+            torch.is_grad_enabled(),
+        )
+    except (AttributeError, RuntimeError):  # no ordinary tensor, as the checks will say
+        return None
 
 
 def check_is_tensor(name: str, value: object, device: torch.device | None = None) -> None:
@@ -66,9 +94,10 @@ def checked_mask(
     if not spec.has_mask:
         raise InvalidInputError("a mask was given, but the spec does not declare has_mask=True")
     check_is_tensor("mask", mask, device)
-    if mask.dtype is not torch.bool and not mask.is_floating_point():
+    if mask.dtype is not torch.bool and mask.dtype not in DTYPES.values():
         raise InvalidInputError(
-            f"mask is {mask.dtype}; give a boolean one (true attends) or a float one (added)"
+            f"mask is {mask.dtype}; give a boolean one (true attends), "
+            "or a float one of 16 bits or more (added)"
         )
     sizes = (1,) * (4 - mask.ndim) + tuple(mask.shape)
     if len(sizes) != 4 or any(
@@ -85,8 +114,8 @@ def check_sinks(spec: AttentionSpec, device: torch.device, sinks: torch.Tensor) 
     if not spec.has_sinks:
         raise InvalidInputError("sinks were given, but the spec does not declare has_sinks=True")
     check_is_tensor("sinks", sinks, device)
-    if not sinks.is_floating_point():
-        raise InvalidInputError(f"sinks is {sinks.dtype}; expected a float dtype")
+    if sinks.dtype not in DTYPES.values():
+        raise InvalidInputError(f"sinks is {sinks.dtype}; expected a float of 16 bits or more")
     check_tensor("sinks", sinks, (spec.num_heads,), "heads", sinks.dtype, device)
 
 
@@ -104,17 +133,17 @@ def check_gradients(
         raise InvalidInputError("out= cannot carry gradients; leave it out")
 
 
-def writable_output(
-    spec: AttentionSpec, out: torch.Tensor, q: torch.Tensor, *inputs: torch.Tensor | None
-) -> torch.Tensor | None:
-    """Checks `out`. Gives it back if a kernel may write straight to it, else `None`."""
+def check_output(spec: AttentionSpec, out: torch.Tensor, q: torch.Tensor) -> None:
     shape = (*q.shape[:-1], spec.value_head_size)
     check_tensor("out", out, shape, "..., heads, value size", spec.dtype, q.device)
     check_writable("out", out)
-    memory = out.untyped_storage().data_ptr()
-    if any(x is not None and x.untyped_storage().data_ptr() == memory for x in (q, *inputs)):
-        return None
-    return out if out.is_contiguous() and is_aligned(out) else None
+
+
+def direct_output(out: torch.Tensor, *inputs: torch.Tensor | None) -> torch.Tensor | None:
+    """`out` if a kernel may write straight to it, else `None`."""
+    if out.is_contiguous() and is_aligned(out) and not shares_memory(out, *inputs):
+        return out
+    return None
 
 
 def check_writable(name: str, tensor: torch.Tensor) -> None:

@@ -48,7 +48,8 @@ def _check_parts(
     outs: Sequence[torch.Tensor] | torch.Tensor, lses: Sequence[torch.Tensor] | torch.Tensor
 ) -> None:
     for name, parts in (("outs", outs), ("lses", lses)):
-        if not (isinstance(parts, Sequence) or getattr(parts, "ndim", 0)) or not len(parts):
+        is_list = parts.ndim if isinstance(parts, torch.Tensor) else isinstance(parts, Sequence)
+        if not is_list or not len(parts):
             raise InvalidInputError(f"{name} must be a list of one or more tensors")
     if len(outs) != len(lses):
         raise InvalidInputError(f"outs has {len(outs)} parts but lses has {len(lses)}")

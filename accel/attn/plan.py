@@ -1,6 +1,6 @@
 """One step's host work, done once and run by every layer."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,8 +12,8 @@ from accel.attn.kernel import Launch
 from accel.attn.results import deliver, without_keys
 from accel.attn.spec import AttentionSpec, Layout
 from accel.attn.step import Step
-from accel.attn.tensors import pad_rows
-from accel.errors import InvalidInputError
+from accel.attn.tensors import Result, pad_rows
+from accel.errors import BuildError, InvalidInputError
 
 if TYPE_CHECKING:
     from accel.attn.backend import AttentionBackend
@@ -24,9 +24,10 @@ class Plan:
 
     def __init__(self, backend: "AttentionBackend", step: Step) -> None:
         self._backend, self._step, self._spec = backend, step, backend.spec
-        self._server, launch = backend._route(step.shape, _preparing(step))
+        self._server, launch = backend._route(step.shape, lambda each: each._prepare(step))
         # By whether the cache's strides are odd, which shows only in `run`.
-        self._launches = {False: launch}
+        self._servers, self._launches = {False: self._server}, {False: launch}
+        self._passed: Hashable = None  # the form of the last call, if its checks still hold
         self._indices: dict[str, torch.Tensor] = {}
         self._cache_blocks: int | None = None
         if step.capacity is not None:  # made now, as their first use may be inside a capture
@@ -74,14 +75,15 @@ class Plan:
                 "otherwise call backend.plan(batch) again"
             )
         step = self._backend._check(batch, self._step.capacity, self.num_kv_tokens)
-        self._server._require(step.shape)
+        for server in self._servers.values():
+            server._require(step.shape)
         self._check_blocks(step, self._cache_blocks)  # a replay will not pass through `run`
         with torch.inference_mode():
             for launch in set(self._launches.values()):
                 launch.update(step)
             for name, buffer in self._indices.items():
                 buffer.copy_(getattr(step, name))
-        self._step = step
+        self._step, self._passed = step, None
 
     def run(
         self,
@@ -106,43 +108,78 @@ class Plan:
         Returns:
             The output, `[rows of q, heads, value size]`; with `return_lse`, `(output, lse)`.
         """
+        cache_form = cache._whole_form if isinstance(cache, KVCache) else cache is None
+        form = checks.form_of(q, k, v, None, sinks, out), cache_form
+        if form != self._passed:
+            self._passed = None
+            self._check_call(q, k, v, cache, sinks, out)
+            self._passed = form
+        launch = self._launch_for(cache)
+        try:
+            return deliver(self._spec, self._attend(launch, q, k, v, cache, sinks, out), out)
+        except BuildError as error:  # some kernels compile only when first launched
+            self._backend._retire(self._server, error)
+        self._servers, self._launches = {}, {}
+        return self.run(q, k, v, cache, sinks=sinks, out=out)
+
+    def _attend(
+        self,
+        launch: Launch,
+        q: torch.Tensor,
+        k: Any,
+        v: Any,
+        cache: KVCache | None,
+        sinks: torch.Tensor | None,
+        out: torch.Tensor | None,
+    ) -> Result:
+        step, rows = self._step, self._rows
+        if cache is not None:
+            if self._key_rows and cache._num_blocks:
+                launch.write(k, v, cache)
+            k, v = cache._key, cache._value
+        elif self._key_rows != step.num_kv_tokens:
+            k, v = pad_rows(k, step.num_kv_tokens), pad_rows(v, step.num_kv_tokens)
+        if not rows or not (step.num_kv_tokens if cache is None else cache._num_blocks):
+            return without_keys(self._spec, q, sinks)
+        if rows == step.num_tokens:
+            direct = None if out is None else checks.direct_output(out, q, k, v)
+            return launch.attend(q, k, v, sinks, direct)
+        padded, lse = launch.attend(pad_rows(q, step.num_tokens), k, v, sinks, None)
+        return padded[:rows], None if lse is None else lse[:rows]
+
+    def _check_call(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        cache: KVCache | None,
+        sinks: torch.Tensor | None,
+        out: torch.Tensor | None,
+    ) -> None:
+        """Also notes the call's row counts."""
         spec, step = self._spec, self._step
-        rows = self._check_rows("q", q, step.total_queries, step.num_tokens, spec.num_heads)
-        new_keys = self._check_keys(k, v)
+        self._rows = self._check_rows("q", q, step.total_queries, step.num_tokens, spec.num_heads)
+        self._key_rows = self._check_keys(k, v)
         if sinks is not None:
             checks.check_sinks(spec, step.device, sinks)
+        if out is not None:
+            checks.check_output(spec, out, q)
+        checks.check_gradients(spec, out, q, k, v, sinks)
         if spec.layout is Layout.PAGED:
             cache = self._checked_cache(cache)
-            keys, values = cache._key, cache._value
+            checks.check_gradients(spec, None, cache._key, cache._value)
         elif cache is not None:
             raise InvalidInputError("cache needs layout='paged', got 'packed'")
-        else:
-            assert k is not None and v is not None
-            keys, values = pad_rows(k, step.num_kv_tokens), pad_rows(v, step.num_kv_tokens)
-        direct = None if out is None else checks.writable_output(spec, out, q, keys, values)
-        checks.check_gradients(spec, out, q, k, v, sinks, keys, values)
-        launch = self._launch_for(cache)
-
-        if cache is not None and new_keys and cache._num_blocks:
-            assert k is not None and v is not None
-            launch.write(k, v, cache)
-        if not rows or not keys.shape[0]:
-            result = without_keys(spec, q, sinks)
-        elif rows == step.num_tokens:
-            result = launch.attend(q, keys, values, sinks, direct)
-        else:
-            padded, lse = launch.attend(pad_rows(q, step.num_tokens), keys, values, sinks, None)
-            result = padded[:rows], None if lse is None else lse[:rows]
-        return deliver(spec, result, out)
 
     def _launch_for(self, cache: KVCache | None) -> Launch:
         is_odd = cache is not None and cache._is_odd
         if is_odd not in self._launches:
-            shape = self._step.shape._replace(has_odd_cache=True)
-            usual, prepare = self._server, _preparing(self._step)
-            self._server, self._launches[True] = self._backend._route(
-                shape, lambda server: self._launches[False] if server is usual else prepare(server)
+            made = {server: self._launches[key] for key, server in self._servers.items()}
+            self._servers[is_odd], self._launches[is_odd] = self._backend._route(
+                self._step.shape._replace(has_odd_cache=is_odd),
+                lambda server: made.get(server) or server._prepare(self._step),
             )
+        self._server = self._servers[is_odd]
         return self._launches[is_odd]
 
     def _check_rows(
@@ -198,7 +235,3 @@ class Plan:
             raise InvalidInputError(
                 f"block_tables names block {step.last_block}, but the cache has {num_blocks} blocks"
             )
-
-
-def _preparing(step: Step) -> Callable[["AttentionBackend"], Launch]:
-    return lambda server: server._prepare(step)

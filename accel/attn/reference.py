@@ -71,6 +71,8 @@ def _dense(
     out: torch.Tensor | None,
 ) -> Result:
     batch, queries, heads, _ = q.shape
+    if mask is not None and mask.requires_grad:  # or each head's gradient is rounded by itself
+        mask = mask.double()
     masks = [None] * batch if mask is None else mask.expand(batch, heads, queries, k.shape[1])
     parts = [_sequence(spec, q[i], k[i], v[i], masks[i], sinks) for i in range(batch)]
     outs, lses = zip(*parts, strict=True)

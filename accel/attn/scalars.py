@@ -3,6 +3,7 @@
 import enum
 import math
 import numbers
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
@@ -21,11 +22,15 @@ def integer(name: str, value: object, least: int = 1, most: int | None = None) -
 
 
 def real(name: str, value: object, *, positive: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    number = math.nan
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            number = float(value)
+    if not math.isfinite(number):
         raise InvalidInputError(f"{name} must be a finite number, got {value!r}")
-    if positive and value <= 0:
+    if positive and number <= 0:
         raise InvalidInputError(f"{name} must be above 0, or None for none, got {value!r}")
-    return float(value)
+    return number
 
 
 def flag(name: str, value: object) -> bool:

@@ -26,6 +26,15 @@ class Shape(NamedTuple):
         """All but the sizes, which no limit looks at."""
         return self[3:]
 
+    def rounded(self) -> "Shape":
+        """With sizes rounded up to powers of two. Shapes that round alike get the same choice."""
+        return Shape(
+            1 << ((self.sequences or 1) - 1).bit_length(),
+            1 << ((self.max_query_len or 1) - 1).bit_length(),
+            1 << ((self.max_kv_len or 1) - 1).bit_length(),
+            *self[3:],
+        )
+
 
 def mask_kind(mask: torch.Tensor | None) -> MaskKind:
     """Of a mask with four axes."""

@@ -5,12 +5,12 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from accel.attn.batch import MAX_TOKENS, Batch, Capacity
+from accel.attn.batch import MAX_TOKENS, Batch, Capacity, Counts
 from accel.attn.cache import check_distinct
 from accel.attn.checks import check_is_tensor
-from accel.attn.shape import Shape
+from accel.attn.shape import MaskKind, Shape
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.tables import BlockTables, Ints, offsets, ranges
+from accel.attn.tables import BlockTables, Ints, largest, offsets, ranges
 from accel.attn.tensors import upload
 from accel.errors import InvalidInputError
 
@@ -23,7 +23,8 @@ class Step:
         total_queries, total_new_keys: their sums, which are the exact row counts of `run`.
         num_tokens, num_kv_tokens: those row counts as a capacity rounds them up.
         tables: the block tables, if paged.
-        first_blocks, end_blocks: the range of each table that attention may read.
+        first_blocks, end_blocks: the range of each table that attention may read. With device
+            values nobody has checked it, and it may hold -1 behind a window.
         device_kv_lens: the exact lengths, if only the device knows them.
         last_block: the largest block id in use, or -1 if none is or the host cannot know.
     """
@@ -41,20 +42,18 @@ class Step:
     ) -> None:
         _check_fields(spec, batch)
         self.spec, self.block_size, self.device, self.capacity = spec, block_size, device, capacity
-        query_lens = batch.query_lens
-        kv_lens = query_lens if batch.kv_lens is None else batch.kv_lens
+        queries, keys, new_keys = batch._counts
+        keys = keys or queries
         self.device_kv_lens: torch.Tensor | None = None
         if batch.device_kv_lens is not None:
             check_is_tensor("device_kv_lens", batch.device_kv_lens, device)
             if device_is_host:
-                kv_lens = _exact_lens(batch.device_kv_lens, kv_lens)
+                keys = _exact_lens(batch.device_kv_lens, keys)
 
-        self.query_lens = np.fromiter(query_lens, np.int64, len(query_lens))
-        self.kv_lens = np.fromiter(kv_lens, np.int64, len(kv_lens))
-        self.new_kv_lens, self.total_new_keys = self._new_keys(batch, kv_lens)
-        self.total_queries = sum(query_lens)
-        self.max_query_len = max(query_lens, default=0)
-        self.max_kv_len = max(kv_lens, default=0)
+        self.query_lens, self.kv_lens = queries.array, keys.array
+        self.total_queries = queries.total
+        self.max_query_len, self.max_kv_len = queries.most, keys.most
+        self.new_kv_lens, self.total_new_keys = self._new_keys(keys, new_keys)
         self.num_tokens, self.num_kv_tokens = self._row_counts(num_kv_tokens)
 
         if batch.device_kv_lens is not None and not device_is_host:
@@ -66,21 +65,22 @@ class Step:
         if spec.layout is Layout.PAGED:
             self._take_tables(batch.block_tables or BlockTables.of([]))
 
-    def _new_keys(self, batch: Batch, kv_lens: tuple[int, ...]) -> tuple[Ints, int]:
-        given = batch.new_kv_lens
+    def _new_keys(self, keys: Counts, given: Counts | None) -> tuple[Ints, int]:
         if self.spec.layout is Layout.PACKED:
-            if given not in (None, kv_lens):
+            if given is not None and given.values != keys.values:
                 raise InvalidInputError(
                     "new_kv_lens must equal kv_lens or be left out: packed attention has no cache"
                 )
-            return self.kv_lens, sum(kv_lens)
+            return keys.array, keys.total
         if given is None:
+            if not np.count_nonzero(self.query_lens > self.kv_lens):
+                return self.query_lens, self.total_queries
             new = np.minimum(self.query_lens, self.kv_lens)
             return new, int(new.sum())
-        new, total = np.fromiter(given, np.int64, len(given)), sum(given)
+        new, total = given.array, given.total
         if total and (i := _first(new > self.kv_lens)) is not None:
             raise InvalidInputError(
-                f"new_kv_lens[{i}] is {new[i]} but kv_lens[{i}] is {kv_lens[i]}; "
+                f"new_kv_lens[{i}] is {new[i]} but kv_lens[{i}] is {keys.values[i]}; "
                 "kv_lens counts the new keys too"
             )
         return new, total
@@ -112,36 +112,45 @@ class Step:
 
     def _take_tables(self, tables: BlockTables) -> None:
         self.end_blocks = (self.kv_lens + (self.block_size - 1)) // self.block_size
-        self.first_blocks = self.first_keys // self.block_size
+        self.first_blocks = self.first_keys
+        if self.spec.window is not None:
+            self.first_blocks //= self.block_size
         if (i := _first(self.end_blocks > tables.widths)) is not None:
             raise InvalidInputError(
                 f"block_tables[{i}] has {tables.widths[i]} blocks, but kv_lens[{i}] = "
                 f"{self.kv_lens[i]} needs {self.end_blocks[i]} blocks of {self.block_size}"
             )
         self.tables = tables
-        if isinstance(tables.ids, torch.Tensor):
+        if not isinstance(tables.ids, np.ndarray):
             check_is_tensor("block_tables", tables.ids, self.device)
             ids = tables.ids.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
             self.tables = BlockTables(ids.view(-1), tables.starts, tables.widths)
             self.has_device_values = True
             return
-        self.last_block = self._largest_block_read(tables.ids)
-        if self.total_new_keys and not self.has_device_values:
-            written = self.host_slots[self.host_slots >= 0]
-            check_distinct("block_tables (as cache slots)", written)
-            self.last_block = max(self.last_block, int(written.max(initial=-1)) // self.block_size)
+        if self.device_kv_lens is None:
+            self.last_block = self._largest_block_read(tables.ids, self.first_blocks)
+            if self.total_new_keys:
+                self._check_writes()
+        else:  # a length below its bound moves the window back, onto blocks that may not be -1
+            self._largest_block_read(tables.ids, self._window_starts() // self.block_size)
+            self.last_block = self._largest_block_read(tables.ids.clip(min=0), self.first_blocks)
 
-    def _largest_block_read(self, ids: Ints) -> int:
-        begins = self.tables.starts + self.first_blocks
+    def _largest_block_read(self, ids: Ints, first_blocks: Ints) -> int:
+        if not self.max_kv_len:
+            return -1
+        begins = self.tables.starts + first_blocks
         ends = self.tables.starts + self.end_blocks
-        bounds = np.array([begins, ends]).T[ends > begins].ravel()
-        if not len(bounds):
+        bounds = np.empty((len(ends), 2), np.int64)
+        bounds[:, 0], bounds[:, 1] = begins, ends
+        if np.count_nonzero(is_read := ends > begins) < len(ends):
+            bounds = bounds[is_read]
+        if not len(edges := bounds.ravel()):
             return -1
         # Seen as unsigned, a negative id is the largest, so one pass checks both limits.
-        unsigned = ids[: bounds[-1]].view(np.uint32)
-        largest = max(np.maximum.reduceat(unsigned, bounds[:-1])[::2].tolist())
-        if largest < 2**31:
-            return int(largest)
+        unsigned = ids[: edges[-1]].view(np.uint32)
+        block = largest(np.maximum.reduceat(unsigned, edges[:-1])[::2])
+        if block < 2**31:
+            return block
         at = next(at for at in ranges(begins, ends - begins) if ids[at] < 0)
         i = int(np.searchsorted(ends, at, side="right"))
         raise InvalidInputError(
@@ -149,17 +158,29 @@ class Step:
             f"{self.kv_lens[i]} reads that block; only blocks that are never read may be -1"
         )
 
+    def _check_writes(self) -> None:
+        written = self.host_slots
+        if self.spec.window is not None:  # only then can a block be written and not read
+            written = written[written >= 0]
+            self.last_block = max(self.last_block, int(written.max(initial=-1)) // self.block_size)
+        check_distinct("block_tables (as cache slots)", written)
+
     @property
     def shape(self) -> Shape:
         if fixed := self.capacity:
             sizes = fixed.sequences, fixed.max_query_len, fixed.max_kv_len
         else:
             sizes = len(self.query_lens), self.max_query_len, self.max_kv_len
-        return Shape(*sizes, has_device_values=self.has_device_values, has_capacity=bool(fixed))
+        return Shape(*sizes, MaskKind.NONE, self.has_device_values, fixed is not None)
 
     @property
     def first_keys(self) -> Ints:
-        """The first key that any query of the sequence sees."""
+        """No query of the sequence sees an earlier key."""
+        if self.device_kv_lens is not None:
+            return np.zeros(len(self.kv_lens), np.int64)
+        return self._window_starts()
+
+    def _window_starts(self) -> Ints:
         if self.spec.window is None:
             return np.zeros(len(self.kv_lens), np.int64)
         reach = min(self.spec.window, MAX_TOKENS) - 1
@@ -173,10 +194,13 @@ class Step:
     @cached_property
     def host_slots(self) -> Ints:
         """The cache slot of each new key; -1 where its block lies behind the window and is -1."""
-        keys = ranges(self.kv_lens - self.new_kv_lens, self.new_kv_lens)
-        columns, within = np.divmod(keys, self.block_size)
-        blocks = self.tables.ids[self.tables.starts.repeat(self.new_kv_lens) + columns]
-        return np.maximum(np.asarray(blocks, np.int64) * self.block_size + within, -1)
+        new, starts, size = self.new_kv_lens, self.tables.starts, self.block_size
+        keys = self.kv_lens - new
+        if not self.total_new_keys == len(new) == np.count_nonzero(new):  # else one key each
+            keys, starts = ranges(keys, new), starts.repeat(new)
+        columns = keys // size
+        blocks = np.asarray(self.tables.ids[starts + columns])
+        return np.maximum((blocks - columns) * size + keys, -1)
 
     @cached_property
     def device_block_ids(self) -> torch.Tensor:
@@ -224,14 +248,14 @@ def _check_fields(spec: AttentionSpec, batch: Batch) -> None:
             raise InvalidInputError(f"{spec.layout} {spec.attn_type} attention needs {name}")
 
 
-def _exact_lens(exact: torch.Tensor, bounds: tuple[int, ...]) -> tuple[int, ...]:
-    lens = tuple(exact.tolist())
-    for i, (length, bound) in enumerate(zip(lens, bounds, strict=True)):
+def _exact_lens(exact: torch.Tensor, bounds: Counts) -> Counts:
+    lens = exact.tolist()
+    for i, (length, bound) in enumerate(zip(lens, bounds.values, strict=True)):
         if not 0 <= length <= bound:
             raise InvalidInputError(
                 f"device_kv_lens[{i}] is {length}; it must lie from 0 to kv_lens[{i}] = {bound}"
             )
-    return lens
+    return Counts("device_kv_lens", lens)
 
 
 def _first(faults: Ints) -> int | None:

@@ -1,8 +1,9 @@
 """Block tables in one form, whether they came ragged, padded or on the device."""
 
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -29,18 +30,27 @@ def ranges(firsts: Ints | int, counts: Ints) -> Ints:
     return (firsts - starts[:-1]).repeat(counts) + np.arange(starts[-1])
 
 
+def largest(values: Ints) -> int:
+    """Of one or more. `max()` takes several times as long to start."""
+    return int(values[values.argmax()])
+
+
 def host_integers(name: str, values: Any) -> list[int]:
     """A list, 1-D array or 1-D CPU tensor of integers, as a new list."""
-    if isinstance(values, torch.Tensor) and values.device.type != "cpu":
-        raise InvalidInputError(
-            f"{name} is on {values.device}; give host values (a list, an array or a CPU tensor)"
-        )
-    items = values.tolist() if isinstance(values, np.ndarray | torch.Tensor) else values
-    if not isinstance(items, list | tuple | range):
-        raise InvalidInputError(f"{name} must be a list of integers, got {values!r}")
-    if set(map(type, items)) <= {int}:
+    items: Any = values
+    if not isinstance(values, (list, tuple, range)):
+        if isinstance(values, torch.Tensor) and not values.is_cpu:
+            raise InvalidInputError(
+                f"{name} is on {values.device}; give host values (a list, an array or a CPU tensor)"
+            )
+        items = values.tolist() if hasattr(values, "tolist") else None
+        if not isinstance(items, list):
+            raise InvalidInputError(f"{name} must be a list of integers, got {values!r}")
+    if countOf(map(type, items), int) == len(items):
         return list(items)
-    plain = [x.tolist() if isinstance(x, np.generic | torch.Tensor) else x for x in items]
+    plain: list[Any] = [
+        x.tolist() if isinstance(x, np.generic | torch.Tensor) else x for x in items
+    ]
     for item in plain:
         if isinstance(item, bool) or not isinstance(item, int):
             raise InvalidInputError(f"{name} must hold integers, got {item!r}")
@@ -61,7 +71,7 @@ class BlockTables:
         if isinstance(tables, BlockTables):
             return tables
         if isinstance(tables, torch.Tensor):
-            if tables.device.type != "cpu":
+            if not tables.is_cpu:
                 return cls._padded(tables, tables.dtype in INDEX_DTYPES)
             if tables.is_floating_point() and tables.numel():
                 raise InvalidInputError(f"block_tables must hold integers, got {tables.dtype}")
@@ -72,14 +82,9 @@ class BlockTables:
             raise InvalidInputError(
                 f"block_tables must be a list of lists or a 2-D array, got {tables!r}"
             )
-        rows = [host_integers(f"block_tables[{i}]", row) for i, row in enumerate(tables)]
-        widths = np.fromiter(map(len, rows), np.int64, len(rows))
-        starts = offsets(widths)
-        try:
-            ids = np.fromiter(chain.from_iterable(rows), np.int64, starts[-1])
-        except OverflowError as error:
-            raise InvalidInputError("block_tables holds an id past 64 bits") from error
-        return cls(_narrow(ids), starts[:-1], widths)
+        rows = [_packed_row(i, row) for i, row in enumerate(tables)]
+        widths = np.fromiter(map(len, rows), np.int64, len(rows)) // 4
+        return cls(np.frombuffer(bytearray().join(rows), np.int32), offsets(widths)[:-1], widths)
 
     @classmethod
     def _padded(cls, table: Ints | torch.Tensor, holds_integers: bool) -> "BlockTables":
@@ -91,7 +96,7 @@ class BlockTables:
                 f"got {table.dtype} shaped {list(table.shape)}"
             )
         rows, width = table.shape
-        ids = table if isinstance(table, torch.Tensor) else _narrow(table).ravel()
+        ids = _narrow(table).ravel() if isinstance(table, np.ndarray) else table
         return cls(ids, np.arange(rows) * width, np.array([width]).repeat(rows))
 
     def __len__(self) -> int:
@@ -105,8 +110,22 @@ class BlockTables:
         return (self[sequence] for sequence in range(len(self)))
 
 
+def _packed_row(index: int, row: Any) -> bytes:
+    """One table as 32-bit integers. `struct` checks and converts a list in one quick pass."""
+    if type(row) is list and row and type(row[0]) is int:
+        try:
+            return struct.pack(f"{len(row)}i", *row)
+        except (struct.error, TypeError):
+            pass
+    ids = host_integers(f"block_tables[{index}]", row)
+    if ids and not -MAX_SLOTS <= min(ids) <= max(ids) <= MAX_SLOTS:
+        ids = [max(-MAX_SLOTS, min(block, MAX_SLOTS)) for block in ids]
+    return struct.pack(f"{len(ids)}i", *ids)
+
+
 def _narrow(ids: Ints) -> Ints:
     """An int32 copy in which an id that does not fit stays invalid, rather than wrap around."""
-    if not np.can_cast(ids.dtype, np.int32):
+    may_not_fit = ids.size and ids.itemsize >= 4 and ids.dtype != np.int32
+    if may_not_fit and not -MAX_SLOTS <= int(ids.min()) <= int(ids.max()) <= MAX_SLOTS:
         ids = np.clip(ids.astype(np.int64, copy=False), -MAX_SLOTS, MAX_SLOTS)
     return ids.astype(np.int32, order="C")

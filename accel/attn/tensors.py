@@ -36,10 +36,19 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def shares_memory(tensor: torch.Tensor, *others: torch.Tensor | None) -> bool:
+    memory = tensor.untyped_storage().data_ptr()
+    for other in others:
+        if other is not None and other.untyped_storage().data_ptr() == memory:
+            return True
+    return False
+
+
 def pad_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
-    if len(tensor) == rows:
+    present, *rest = tensor.shape
+    if present == rows:
         return tensor
-    return torch.cat([tensor, tensor.new_zeros(rows - len(tensor), *tensor.shape[1:])])
+    return torch.cat([tensor, tensor.new_zeros(rows - present, *rest)])
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -29,7 +30,7 @@ def tuning_path() -> Path:
 
 def shape_class(shape: Shape) -> str:
     """Shapes whose sizes round up to the same powers of two share their measurements."""
-    sequences, queries, keys = (1 << max(size - 1, 0).bit_length() for size in shape[:3])
+    sequences, queries, keys = shape.rounded()[:3]
     return f"sequences={sequences} queries={queries} keys={keys} mask={shape.mask}"
 
 
@@ -48,22 +49,34 @@ def save_timings(machine: Machine, results: Mapping[AttentionSpec, Timings]) -> 
     """Adds to the file, keeping what other machines and other processes have stored."""
     from filelock import FileLock  # only writers pay for this import
 
+    specs = {str(spec): timings for spec, timings in results.items()}
+    if not _is_sound({**_identity(machine), "specs": specs}):  # or the whole file would be lost
+        raise InvalidInputError("each shape needs one or more times, all finite and above 0")
     path = tuning_path()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        try:
-            records = _read(path) if path.exists() else []
-        except InvalidInputError as error:
-            kept = path.replace(path.with_suffix(".damaged.json"))
-            logger.warning("accel starts a new tuning file and keeps %s: %s", kept, error)
-            records = []
-        record = _record_of(machine, records)
-        if record is None:
-            records.append(record := {**_identity(machine), "specs": {}})
-        for spec, timings in results.items():
-            record["specs"].setdefault(str(spec), {}).update(timings)
-        document = {"version": FORMAT_VERSION, "machines": records}
-        files.write_atomically(path, json.dumps(document, indent=1).encode())
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            _add(path, machine, specs)
+    except OSError as error:
+        raise InvalidInputError(
+            f"cannot write {path}: {error.strerror}; point {settings.CACHE_DIR} elsewhere"
+        ) from error
+
+
+def _add(path: Path, machine: Machine, specs: Mapping[str, Timings]) -> None:
+    try:
+        records = _read(path) if path.exists() else []
+    except InvalidInputError as error:
+        kept = path.replace(path.with_suffix(".damaged.json"))
+        logger.warning("accel starts a new tuning file and keeps %s: %s", kept, error)
+        records = []
+    record = _record_of(machine, records)
+    if record is None:
+        records.append(record := {**_identity(machine), "specs": {}})
+    for spec, timings in specs.items():
+        record["specs"].setdefault(spec, {}).update(timings)
+    document = {"version": FORMAT_VERSION, "machines": records}
+    files.write_atomically(path, json.dumps(document, indent=1).encode())
 
 
 @lru_cache(16)  # also keeps each warning to one per state of the file
@@ -115,5 +128,5 @@ def _is_sound(record: dict[str, Any]) -> bool:
     return (
         isinstance(record["device"], str)
         and isinstance(record["libraries"], dict)
-        and all(times and all(time > 0 for time in times.values()) for times in measured)
+        and all(times and all(0 < time < math.inf for time in times.values()) for times in measured)
     )

@@ -1,14 +1,94 @@
 """The portable backend on torch's fused CPU kernel."""
 
+import math
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
+from accel.attn.kernel import DenseCall, Launch
 from accel.attn.portable import PortableBackend
+from accel.attn.portable.dense import BAND_ELEMENTS, SKIPPING_BAND_ROWS
+from accel.attn.shape import Shape
+from accel.attn.spec import DTYPES, Layout
+from accel.attn.step import Step
 from accel.attn.tensors import Result, accumulator_dtype
+from accel.cpu.decode import CpuPagedLaunch
+
+# Called directly, because the public function drops the log-sum-exp and may fall back to a whole
+# score matrix.
+_flash = torch._scaled_dot_product_flash_attention_for_cpu
+_ENDS = {
+    dtype: torch.tensor([0, -math.inf], dtype=dtype, device="cpu").unbind()
+    for dtype in DTYPES.values()
+}
+SMALL_MASK = 8192  # elements
 
 
 class CpuSdpaBackend(PortableBackend):
     gather_bytes = 4 << 20  # small enough to stay in the processor's cache
+
+    def _bind(self, shape: Shape) -> DenseCall:
+        spec, queries, keys = self.spec, shape.max_query_len, shape.max_kv_len
+        has_window = spec.window is not None and spec.window < max(queries, keys)
+        if has_window or spec.softcap or spec.scale <= 0 or spec.return_lse:
+            return self._attend
+        return partial(self._attend_at_once, spec.is_causal and queries > 1, queries, keys)
+
+    def _prepare(self, step: Step) -> Launch:
+        if self.spec.layout is Layout.PAGED:
+            return CpuPagedLaunch(step, self._attend, self.gather_bytes)
+        return super()._prepare(step)
+
+    def _attend_at_once(
+        self,
+        is_causal: bool,
+        queries: int,
+        keys: int,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: torch.Tensor | None,
+        sinks: torch.Tensor | None,
+        out: torch.Tensor | None,
+    ) -> Result:
+        """The usual call, with little but the kernel, which gives zeros for a wholly masked row."""
+        bias = None
+        if sinks is not None:
+            return self._attend(q, k, v, mask, sinks)
+        if mask is not None or (is_causal and queries != keys):
+            bias = self._whole_bias(is_causal, queries, keys, mask)
+            if bias is None:
+                return self._attend(q, k, v, mask, sinks)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        return self._fused(q, k, v, bias, is_causal and bias is None, False)[0].transpose(
+            1, 2
+        ), None
+
+    def _whole_bias(
+        self, is_causal: bool, queries: int, keys: int, mask: torch.Tensor | None
+    ) -> torch.Tensor | None:
+        """The mask and causality as one bias, or `None` if bands of queries would do better."""
+        dtype = self.spec.dtype
+        if is_causal and queries > SKIPPING_BAND_ROWS:
+            return None
+        if mask is not None:
+            # The way back cannot take a row that a huge negative bias has swamped.
+            if not self._can_fuse(mask) or (self.spec.requires_grad and mask.is_floating_point()):
+                return None
+            if mask.dtype is dtype and mask.is_contiguous() and not is_causal:
+                return mask
+        batch, heads, rows, _ = (1, 1, 1, 1) if mask is None else mask.shape
+        if batch * heads * (queries if is_causal else rows) * keys > BAND_ELEMENTS:
+            return None
+        if not is_causal:
+            assert mask is not None
+            return mask if mask.is_floating_point() else _as_bias(mask, dtype)
+        future = torch.full((1, 1, queries, keys), -math.inf, dtype=dtype, device=self.device)
+        future.triu_(keys - queries + 1)
+        if mask is None:
+            return future
+        return future + (mask if mask.is_floating_point() else _as_bias(mask, dtype))
 
     def _can_fuse(self, mask: torch.Tensor | None) -> bool:
         widest = accumulator_dtype(self.spec.dtype)
@@ -24,37 +104,47 @@ class CpuSdpaBackend(PortableBackend):
         needs_lse: bool,
     ) -> Result:
         spec = self.spec
-        batch, heads, queries, _ = q.shape
-        # With one query, a group's heads become the rows of one product and read their keys once.
-        folds = queries == 1 and spec.group_size > 1 and (bias is None or bias.shape[1] == 1)
-        if folds:
-            q = q.reshape(batch, spec.num_kv_heads, spec.group_size, -1)
+        batch, heads, queries, size = q.shape
+        rows = queries
+        if queries == 1:
+            if heads != spec.num_kv_heads and (bias is None or bias.shape[1] == 1):
+                # A group's heads become the rows of one product, and read their keys once.
+                rows = spec.group_size
+                q = q.reshape(batch, -1, rows, size)
+            elif q.dtype is torch.bfloat16:  # torch multiplies two rows faster than one
+                q = q.expand(batch, heads, 2, size).contiguous()
         if bias is not None and bias.dtype is not q.dtype:
             bias = bias.to(accumulator_dtype(q.dtype))
-        size = max(spec.head_size, spec.value_head_size)
-        # Called directly, because the public function drops the log-sum-exp and may fall back to
-        # a whole score matrix.
-        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-            _rows_of(q, size),
-            _rows_of(k, size),
-            _rows_of(v, size),
-            0.0,
-            is_causal,
-            attn_mask=bias,
-            scale=spec.scale,
-        )
+        if size != spec.value_head_size:  # the kernel takes one head size
+            size = max(size, spec.value_head_size)
+            q, k, v = (
+                x if x.shape[3] == size else F.pad(x, (0, size - x.shape[3])) for x in (q, k, v)
+            )
+        q, k, v = _rows_of(q, size), _rows_of(k, size), _rows_of(v, size)
+        out, lse = _flash(q, k, v, 0.0, is_causal, attn_mask=bias, scale=spec.scale)
         if size != spec.value_head_size:
             out = out[..., : spec.value_head_size]
-        if folds:
-            return out.reshape(batch, heads, 1, -1), lse.reshape(batch, heads, 1)
+        if rows != queries:
+            return out.reshape(batch, heads, 1, -1), lse.reshape(
+                batch, heads, 1
+            ) if needs_lse else None
+        if queries == 1 and q.dtype is torch.bfloat16:
+            return out[:, :, :1], lse[:, :, :1] if needs_lse else None
         return out, lse
 
 
+def _as_bias(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """0 where the mask is true, else `-inf`."""
+    if mask.numel() < SMALL_MASK:
+        seen, hidden = _ENDS[dtype]
+        return torch.where(mask, seen, hidden)
+    # 1 - 1 / mask: more steps than `torch.where`, but they are vectorised and it is not.
+    return torch.rsub(mask.view(torch.uint8).to(dtype).reciprocal_(), 1)
+
+
 def _rows_of(x: torch.Tensor, size: int) -> torch.Tensor:
-    """The kernel takes one head size, and misreads rows that are strided or overlap."""
-    if x.shape[-1] != size:
-        x = F.pad(x, (0, size - x.shape[-1]))
-    strides = x.stride()
-    if strides[3] == 1 and min(strides[:3]) >= size:
+    """The kernel misreads rows that are strided or overlap."""
+    a, b, c, last = x.stride()
+    if last == 1 and a >= size and b >= size and c >= size:
         return x
     return x.clone(memory_format=torch.contiguous_format)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
@@ -135,7 +136,10 @@ class OmniPlatform(ABC):
     def attention_order(
         cls, machine: Machine, spec: AttentionSpec | None = None, shape: Shape | None = None
     ) -> Sequence[BackendClass]:
-        """All of the platform's backends, best first. It looks at its arguments alone."""
+        """All of the platform's backends, best first. It looks at its arguments alone.
+
+        The sizes of `shape` come rounded up to powers of two.
+        """
 
     @classmethod
     def described_machines(cls) -> Mapping[str, Machine]:
@@ -175,7 +179,10 @@ class OmniPlatform(ABC):
         _check_spec(spec)
         machine, shape, times = self.get_machine(device), None, None
         if batch is not None:
-            shape = _shape_of(AttentionBackend(spec, self.get_torch_device(device), machine), batch)
+            checker = AttentionBackend(spec, self.get_torch_device(device), machine)
+            if spec.layout is Layout.PAGED:
+                checker.block_size = self.get_block_size([spec])
+            shape = _shape_of(checker, batch).rounded()
             times = load_timings(machine, spec).get(shape_class(shape))
         order = self.attention_order(machine, spec, shape)
         verdict = choose(spec, machine, order, shape, times)
@@ -196,12 +203,17 @@ class OmniPlatform(ABC):
         """One block size for layers that share a block table."""
         if not isinstance(specs, Iterable):
             raise InvalidInputError(f"specs must be a list of AttentionSpec, got {specs!r}")
-        fixed = {_check_spec(spec).block_size for spec in specs} - {None}
+        paged = [spec for spec in specs if _check_spec(spec).layout is Layout.PAGED]
+        fixed = {spec.block_size for spec in paged if spec.block_size}
         if len(fixed) > 1:
             raise InvalidInputError(
-                f"layers that share a block table need one block_size, got {sorted(fixed, key=str)}"
+                f"layers that share a block table need one block_size, got {sorted(fixed)}"
             )
-        return next(iter(fixed), None) or DEFAULT_BLOCK_SIZE
+        if fixed or not paged:
+            return min(fixed, default=DEFAULT_BLOCK_SIZE)
+        machine, device = self.get_machine(), self.get_torch_device()
+        firsts = {spec: self._first_choice(machine, spec) for spec in paged}
+        return math.lcm(*(first(s, device, machine).block_size for s, first in firsts.items()))
 
     def get_diffusion_attn_backend_cls(
         self, selected_backend: str | None, head_size: int, allow_trtllm_default: bool = True
@@ -229,6 +241,14 @@ class OmniPlatform(ABC):
 
     def _kernel_packages(self) -> tuple[Package, ...]:
         return ()
+
+    def _first_choice(self, machine: Machine, spec: AttentionSpec) -> BackendClass:
+        forced = self._named_backend(machine, None, None)
+        if forced and not objections(forced.limits, machine, spec):
+            return forced
+        order = self.attention_order(machine, spec)
+        chosen = choose(spec, machine, order).chosen
+        return next(backend for backend in order if backend.name == chosen)
 
     def _named_backend(
         self, machine: Machine, spec: AttentionSpec | None, name: str | None
@@ -278,6 +298,8 @@ class OmniPlatform(ABC):
 
     def _device_indices(self, devices: Iterable[int] | None) -> list[int]:
         devices = range(self.get_device_count()) if devices is None else devices
+        if not isinstance(devices, Iterable) or isinstance(devices, str):
+            raise InvalidInputError(f"devices must be a list of indices, got {devices!r}")
         return sorted({self._device_index(device) for device in devices})
 
 

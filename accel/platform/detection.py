@@ -23,6 +23,7 @@ GROUP = "accel.platforms"
 CPU_CLASS = "accel.cpu.platform.CpuPlatform"
 # As in pyproject.toml, for a source tree that was never installed.
 BUILT_IN = {"cuda": "accel_cuda:detect", "npu": "accel_npu:detect", "hpu": "accel_hpu:detect"}
+STAND_INS = ("npu", "hpu")
 logger = logging.getLogger("accel")
 
 
@@ -48,10 +49,12 @@ def get_platform(name: str | None = None) -> OmniPlatform:
 
 def platform_of(device: torch.device) -> OmniPlatform:
     """The platform whose tensors live on this device."""
-    if settings.read(settings.PLATFORM):
-        forced = get_platform()
-        if forced.get_torch_device().type == device.type:
-            return forced
+    # A stand-in keeps its tensors on the CPU, and a plugin need not be named after its devices.
+    is_chosen = settings.read(settings.PLATFORM) or settings.read(settings.SIMULATE)
+    if is_chosen or device.type not in platform_names():
+        current = get_platform()
+        if current.get_torch_device().type == device.type:
+            return current
     if device.type not in platform_names():
         raise InvalidInputError(
             f"no platform serves tensors on '{device}'; there are {', '.join(platform_names())}"
@@ -102,9 +105,21 @@ def _known_name(text: str, source: str) -> str:
     return name
 
 
+def _candidates() -> list[str]:
+    """A stand-in that was asked for does not compete with real devices."""
+    if (simulated := settings.read(settings.SIMULATE)) is None:
+        return list(_entry_points())
+    name = simulated.partition(":")[0].strip().lower()
+    if name not in STAND_INS:
+        raise InvalidInputError(
+            f"{settings.SIMULATE}={simulated!r} names no stand-in; use {' or '.join(STAND_INS)}"
+        )
+    return [name]
+
+
 @cache
 def _detect() -> str:
-    findings = {name: find(name) for name in _entry_points()}
+    findings = {name: find(name) for name in _candidates()}
     for name, finding in findings.items():
         if finding.is_broken:
             logger.warning("accel skips the %s platform: %s", name, finding.reason)

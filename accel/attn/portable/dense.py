@@ -59,12 +59,12 @@ def attend_dense(
         out, lse = _call(fused, q, k, v, None, is_causal, needs_lse)
     else:
         band = partial(_attend_band, spec, fused, is_causal, window, needs_lse)
-        if needs_grad:  # recomputed on the way back, or every band's scores would be kept
-            band = partial(checkpoint, band, use_reentrant=False)
         rows = _band_rows(q, keys, mask, fused is not None, is_causal, window)
         if rows >= queries:
             out, lse = band(q, k, v, mask, kv_lens, 0, queries)
         else:
+            if needs_grad:  # recomputed on the way back, or every band's scores would be kept
+                band = partial(checkpoint, band, use_reentrant=False)
             # Filled in place: pieces kept between the bands' temporaries would fragment the heap.
             out = q.new_empty(*q.shape[:-1], v.shape[-1])
             lse = q.new_empty(q.shape[:-1], dtype=accumulator_dtype(q.dtype)) if needs_lse else None

@@ -7,6 +7,7 @@ from itertools import groupby
 import numpy as np
 import torch
 
+from accel.attn.cache import slot_rows
 from accel.attn.kernel import Launch
 from accel.attn.results import without_keys
 from accel.attn.step import Step
@@ -34,7 +35,7 @@ class PackedLaunch(Launch):
         out: torch.Tensor | None,
     ) -> Result:
         step = self.step
-        results = _Results(step, q, sinks)
+        results = Results(step, q, sinks)
         first_query = first_key = 0
         lengths = zip(step.query_lens.tolist(), step.kv_lens.tolist(), strict=True)
         for (queries, keys), run in groupby(lengths):
@@ -49,7 +50,7 @@ class PackedLaunch(Launch):
 
 
 @dataclass(frozen=True)
-class _Group:
+class Group:
     """Sequences with equally many queries, their keys padded to one length."""
 
     rows: torch.Tensor  # [sequences, queries] of `q`
@@ -71,28 +72,28 @@ class PagedLaunch(Launch):
 
     def update(self, step: Step) -> None:
         super().update(step)
-        first_keys = step.first_keys * (step.device_kv_lens is None)
+        first_keys = step.first_keys
         members = _group_members(step.query_lens, step.kv_lens - first_keys, self._keys_at_once)
         self._groups = [self._group(np.array(group), first_keys[group]) for group in members]
 
-    def _group(self, members: Ints, first_keys: Ints) -> _Group:
+    def _group(self, members: Ints, first_keys: Ints) -> Group:
         step, device = self.step, self.step.device
         queries = step.query_lens[members]
         rows = upload(ranges(step.query_starts[members], queries).reshape(len(members), -1), device)
         spans = step.kv_lens[members] - first_keys
         # Padding repeats a sequence's last key, which is finite if any of them is.
         keys = first_keys[:, None] + np.minimum(np.arange(spans.max()), spans[:, None] - 1)
-        columns, within = np.divmod(keys, step.block_size)
-        entries = step.tables.starts[members, None] + columns
-        blocks = step.device_block_ids[upload(entries, device)].long()
-        slots = blocks * step.block_size + upload(within, device)
+        columns = keys // step.block_size
+        entries = upload((step.tables.starts[members, None] + columns).ravel(), device)
+        blocks = step.device_block_ids.index_select(0, entries).view(keys.shape)
+        slots = upload(keys - columns * step.block_size, device).add(blocks, alpha=step.block_size)
         if step.device_kv_lens is None:
             kv_lens = upload(spans, device) if spans.min() < spans.max() else None
-            return _Group(rows, slots, kv_lens, None)
+            return Group(rows, slots, kv_lens, None)
         kv_lens = step.device_kv_lens[upload(members, device)]
         back = kv_lens[:, None] - torch.arange(keys.shape[1], device=device)
         reach = int(queries[0]) + min(step.spec.window or keys.shape[1], keys.shape[1])
-        return _Group(rows, slots, kv_lens, (back <= 0) | (back >= reach))
+        return Group(rows, slots, kv_lens, (back <= 0) | (back >= reach))
 
     def attend(
         self,
@@ -102,30 +103,42 @@ class PagedLaunch(Launch):
         sinks: torch.Tensor | None,
         out: torch.Tensor | None,
     ) -> Result:
-        results = _Results(self.step, q, sinks)
-        most_keys = max((group.slots.numel() for group in self._groups), default=0)
+        results = Results(self.step, q, sinks)
+        self._attend_groups(self._groups, results, q, k, v, sinks)
+        return results.out, results.lse
+
+    def _attend_groups(
+        self,
+        groups: list[Group],
+        results: "Results",
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        sinks: torch.Tensor | None,
+    ) -> None:
+        if not groups:
+            return
+        most_keys = max(group.slots.numel() for group in groups)
         gather_keys, gather_values = (self._gatherer(store, most_keys) for store in (k, v))
-        for group in self._groups:
+        for group in groups:
             keys, values = gather_keys(group), gather_values(group)
             result = self._attend(q[group.rows], keys, values, None, sinks, None, group.kv_lens)
             results.put(group.rows.view(-1), result)
-        return results.out, results.lse
 
-    def _gatherer(self, store: torch.Tensor, most_keys: int) -> Callable[[_Group], torch.Tensor]:
+    def _gatherer(self, store: torch.Tensor, most_keys: int) -> Callable[[Group], torch.Tensor]:
         """Every group is gathered into one buffer, which so stays in the processor's cache."""
         blocks, block_size, *row = store.shape
-        buffer = store.new_empty(most_keys, *row)
-        is_flat = store.stride(0) == block_size * store.stride(1)
+        buffer, flat = store.new_empty(most_keys, *row), slot_rows(store)
 
-        def gather(group: _Group) -> torch.Tensor:
+        def gather(group: Group) -> torch.Tensor:
             slots = group.slots.view(-1)
             if self.step.has_device_values:  # taken unchecked, so kept inside the cache here
                 slots = slots.clamp(0, blocks * block_size - 1)
-            if is_flat:
-                rows = torch.index_select(store.flatten(0, 1), 0, slots, out=buffer[: len(slots)])
+            if flat is not None:
+                rows = torch.index_select(flat, 0, slots, out=buffer[: slots.numel()])
             else:
                 rows = store[slots // block_size, slots % block_size]
-            rows = rows.unflatten(0, group.slots.shape)
+            rows = rows.view(*group.slots.shape, *row)
             if group.unread is not None:
                 rows.masked_fill_(group.unread[..., None, None], 0)
             return rows
@@ -151,12 +164,15 @@ def _group_members(query_lens: Ints, spans: Ints, keys_at_once: int) -> Iterator
         yield group
 
 
-class _Results:
+class Results:
     """Rows that are never put, padding among them, keep the result of seeing no key."""
 
     def __init__(self, step: Step, q: torch.Tensor, sinks: torch.Tensor | None) -> None:
-        self.out, lse = without_keys(step.spec, q, sinks)
-        self.lse = lse if step.spec.return_lse else None
+        self.lse = None
+        if step.spec.return_lse:
+            self.out, self.lse = without_keys(step.spec, q, sinks)
+        else:
+            self.out = q.new_zeros(*q.shape[:-1], step.spec.value_head_size)
 
     def put(self, rows: slice | torch.Tensor, result: Result) -> None:
         out, lse = result

@@ -1,0 +1,93 @@
+"""Paged decode that reads keys and values where they lie, since copying them costs as much."""
+
+import math
+import warnings
+from functools import cache
+
+import torch
+
+from accel.attn.merge import add_sinks
+from accel.attn.portable.ragged import Group, PagedLaunch, Results
+from accel.attn.spec import AttentionSpec
+from accel.attn.tensors import Result
+
+DTYPES = (torch.float32, torch.float64)  # those of torch's sampled product
+MAX_GROUP_SIZE = 4  # with more heads to a key, a matrix product repays the copy
+
+
+class CpuPagedLaunch(PagedLaunch):
+    def _attend_groups(
+        self,
+        groups: list[Group],
+        results: Results,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        sinks: torch.Tensor | None,
+    ) -> None:
+        spec = self.step.spec
+        is_readable = (
+            spec.dtype in DTYPES
+            and spec.group_size <= MAX_GROUP_SIZE
+            and k.is_contiguous()
+            and v.is_contiguous()
+            # A pattern lists its columns in any order, and never more than the matrix has.
+            and not torch.sparse.check_sparse_tensor_invariants.is_enabled()
+            and self.step.max_kv_len <= k.shape[0] * k.shape[1]
+        )
+        others = []
+        for group in groups:
+            if is_readable and group.rows.shape[1] == 1:
+                rows = group.rows.view(-1)
+                results.put(rows, _decode(spec, group, q.index_select(0, rows), k, v, sinks))
+            else:
+                others.append(group)
+        super()._attend_groups(others, results, q, k, v, sinks)
+
+
+def _decode(
+    spec: AttentionSpec,
+    group: Group,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    sinks: torch.Tensor | None,
+) -> Result:
+    """Seen as matrices, the cache's tensors have a row for each slot and key head."""
+    _start_sparse()
+    (sequences, keys), heads = group.slots.shape, spec.num_heads
+    q, k, v = q.reshape(-1, q.shape[2]), k.view(-1, k.shape[3]), v.view(-1, v.shape[3])
+    rows = torch.add(
+        _key_heads(heads, spec.group_size), group.slots[:, None], alpha=spec.num_kv_heads
+    )
+    rows, starts = rows.view(-1), torch.arange(0, sequences * heads * keys + 1, keys, device="cpu")
+    sizes = q.shape[0], k.shape[0]
+    pattern = torch.sparse_csr_tensor(
+        starts, rows, q.new_zeros(rows.shape), sizes, device="cpu", check_invariants=False
+    )
+    scores = torch.sparse.sampled_addmm(pattern, q, k.T, alpha=spec.scale).values()
+    scores = scores.view(sequences, 1, heads, keys)
+    if spec.softcap is not None:
+        scores = torch.tanh(scores / spec.softcap) * spec.softcap
+    if group.kv_lens is not None:
+        is_padding = torch.arange(keys, device="cpu") >= group.kv_lens.view(-1, 1, 1, 1)
+        scores = scores + torch.where(is_padding, -math.inf, 0)
+    weights = scores.softmax(-1).view(-1)
+    out = torch.embedding_bag(v, rows, starts, False, 0, False, weights, True)[0]
+    out = out.view(sequences, 1, heads, -1)
+    if sinks is not None:
+        return add_sinks(out, scores.logsumexp(-1), sinks)
+    return out, scores.logsumexp(-1) if spec.return_lse else None
+
+
+@cache
+def _key_heads(heads: int, group_size: int) -> torch.Tensor:
+    return torch.arange(heads, device="cpu")[:, None] // group_size
+
+
+@cache
+def _start_sparse() -> None:
+    """torch warns once that this layout is in beta, which is no concern of our caller's."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.zeros(1, 1, device="cpu").to_sparse_csr()
