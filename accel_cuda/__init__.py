@@ -2,29 +2,27 @@
 
 import os
 
+import torch
+
+from accel_cuda import cards, nvml
+from accel_cuda.visibility import VISIBLE_DEVICES
+
 PLATFORM_CLASS = "accel_cuda.platform.CudaPlatform"
 
 
 def detect() -> str | None:
-    import torch
-
-    from accel_cuda import cards
-
-    return PLATFORM_CLASS if torch.version.cuda and cards.count() else None
+    if not torch.version.cuda:
+        return None
+    # A GPU that nobody hid counts even if its driver is broken, so that the user hears the cause.
+    is_here = cards.count() or (VISIBLE_DEVICES not in os.environ and nvml.has_gpu())
+    return PLATFORM_CLASS if is_here else None
 
 
 def why_absent() -> str:
-    import torch
-
-    from accel_cuda import nvml
-    from accel_cuda.visibility import VISIBLE_DEVICES
-
-    has_gpu = nvml.has_gpu()
+    reasons = []
+    if VISIBLE_DEVICES in os.environ and not cards.count():
+        reasons.append(f"{VISIBLE_DEVICES}={os.environ[VISIBLE_DEVICES]!r} leaves no GPU visible")
     if not torch.version.cuda:
-        found = "an NVIDIA GPU is present, but" if has_gpu else "no NVIDIA GPU was found, and"
-        return f"{found} torch {torch.__version__} is a CPU build, without CUDA"
-    if VISIBLE_DEVICES in os.environ:
-        return f"{VISIBLE_DEVICES}={os.environ[VISIBLE_DEVICES]!r} leaves no GPU visible"
-    if has_gpu:
-        return "an NVIDIA GPU is present, but its driver does not answer; try nvidia-smi"
-    return "no NVIDIA GPU was found"
+        reasons.append(f"torch {torch.__version__} is a CPU build, without CUDA")
+    found = "an NVIDIA GPU is present, but " if nvml.has_gpu() else "no NVIDIA GPU was found; "
+    return (found + " and ".join(reasons)).removesuffix("; ")

@@ -11,6 +11,8 @@ from typing import Any
 from accel.errors import PlatformError, one_line
 from accel.machine import DeviceCapability
 
+DEVICE_NODES = Path("/dev")
+
 
 @dataclass(frozen=True)
 class Card:
@@ -34,7 +36,9 @@ def list_cards() -> list[Card] | None:
 
 
 def has_gpu() -> bool:
-    return bool(list_cards()) or any(Path("/dev").glob("nvidia[0-9]*"))
+    """Hidden or not, and whether or not its driver works."""
+    cards = list_cards()
+    return any(DEVICE_NODES.glob("nvidia[0-9]*")) if cards is None else bool(cards)
 
 
 def are_linked(cards: Sequence[Card]) -> bool:

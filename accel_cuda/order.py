@@ -26,14 +26,13 @@ def attention_order(
 ) -> list[BackendClass]:
     is_paged = spec is not None and spec.layout is Layout.PAGED
     stated = _stated(machine.capability or DeviceCapability(0, 0), is_paged)
-    suited = [backend for backend in stated if spec is None or _suits(backend, spec, shape)]
-    order = dict.fromkeys([*suited, CudaSdpaBackend, *EVERY])
-    return [_fitted(backend, machine, spec) for backend in order]
+    suited = [b for b in stated if spec is None or _suits(b, machine, spec, shape)]
+    return [_fitted(b, machine) for b in dict.fromkeys([*suited, CudaSdpaBackend, *EVERY])]
 
 
-def _fitted(backend: BackendClass, machine: Machine, spec: AttentionSpec | None) -> BackendClass:
+def _fitted(backend: BackendClass, machine: Machine) -> BackendClass:
     if issubclass(backend, CardBackend):
-        return backend.on(machine, spec)
+        return backend.on(machine)
     return backend
 
 
@@ -47,8 +46,13 @@ def _stated(capability: DeviceCapability, is_paged: bool) -> tuple[BackendClass,
     return FlashBackend, FlashInferBackend, CudnnBackend, TritonBackend
 
 
-def _suits(backend: BackendClass, spec: AttentionSpec, shape: Shape | None) -> bool:
-    """A backend that serves a call right, but slowly, goes behind torch's."""
+def _suits(
+    backend: BackendClass, machine: Machine, spec: AttentionSpec, shape: Shape | None
+) -> bool:
+    """A backend that serves a call right, but wastefully, goes behind torch's."""
+    if backend is FlashBackend and spec.layout is Layout.PAGED and not spec.block_size:
+        # Version 2 would impose its large blocks on the whole cache.
+        return FlashBackend.on(machine).limits.block_size_multiple == 1
     if backend is TrtllmBackend:
         return spec.layout is Layout.PAGED or spec.head_size == 128
     if backend is CudnnBackend:

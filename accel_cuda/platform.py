@@ -5,7 +5,6 @@ from functools import cache
 
 import torch
 
-from accel import settings
 from accel.attn.limits import machine_objections
 from accel.attn.selection import BackendClass
 from accel.attn.shape import Shape
@@ -24,6 +23,10 @@ logger = logging.getLogger("accel")
 class CudaPlatform(OmniPlatform):
     name = "cuda"
     dist_backend = "nccl"
+
+    def __init__(self) -> None:
+        if not cards.count():
+            torch.cuda.init()  # raises, and says what is wrong with the driver
 
     # Devices
 
@@ -117,14 +120,6 @@ class CudaPlatform(OmniPlatform):
         machine = super().get_machine(device)
         found = _packages_for(self.get_device_capability(device))
         return dataclasses.replace(machine, packages=(*machine.packages, *found))
-
-    def get_block_size(self, specs: Iterable[AttentionSpec]) -> int:
-        specs = list(specs) if isinstance(specs, Iterable) else specs
-        size = super().get_block_size(specs)
-        if any(spec.block_size for spec in specs) or not settings.read(settings.ATTENTION_BACKEND):
-            return size
-        forced = self._named_backend(self.get_machine(), None, None)
-        return max(size, forced.limits.block_size_multiple if forced else 1)
 
     def _named_backend(
         self, machine: Machine, spec: AttentionSpec | None, name: str | None

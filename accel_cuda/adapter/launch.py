@@ -15,7 +15,7 @@ from accel.attn.results import without_keys
 from accel.attn.spec import Layout
 from accel.attn.step import Step
 from accel.attn.tables import Ints, offsets, ranges
-from accel.attn.tensors import Result, aligned, upload
+from accel.attn.tensors import Result, aligned, shares_memory, upload
 from accel_cuda.adapter.sequences import Sequences, blind_rows
 
 if TYPE_CHECKING:
@@ -55,6 +55,8 @@ class VarlenLaunch(Launch):
     def write(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
         if self._written is None:
             return
+        if shares_memory(cache.key, k, v) or shares_memory(cache.value, k, v):
+            k, v = k.clone(), v.clone()
         if self._tails is not None:
             cache.key[self._tails] = cache.value[self._tails] = k.new_zeros(())
         rows, places = self._written

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Self, cast
 
 import torch
 
-from accel.attn.backend import DEFAULT_BLOCK_SIZE, AttentionBackend
+from accel.attn.backend import AttentionBackend
 from accel.attn.limits import Limits, machine_objections
-from accel.attn.spec import AttentionSpec, Layout
+from accel.attn.spec import AttentionSpec
 from accel.machine import DeviceCapability, Machine
 
 BLACKWELL_MAJORS = (10, 11, 12)
@@ -63,18 +63,13 @@ class CardBackend(AttentionBackend):
             cls.limits = cls.support[0].limits
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
-        super().__init__(spec, device, machine)
         vars(self)["limits"] = fitted_limits(self.support, machine)
-        self.block_size = spec.block_size or max(self.block_size, self.limits.block_size_multiple)
+        super().__init__(spec, device, machine)
 
     @classmethod
-    def on(cls, machine: Machine, spec: AttentionSpec | None = None) -> type[Self]:
+    def on(cls, machine: Machine) -> type[Self]:
         """The class as choice should see it on this machine."""
         limits = fitted_limits(cls.support, machine)
-        # Automatic choice fixes the block size before it picks a kernel.
-        is_size_open = spec is not None and spec.layout is Layout.PAGED and not spec.block_size
-        if is_size_open and DEFAULT_BLOCK_SIZE % limits.block_size_multiple:
-            limits = dataclasses.replace(limits, by_name_only=True)
         return cls if limits == cls.limits else _with_limits(cast(type, cls), limits)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from accel.platform import base, detection
-from accel_cuda import cards, packages, platform
+from accel_cuda import cards, nvml, packages, platform
 from accel_cuda.adapter import varlen, wrappers
 from accel_cuda.backends import hub
 from accel_cuda.visibility import DEVICE_ORDER, VISIBLE_DEVICES
@@ -45,7 +45,7 @@ def forget_the_machine():
 
 
 @pytest.fixture
-def plug_in(monkeypatch):
+def plug_in(monkeypatch, tmp_path):
     """Puts these cards behind NVML, with a CUDA build of torch that must not start CUDA."""
 
     def start_cuda(*_):
@@ -54,6 +54,7 @@ def plug_in(monkeypatch):
     def plug(*gpus):
         forget_the_machine()
         monkeypatch.setitem(sys.modules, "pynvml", Nvml(gpus))
+        monkeypatch.setattr(nvml, "DEVICE_NODES", tmp_path)
         monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
         monkeypatch.setattr(torch.cuda, "get_device_properties", start_cuda)

@@ -63,6 +63,7 @@ def version_3(runtime):
 
 def version_4(runtime):
     def flash_attn_func(q, k, v, return_lse=False, **options):
+        runtime.compile()
         started(runtime, 4)
         size, major = q.shape[-1], runtime.capability[0]
         assert size <= 128 or major == 9 or (size == 256 and major in (10, 11))

@@ -37,6 +37,7 @@ def modules(runtime):
             self.index_bytes = int_workspace_buffer.nbytes
 
         def plan(self, num_qo_heads, num_kv_heads, head_dim_qk, q_data_type, **given):
+            runtime.compile()
             assert not runtime.is_capturing and head_dim_qk in (64, 128, 256)
             assert q_data_type is torch.float16 or runtime.capability >= (8, 0)
             assert given["causal"] or given["window_left"] < 0, "a window has no right edge"
@@ -106,6 +107,7 @@ def modules(runtime):
         return type(name, (Wrapper,), bound)
 
     def trtllm(kind, query, starts, keys, causal, workspace_buffer, out=None, **given):
+        runtime.compile()
         runtime.calls.append(f"trtllm {kind}")
         assert runtime.capability[0] == 10 and given.pop("bmm2_scale") == 1
         assert query.is_contiguous() and (out is None or out.is_contiguous())

@@ -28,6 +28,9 @@ class Runtime:
         self.capability, self.cudnn = (9, 0), (9, 19, 0)
         self.stream, self.is_capturing, self.is_busy, self.calls = Stream(), False, False, []
 
+    def compile(self):
+        """Stands for a vendor's compiler, which a test may make slow or broken."""
+
     def install(self, patch, library):
         cudnn = SimpleNamespace(getRuntimeVersion=lambda: self.cudnn)
         patch.setattr(torch._C, "_cudnn", cudnn, raising=False)

@@ -1,0 +1,53 @@
+"""Every call that the adapters make binds to the signature in the vendor's published source."""
+
+import pytest
+import torch
+
+import accel
+from tests.cuda import published
+from tests.cuda.standins.signatures import RECORDED
+from tests.support import check_dense, check_packed, check_paged, make_spec
+
+EVERYTHING = {"window": 8, "softcap": 2.0, "return_lse": True}
+USERS = [
+    ("flashinfer", (9, 0), "FLASHINFER_ATTN", EVERYTHING),
+    ("flashinfer", (10, 0), "TRTLLM_ATTN", {"window": 8, "return_lse": True}),
+    ("flash-attn-2", (8, 0), "FLASH_ATTN", EVERYTHING),
+    ("flash-attn-3", (9, 0), "FLASH_ATTN", EVERYTHING),
+    ("flash-attn-4", (10, 0), "FLASH_ATTN", EVERYTHING),
+    ("kernels", (9, 0), "FLASH_ATTN_HUB", {}),
+    ("sageattention", (9, 0), "SAGE_ATTN", {}),
+    ("sageattn3", (12, 0), "SAGE_ATTN_3", {}),
+]
+
+
+@pytest.mark.parametrize(
+    ("package", "capability", "name", "fields"), USERS, ids=[f"{u[0]}-{u[2]}" for u in USERS]
+)
+def test_calls_bind(nvidia, monkeypatch, package, capability, name, fields):
+    try:
+        monkeypatch.setitem(RECORDED, package, published.signatures(package))
+    except published.NoSourceError as error:
+        pytest.skip(str(error))
+    platform = nvidia(capability, package)
+
+    def backend(layout):
+        return platform.get_attn_backend(make_spec(layout, dtype=torch.float16, **fields), name)
+
+    check_dense(backend("dense"), 2, 3, 20)
+    if "SAGE" not in name:
+        for capacity in (
+            None,
+            accel.Capacity(sequences=2, tokens=4, max_query_len=3, max_kv_len=20),
+        ):
+            check_packed(backend("packed"), [3, 1], [20, 9], capacity)
+            check_paged(backend("paged"), [3, 1], [20, 9], capacity=capacity)
+        check_paged(backend("paged"), [1, 1], [20, 9])
+
+
+def test_flashinfer_still_reads_the_scratch_that_we_swap():
+    try:
+        source = published.installed("flashinfer/prefill.py").decode()
+    except published.NoSourceError as error:
+        pytest.skip(str(error))
+    assert "".join(source.split()).count("run_args=[self._float_workspace_buffer,") >= 2
