@@ -1,5 +1,22 @@
-"""Detection."""
+"""Intel Gaudi. Every process that looks for a platform imports this module, so it stays light."""
+
+PLATFORM_CLASS = "accel_hpu.platform.HpuPlatform"
 
 
 def detect() -> str | None:
-    return None
+    from accel import settings
+    from accel_hpu import bridge, cards
+
+    if cards.are_hidden():
+        return None
+    if (settings.read(settings.SIMULATE) or "").partition(":")[0].strip().lower() == "hpu":
+        return "accel_hpu.standin.StandInPlatform"
+    # Asked for by name, a bridge that is there gets the chance to say what is wrong with it.
+    is_named = (settings.read(settings.PLATFORM) or "").lower() == "hpu"
+    return PLATFORM_CLASS if cards.scan() or (is_named and bridge.is_installed()) else None
+
+
+def why_absent() -> str:
+    from accel_hpu import bridge, cards
+
+    return "; ".join(filter(None, (cards.why_none(), bridge.installation_fault())))

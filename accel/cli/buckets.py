@@ -1,6 +1,6 @@
 """Fit Gaudi buckets to a log of prompt lengths, and compare their cost with the vendor's.
 
-The log has one length a line, or is a CSV or JSON Lines file with a column of them.
+The log has one length a line, or is a CSV, JSON or JSON Lines file with a column of them.
 """
 
 import argparse

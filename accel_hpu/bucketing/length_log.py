@@ -1,4 +1,4 @@
-"""A log of prompt lengths: one a line, a column of a table, or a key of JSON lines."""
+"""A log of prompt lengths: one a line, a column of a table, or JSON."""
 
 import csv
 import json
@@ -17,10 +17,31 @@ NAMES = (
 )
 NUMBER = re.compile(r"\+?[0-9]{1,30}(\.[0-9]*)?(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
 GROUPED = re.compile(r"[0-9]{1,3}([.,][0-9]{3})+")
+SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE)
 Lines = Iterator[tuple[int, str]]
 
 
 def parse_lengths(text: str, source: str = "the log", column: str | None = None) -> list[int]:
+    is_array = re.match(r'[\s\ufeff]*\[\s*([{"\]]|[0-9]+\s*(,|\]\s*$))', text)
+    lengths = (_from_array if is_array else _from_lines)(text, source, column)
+    if not lengths:
+        raise BucketError(f"{source} holds no prompt length; write one a line")
+    return lengths
+
+
+def _from_array(text: str, source: str, column: str | None) -> list[int]:
+    lengths: list[int] = []
+    try:
+        for item in json.loads(text.lstrip("\ufeff")):
+            lengths.append(_from_item(item, column))
+    except json.JSONDecodeError as error:
+        raise BucketError(f"{source}, line {error.lineno}: not JSON ({error.msg})") from None
+    except (ValueError, RecursionError) as error:
+        raise BucketError(f"{source}, item {len(lengths) + 1}: {error}") from None
+    return lengths
+
+
+def _from_lines(text: str, source: str, column: str | None) -> list[int]:
     lines = numbered_lines(text)
     lengths, header, delimiter = [], None, ","
     for number, line in lines:
@@ -39,8 +60,6 @@ def parse_lengths(text: str, source: str = "the log", column: str | None = None)
                     delimiter = ","
                 names = _cells(line, lines, delimiter)
                 header = names, names.index(_name(names, column))
-    if not lengths:
-        raise BucketError(f"{source} holds no prompt length; write one a line")
     return lengths
 
 
@@ -59,6 +78,8 @@ def _cells(line: str, rest: Lines, delimiter: str) -> list[str]:
 def _from_row(cells: list[str], names: list[str], index: int) -> int:
     if not index < len(cells) <= len(names):
         raise BucketError(f"the row has {len(cells)} values, but the header has {len(names)}")
+    if SUMMARY.fullmatch(cells[0]):
+        raise BucketError(f"the row {quoted(cells[0])} is a summary, not a prompt; remove it")
     return _length(cells[index])
 
 
@@ -67,7 +88,11 @@ def _from_record(line: str, column: str | None) -> int:
         record = json.loads(line)
     except (ValueError, RecursionError):
         raise BucketError(f"{quoted(line)} is not one JSON object") from None
-    return _length(str(record[_name(list(record), column)]))
+    return _from_item(record, column)
+
+
+def _from_item(item: object, column: str | None) -> int:
+    return _length(str(item[_name(list(item), column)] if isinstance(item, dict) else item))
 
 
 def _names(names: Sequence[str], column: str | None) -> list[str]:

@@ -1,0 +1,160 @@
+"""The Gaudi platform. A process holds one card, and its tensors all live on `hpu:0`."""
+
+import importlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+
+from accel.attn.automatic import AutomaticBackend
+from accel.attn.backend import AttentionBackend
+from accel.attn.selection import BackendClass
+from accel.attn.shape import Shape
+from accel.attn.spec import AttentionSpec, Layout
+from accel.errors import InvalidInputError, PlatformError, one_line
+from accel.machine import Machine, Package
+from accel.platform.base import Device, DeviceEvent, OmniPlatform
+from accel_hpu import bridge, cards
+from accel_hpu.backends.attention import HpuAttention
+from accel_hpu.backends.plain import HostReference, HpuSdpa
+
+
+class HpuPlatform(OmniPlatform):
+    name = "hpu"
+    dist_backend = "hccl"
+
+    def __init__(
+        self, found: Sequence[cards.Card] | None = None, tensor_device: str = "hpu:0"
+    ) -> None:
+        self._bridge = bridge.load()
+        found = cards.scan() if found is None else found
+        if not found:
+            raise PlatformError(cards.why_none())
+        self._cards, self._tensor_device = cards.visible(found), torch.device(tensor_device)
+        # A launcher may have chosen the card already.
+        modules = [str(card.module) for card in self._cards]
+        preset = os.environ.get("HLS_MODULE_ID", "").strip()
+        self._chosen = modules.index(preset) if preset in modules else None
+
+    @classmethod
+    def attention_order(
+        cls, machine: Machine, spec: AttentionSpec | None = None, shape: Shape | None = None
+    ) -> Sequence[BackendClass]:
+        return HpuAttention, HpuSdpa, HostReference
+
+    @classmethod
+    def described_machines(cls) -> Mapping[str, Machine]:
+        packages = (Package(bridge.DISTRIBUTION),)
+        return {
+            name.lower(): Machine(platform=cls.name, device_name=name, packages=packages)
+            for name in ("GAUDI2", "GAUDI3")
+        }
+
+    def get_attn_backend(
+        self, spec: AttentionSpec, name: str | None = None, device: Device = None
+    ) -> AttentionBackend:
+        backend = super().get_attn_backend(spec, name, device)
+        if isinstance(backend, AutomaticBackend) and spec.layout is not Layout.DENSE:
+            # Choosing anew for each plan would leave the buckets that were warmed up.
+            return backend._members[backend.name]
+        return backend
+
+    def get_torch_device(self, device: Device = None) -> torch.device:
+        self._check_is_own(device)
+        return self._tensor_device
+
+    def set_device(self, device: Device) -> None:
+        index = self._device_index(device)
+        if self._chosen is not None or self._bridge.hpu.is_initialized():
+            return self._check_is_own(index)  # the bridge would keep its card and say nothing
+        try:
+            self._bridge.hpu.set_device(index)
+        except AssertionError as error:
+            raise PlatformError(f"cannot choose device {index}: {one_line(error)}") from error
+        self._chosen = index
+
+    def get_device_count(self) -> int:
+        return len(self._cards)
+
+    def get_device_name(self, device: Device = None) -> str:
+        return self._cards[self._device_index(device)].name
+
+    def get_device_version(self, device: Device = None) -> str | None:
+        self._device_index(device)
+        # Without the package's record: what the bridge calls a capability is the driver's version.
+        return bridge.version() or self._bridge.hpu.get_device_capability() or None
+
+    def is_fully_connected(self, devices: Iterable[int] | None = None) -> bool:
+        """The modules of one server are wired each to each."""
+        chosen = [self._cards[index] for index in self._device_indices(devices)]
+        return len(chosen) <= 1 or all(
+            card.module is not None and card.name in cards.NAMES.values() for card in chosen
+        )
+
+    def get_device_memory(self, device: Device = None) -> tuple[int, int]:
+        index = self._device_index(device)
+        monitored = _monitored_memory(self._cards[index])
+        if index != self._current_index():
+            if monitored is None:
+                raise PlatformError(
+                    f"the memory of device {index}, which this process does not hold, can be read "
+                    "only through habana-pyhlml; install the hpu extra"
+                )
+            return monitored
+        # The allocator takes its whole pool at once, so only the pool knows what is free.
+        free, pool = self._bridge.hpu.mem_get_info()
+        return free, monitored[1] if monitored else pool
+
+    def get_device_total_memory(self, device: Device = None) -> int:
+        monitored = _monitored_memory(self._cards[self._device_index(device)])
+        return (monitored or self.get_device_memory(device))[1]
+
+    def empty_cache(self) -> None:
+        """The bridge never gives its pool back."""
+
+    def synchronize(self, device: Device = None) -> None:
+        self._check_is_own(device)
+        self._bridge.flush()
+        self._bridge.hpu.synchronize()
+
+    def record_device_event(self, device: Device = None) -> DeviceEvent:
+        self._check_is_own(device)
+        self._bridge.flush()
+        event: DeviceEvent = self._bridge.hpu.Event()
+        event.record()  # type: ignore[attr-defined]
+        return event
+
+    def supports_torch_inductor(self) -> bool:
+        return False
+
+    def supports_float64(self) -> bool:
+        return False
+
+    def _kernel_packages(self) -> tuple[Package, ...]:
+        return (Package(bridge.DISTRIBUTION, bridge.version() or "unknown"),)
+
+    def _current_index(self) -> int:
+        return self._chosen or 0
+
+    def _device_index(self, device: Device) -> int:
+        is_tensors = isinstance(device, torch.device) and device == self._tensor_device
+        return super()._device_index(None if is_tensors else device)
+
+    def _check_is_own(self, device: Device) -> None:
+        index, own = self._device_index(device), self._current_index()
+        if index != own:
+            raise InvalidInputError(
+                f"a process holds one Gaudi card, and this one has device {own}, not {index}; "
+                f"call set_device({index}) before anything else, in a process of its own"
+            )
+
+
+def _monitored_memory(card: cards.Card) -> tuple[int, int] | None:
+    """`(free, total)` from the management library, which does not open the card."""
+    try:
+        hlml = importlib.import_module("pyhlml")
+        hlml.hlmlInit()  # never shut down, as that would end it for its other users too
+        memory = hlml.hlmlDeviceGetMemoryInfo(hlml.hlmlDeviceGetHandleByPCIBusID(card.pci_address))
+    except Exception:  # optional, and its native half may be missing
+        return None
+    return int(memory.free), int(memory.total)

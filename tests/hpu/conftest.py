@@ -1,0 +1,67 @@
+"""The Gaudi lane runs on a card if there is one, and else on the stand-in."""
+
+import os
+
+import pytest
+
+import accel
+from accel_hpu import cards
+from tests.hpu.support import forget_platforms
+from tests.support import make_spec
+
+HAS_CARD = bool(cards.scan())
+
+
+@pytest.fixture(autouse=True)
+def clean_process(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("VLLM_")]:
+        monkeypatch.delenv(name)
+    forget_platforms()
+    yield
+    forget_platforms()
+
+
+@pytest.fixture
+def platform(monkeypatch):
+    if not HAS_CARD:
+        monkeypatch.setenv("ACCEL_SIMULATE", "hpu")
+        monkeypatch.delenv(cards.VISIBLE_MODULES, raising=False)
+    return accel.get_platform("hpu")
+
+
+@pytest.fixture
+def without_card(monkeypatch, tmp_path):
+    """For tests that replace the vendor's modules, which a process with a card must keep."""
+    if HAS_CARD:
+        pytest.skip("replaces the bridge, which this machine really has")
+    monkeypatch.setattr(cards, "ROOT", tmp_path)
+    for name in (cards.VISIBLE_MODULES, "HLS_MODULE_ID", "PT_HPU_LAZY_MODE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(params=["merged", "unmerged"])
+def merging(request, monkeypatch):
+    monkeypatch.setenv("ACCEL_MERGED_PREFILL", str(request.param == "merged"))
+
+
+@pytest.fixture
+def use_buckets(monkeypatch, tmp_path):
+    def use(text):
+        (tmp_path / "buckets.txt").write_text(text)
+        monkeypatch.setenv("VLLM_BUCKETING_FROM_FILE", str(tmp_path / "buckets.txt"))
+
+    return use
+
+
+@pytest.fixture
+def small_buckets(use_buckets):
+    """They keep the arithmetic short, and send long input through several passes."""
+    use_buckets("(1, [8, 64, 192, 448], [0, 1, 8])\n([2, 8], 1, [4, 16, 64])")
+
+
+@pytest.fixture
+def make(platform):
+    def backend(layout, attn_type="decoder", **fields):
+        return platform.get_attn_backend(make_spec(layout, attn_type, **fields), "HPU_ATTN")
+
+    return backend

@@ -1,0 +1,70 @@
+import dataclasses
+
+import torch
+
+import accel
+from accel import functional
+from accel.platform import detection
+from accel_hpu import standin
+from tests.support import make_spec
+
+
+def forget_platforms():
+    standin.uninstall()
+    for module in (detection, functional):
+        for value in vars(module).values():
+            if hasattr(value, "cache_clear") and value is not detection._entry_points:
+                value.cache_clear()
+
+
+def spy_on_kernel(backend, kernel=None):
+    """The arguments of each call to FusedSDPA, as they are made."""
+    calls, kernel = [], kernel or backend._bridge.fused_sdpa
+
+    def spy(*args):
+        calls.append(args)
+        return kernel(*args)
+
+    backend._bridge = dataclasses.replace(backend._bridge, fused_sdpa=spy)
+    return calls
+
+
+def part_of(batch, group):
+    fields = ("query_lens", "kv_lens", "new_kv_lens", "block_tables")
+    given = {name: getattr(batch, name) for name in fields if getattr(batch, name) is not None}
+    return accel.Batch(**{name: [values[i] for i in group] for name, values in given.items()})
+
+
+class Unpadded:
+    """A plan whose indices stop at the real rows, as the common suite expects without capacity."""
+
+    def __init__(self, plan):
+        self._plan, step = plan, plan._step
+        self.positions = plan.positions[: step.total_queries]
+        self.slots = plan.slots[: step.total_new_keys]
+        assert not plan.positions[step.total_queries :].any()
+        assert (plan.slots[step.total_new_keys :] == -1).all()
+
+    def __getattr__(self, name):
+        return getattr(self._plan, name)
+
+
+def conformance_maker(platform, **settings):
+    """The common suite's `make`. What HPU_ATTN refuses, the automatic choice must serve."""
+
+    def make(layout, attn_type="decoder", **fields):
+        heads = {"num_heads": 8, "num_kv_heads": 2, "head_size": 16}
+        if attn_type != "decoder":
+            heads = {"num_heads": 4, "num_kv_heads": 4, "head_size": 16}
+        spec = make_spec(layout, attn_type, **heads | {"dtype": torch.bfloat16} | fields)
+        backend = platform.get_attn_backend(spec)
+        assert backend.name == ("TORCH_SDPA" if spec.dtype is torch.float16 else "HPU_ATTN")
+        if layout != "dense" and backend.name == "HPU_ATTN":
+            backend = backend.with_settings(**settings)
+            plan = backend.plan
+            backend.plan = lambda batch, capacity=None: (
+                plan(batch, capacity) if capacity else Unpadded(plan(batch))
+            )
+        return backend
+
+    return make
