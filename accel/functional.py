@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from accel import settings
 from accel.attn import checks, scalars
@@ -47,6 +48,11 @@ def attention(
     Returns:
         The output, `[batch, queries, heads, value size]`; with `return_lse`, `(output, lse)`.
     """
+    if is_dynamo_compiling():  # tracing would bypass every cache, and detect the platform anew
+        options = {"scale": scale, "window": window, "softcap": softcap, "backend": backend}
+        return torch.compiler.disable(attention)(
+            q, k, v, causal=causal, mask=mask, sinks=sinks, return_lse=return_lse, **options
+        )
     try:
         layers = _backend(causal, scale, window, softcap, return_lse, backend, _forced_backend())
     except TypeError as error:

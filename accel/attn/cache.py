@@ -91,7 +91,7 @@ def store_rows(cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Te
     if not slots.numel() or not cache.num_blocks:
         return
     total = cache.num_blocks * cache.block_size
-    if not (slots.is_cpu and 0 <= (host := slots.numpy()).min() <= host.max() < total):
+    if not (slots.is_cpu and 0 <= int(slots.min()) <= int(slots.max()) < total):
         kept = (slots >= 0) & (slots < total)
         # Dropping rows would make the shape depend on the data. So a skipped row repeats a
         # kept one, or, when none is kept, rewrites slot 0 with what it holds.

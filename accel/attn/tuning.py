@@ -1,4 +1,4 @@
-"""The file in which `accel tune` keeps its measurements. docs/tuning.md gives the format."""
+"""The file in which `accel tune` keeps its measurements."""
 
 import json
 import logging

@@ -68,7 +68,8 @@ def attend_dense(
             # Filled in place: pieces kept between the bands' temporaries would fragment the heap.
             out = q.new_empty(*q.shape[:-1], v.shape[-1])
             lse = q.new_empty(q.shape[:-1], dtype=accumulator_dtype(q.dtype)) if needs_lse else None
-            for first in range(0, queries, rows):
+            # So would temporaries that grow, so the last band, with the most keys, goes first.
+            for first in reversed(range(0, queries, rows)):
                 end = min(first + rows, queries)
                 out[:, first:end], band_lse = band(q, k, v, mask, kv_lens, first, end)
                 if lse is not None and band_lse is not None:
