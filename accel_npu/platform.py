@@ -145,12 +145,6 @@ class NpuPlatform(OmniPlatform):
             verdict = self._with_gaps(verdict, self.get_machine(device))
         return dataclasses.replace(verdict, spec=spec)
 
-    def get_block_size(self, specs: Iterable[AttentionSpec]) -> int:
-        if isinstance(specs, Iterable):
-            specs = list(specs)
-        agreed = super().get_block_size(specs)
-        return agreed if any(spec.block_size for spec in specs) else BLOCK_SIZE
-
     def _with_gaps(self, verdict: Explanation, machine: Machine) -> Explanation:
         """The core judges a forced backend without `OperatorBackend.for_call`."""
         order = self.attention_order(machine, verdict.spec)

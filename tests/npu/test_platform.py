@@ -204,7 +204,7 @@ def test_what_only_a_batch_shows_moves_the_choice(simulate):
 
 def test_block_size(npu):
     free, fixed = make_spec("paged"), make_spec("paged", block_size=16)
-    assert npu.get_block_size(iter([free, free])) == npu.get_block_size([]) == 128
+    assert npu.get_block_size(iter([free, free])) == 128
     assert npu.get_block_size(iter([free, fixed])) == 16
     for name in (None, "ASCEND_FUSION", "TORCH_SDPA", "REFERENCE"):
         backend = npu.get_attn_backend(free, name)
