@@ -22,7 +22,9 @@ def clean_process(monkeypatch):
 
 
 @pytest.fixture
-def platform(monkeypatch):
+def platform(request, monkeypatch):
+    if request.node.get_closest_marker("gpu"):
+        pytest.skip("a test of the common suite that is for CUDA alone")
     if not HAS_CARD:
         monkeypatch.setenv("ACCEL_SIMULATE", "hpu")
         monkeypatch.delenv(cards.VISIBLE_MODULES, raising=False)
