@@ -23,6 +23,7 @@ logger = logging.getLogger("accel")
 class CudaPlatform(OmniPlatform):
     name = "cuda"
     dist_backend = "nccl"
+    _bench_class = "accel_cuda.bench.CudaBench"
 
     def __init__(self) -> None:
         if not cards.count():
@@ -113,7 +114,6 @@ class CudaPlatform(OmniPlatform):
 
     @classmethod
     def described_packages(cls) -> Mapping[str, Package]:
-        """The packages that `accel explain --with` can add to a described machine."""
         return dict(described.PACKAGES)
 
     def get_machine(self, device: Device = None) -> Machine:
@@ -121,8 +121,9 @@ class CudaPlatform(OmniPlatform):
         found = _packages_for(self.get_device_capability(device))
         return dataclasses.replace(machine, packages=(*machine.packages, *found))
 
+    @classmethod
     def _named_backend(
-        self, machine: Machine, spec: AttentionSpec | None, name: str | None
+        cls, machine: Machine, spec: AttentionSpec | None, name: str | None
     ) -> BackendClass | None:
         backend = super()._named_backend(machine, spec, name)
         if spec and backend and issubclass(backend, HubBackend):

@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _print(report: Report, as_json: bool) -> None:
     data, text = report.data, report.text
-    if simulated := settings.read("ACCEL_SIMULATE"):
+    if simulated := settings.read(settings.SIMULATE):
         data = {**data, "simulated": simulated}
         text += f"\n\nSimulated: ACCEL_SIMULATE={printable(simulated)} is a stand-in, not a device."
     print(json.dumps(data, indent=2) if as_json else text, flush=True)

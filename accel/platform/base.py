@@ -42,6 +42,7 @@ class OmniPlatform(ABC):
 
     name: ClassVar[str]
     dist_backend: ClassVar[str]
+    _bench_class: ClassVar[str] = "accel.bench.portable.Bench"
 
     def __repr__(self) -> str:
         return f"<{self.name} platform>"
@@ -146,6 +147,11 @@ class OmniPlatform(ABC):
         """The machines that `accel explain --device` can answer for without having them."""
         return {}
 
+    @classmethod
+    def described_packages(cls) -> Mapping[str, Package]:
+        """The packages that `accel explain --with` can add to a described machine."""
+        return {}
+
     def get_machine(self, device: Device = None) -> Machine:
         """The device and its software. The first call imports the kernel packages."""
         core = Package("accel", VERSION), Package("torch", str(torch.__version__))
@@ -184,12 +190,19 @@ class OmniPlatform(ABC):
                 checker.block_size = self.get_block_size([spec])
             shape = _shape_of(checker, batch).rounded()
             times = load_timings(machine, spec).get(shape_class(shape))
-        order = self.attention_order(machine, spec, shape)
-        verdict = choose(spec, machine, order, shape, times)
-        if settings.read(settings.ATTENTION_BACKEND) is None:
+        return self._explain_on(machine, spec, shape, times)
+
+    @classmethod
+    def _explain_on(
+        cls,
+        machine: Machine,
+        spec: AttentionSpec,
+        shape: Shape | None = None,
+        times: Mapping[str, float] | None = None,
+    ) -> Explanation:
+        verdict = choose(spec, machine, cls.attention_order(machine, spec, shape), shape, times)
+        if (forced := cls._named_backend(machine, None, None)) is None:
             return verdict
-        forced = self._named_backend(machine, None, None)
-        assert forced is not None
         reasons = tuple(objections(forced.limits, machine, spec, shape))
         others = (candidate for candidate in verdict.candidates if candidate.name != forced.name)
         return dataclasses.replace(
@@ -250,19 +263,20 @@ class OmniPlatform(ABC):
         chosen = choose(spec, machine, order).chosen
         return next(backend for backend in order if backend.name == chosen)
 
+    @classmethod
     def _named_backend(
-        self, machine: Machine, spec: AttentionSpec | None, name: str | None
+        cls, machine: Machine, spec: AttentionSpec | None, name: str | None
     ) -> BackendClass | None:
         """The backend that the argument or else the variable names, if it can serve `spec`."""
         from_variable = name is None or (isinstance(name, str) and not name.strip())
         name = settings.read(settings.ATTENTION_BACKEND) if from_variable else name
         if name is None:
             return None
-        offered = {backend.name: backend for backend in self.attention_order(machine)}
+        offered = {backend.name: backend for backend in cls.attention_order(machine)}
         try:
-            backend = offered[resolve_name(name, offered, self.name)]
+            backend = offered[resolve_name(name, offered, cls.name)]
             if spec and (reasons := objections(backend.limits, machine, spec)):
-                able = choose(spec, machine, self.attention_order(machine, spec)).chosen
+                able = choose(spec, machine, cls.attention_order(machine, spec)).chosen
                 raise UnsupportedError(
                     f"{backend.name} cannot serve {spec}: {'; '.join(reasons)}. {able} can"
                 )

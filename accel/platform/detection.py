@@ -140,9 +140,10 @@ def _load(name: str) -> OmniPlatform:
     try:
         platform = pkgutil.resolve_name(finding.class_path)()
     except Exception as error:
+        is_own = isinstance(error, PlatformError)
+        state = f"not available: {error}" if is_own else f"installed but broken: {one_line(error)}"
         raise PlatformError(
-            f"the {name} platform is installed but broken: {one_line(error)}; "
-            f"{settings.PLATFORM}=cpu runs without it"
+            f"the {name} platform is {state}; {settings.PLATFORM}=cpu runs without it"
         ) from error
     if not isinstance(platform, OmniPlatform):
         raise PlatformError(f"{finding.class_path} of the {name} platform is not an OmniPlatform")

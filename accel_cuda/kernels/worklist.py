@@ -130,7 +130,7 @@ def _block_room(step: Step) -> int:
 
 
 def _key_sources(step: Step) -> tuple[Ints | torch.Tensor, Ints]:
-    """The block ids, without their padding if that is worth it, and each sequence's `KEY_SOURCE`."""
+    """The block ids, less their padding if there is much, and each sequence's `KEY_SOURCE`."""
     if step.spec.layout is not Layout.PAGED:
         return step.kv_lens[:0], offsets(step.kv_lens)[:-1]
     ids, starts = step.tables.ids, step.tables.starts

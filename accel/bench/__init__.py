@@ -1,0 +1,1 @@
+"""Timing attention: for `accel bench` and `accel tune`."""

@@ -1,0 +1,176 @@
+"""Batches to time: the built-in ones, and a user's file. docs/performance.md gives the format."""
+
+import json
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel import files
+from accel.attn import scalars
+from accel.attn.batch import MAX_TOKENS, Batch
+from accel.attn.shape import MaskKind, Shape
+from accel.attn.spec import AttentionSpec, Layout, parse_dtype
+from accel.errors import InvalidInputError
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 16 << 20
+SPEC_KEYS = (
+    "layout",
+    "attn_type",
+    "num_heads",
+    "head_size",
+    "num_kv_heads",
+    "window",
+    "block_size",
+)
+REQUIRED_KEYS = (*SPEC_KEYS[:4], "query_lens")
+KEYS = (
+    *SPEC_KEYS,
+    "name",
+    "version",
+    "dtype",
+    "query_lens",
+    "kv_lens",
+    "valid_keys",
+    "shared_prefix",
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`valid_keys` is a dense batch's padding mask; `shared_prefix` counts a paged one's keys."""
+
+    name: str
+    spec: AttentionSpec
+    query_lens: Sequence[int]
+    kv_lens: Sequence[int]
+    valid_keys: Sequence[int] | None = None
+    shared_prefix: int = 0
+
+    def __post_init__(self) -> None:
+        Batch(query_lens=self.query_lens, kv_lens=self.kv_lens)
+        if not self.query_lens or min(*self.query_lens, *self.kv_lens) < 1:
+            raise InvalidInputError("a workload needs sequences, each with queries and keys")
+        if max(sum(self.query_lens), sum(self.kv_lens)) > MAX_TOKENS:
+            raise InvalidInputError(f"a workload has at most {MAX_TOKENS} queries and keys")
+        if (
+            self.spec.layout is Layout.DENSE
+            and len({*zip(self.query_lens, self.kv_lens, strict=True)}) > 1
+        ):
+            raise InvalidInputError("a dense workload's lengths must all be equal; see valid_keys")
+        if self.valid_keys is not None:
+            if not isinstance(self.valid_keys, Sequence) or len(self.valid_keys) != len(
+                self.kv_lens
+            ):
+                raise InvalidInputError("valid_keys must list one count per sequence")
+            for count in self.valid_keys:
+                scalars.integer("valid_keys", count, most=self.kv_lens[0])
+        shared = scalars.integer("shared_prefix", self.shared_prefix, 0, min(self.kv_lens))
+        if shared and self.spec.layout is not Layout.PAGED:
+            raise InvalidInputError("shared_prefix needs layout 'paged'")
+
+    @property
+    def shape(self) -> Shape:
+        mask = MaskKind.NONE if self.valid_keys is None else MaskKind.KEYS
+        return Shape(len(self.kv_lens), max(self.query_lens), max(self.kv_lens), mask)
+
+
+def read_workloads(path: Path) -> list[Workload]:
+    workloads = []
+    text = files.read_text(path, MAX_FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            workloads.append(_parse(json.loads(line), f"line {number}"))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{path}, line {number}: {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise InvalidInputError(
+                f"{path}, line {number}: not JSON ({error}); give one object per line"
+            ) from None
+    if not workloads:
+        raise InvalidInputError(f"{path} holds no workload")
+    return workloads
+
+
+def _parse(record: Any, default_name: str) -> Workload:
+    if not isinstance(record, dict):
+        raise InvalidInputError("expected a JSON object, one per line")
+    given = {key.strip().lower(): value for key, value in record.items() if value is not None}
+    if given.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise InvalidInputError(f"version is {given['version']!r}; this accel reads version 1")
+    if unknown := [key for key in given if key not in KEYS]:
+        raise InvalidInputError(f"unknown key {unknown[0]!r}; the keys are {', '.join(KEYS)}")
+    if missing := [key for key in REQUIRED_KEYS if key not in given]:
+        raise InvalidInputError(f"{', '.join(missing)} must be given")
+    spec = AttentionSpec(
+        **{key: given[key] for key in SPEC_KEYS if key in given},
+        dtype=parse_dtype(given.get("dtype", "bf16")),
+        has_mask="valid_keys" in given,
+    )
+    return Workload(
+        str(given.get("name", default_name)),
+        spec,
+        given["query_lens"],
+        given.get("kv_lens", given["query_lens"]),
+        given.get("valid_keys"),
+        given.get("shared_prefix", 0),
+    )
+
+
+def built_in_workloads(full_size: bool) -> list[Workload]:
+    """One of each kind of step. They are smaller, and in float32, for a CPU."""
+    rng, shrink = random.Random(0), 1 if full_size else 4
+    dtype = torch.bfloat16 if full_size else torch.float32
+
+    def layer(layout: str, kind: str, heads: int, kv_heads: int, size: int, **more: Any) -> Any:
+        sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": size, **more}
+        return AttentionSpec(layout=layout, attn_type=kind, dtype=dtype, **sizes)
+
+    def lens(count: int, least: int, most: int | None = None) -> list[int]:
+        """Spread evenly on a log scale."""
+        spread = (most or least) / least
+        draws = (least * spread ** rng.random() for _ in range(max(count // shrink, 1)))
+        return [max(int(draw) // shrink, 1) for draw in draws]
+
+    def alone(name: str, spec: Any, lengths: list[int], valid: Any = None) -> Workload:
+        return Workload(name, spec, lengths, lengths, valid)
+
+    def decode(name: str, spec: Any, keys: list[int], queries: int = 1, shared: int = 0) -> Any:
+        return Workload(name, spec, [queries] * len(keys), [shared + n for n in keys], None, shared)
+
+    chat, padded = (
+        layer("paged", "decoder", 40, 8, 128),
+        layer("dense", "encoder", 12, 12, 64, has_mask=True),
+    )
+    video, running = lens(2, 12000), lens(40, 200, 6000)
+    return [
+        alone("dense-causal", layer("dense", "decoder", 40, 8, 128), lens(3, 3000)),
+        alone("dense-window", layer("dense", "decoder", 16, 8, 128, window=512), lens(4, 6000)),
+        alone("dense-image", layer("dense", "encoder", 24, 24, 128), lens(2, 4096)),
+        Workload(
+            "dense-cross", layer("dense", "encoder_decoder", 16, 16, 128), video, lens(2, 300)
+        ),
+        alone("dense-speech", layer("dense", "encoder", 12, 12, 64), lens(24, 1500)),
+        alone("dense-patches", layer("dense", "encoder", 12, 12, 64), lens(128, 197)),
+        alone("dense-padded", padded, lens(16, 1024), lens(16, 100, 1024)),
+        alone("packed-prompts", layer("packed", "decoder", 40, 8, 128), lens(32, 40, 3000)),
+        alone("packed-sentences", layer("packed", "encoder", 16, 16, 64), lens(200, 16, 400)),
+        decode("decode-one-long", chat, lens(1, 50000)),
+        decode("decode-few-short", chat, lens(4, 300, 900)),
+        decode("decode-many", chat, lens(128, 1000, 2000)),
+        decode("decode-skewed", chat, lens(48, 100, 24000)),
+        decode("decode-small-heads", layer("paged", "decoder", 14, 2, 64), lens(96, 200, 3000)),
+        decode("decode-shared-prefix", chat, lens(48, 20, 400), shared=4096 // shrink),
+        decode("decode-speculative", chat, lens(24, 2000, 5000), queries=3),
+        decode("prefill-on-a-cache", chat, lens(4, 6000), queries=768 // shrink),
+        Workload(
+            "mixed-step", chat, [2048 // shrink] + [1] * len(running), lens(1, 2560) + running
+        ),
+        decode("cross-decode", layer("paged", "encoder_decoder", 12, 12, 64), lens(48, 1500)),
+    ]

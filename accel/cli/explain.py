@@ -1,0 +1,71 @@
+"""Say which backend would serve an attention layer, and why not each of the others."""
+
+import argparse
+import dataclasses
+
+from accel.attn.selection import Explanation
+from accel.attn.spec import AttentionSpec
+from accel.cli.options import add_spec_arguments, names, spec_of
+from accel.cli.report import Report, printable, table
+from accel.errors import InvalidInputError
+from accel.platform import detection
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_spec_arguments(parser)
+    parser.add_argument("--device", help="a described machine, such as h100, in place of this one")
+    parser.add_argument(
+        "--with",
+        dest="packages",
+        type=names,
+        action="extend",
+        metavar="PACKAGES",
+        help="all the kernel packages that the described machine has, such as flashinfer,triton",
+    )
+
+
+def run(args: argparse.Namespace) -> Report:
+    spec = spec_of(args)
+    if args.device is not None:
+        device, verdict = _on_described(spec, args.device, args.packages or [])
+    elif args.packages is not None:
+        raise InvalidInputError("--with describes a machine, so it needs --device")
+    else:
+        platform = detection.get_platform()
+        device, verdict = platform.get_device_name(), platform.explain(spec)
+    rows = (
+        [c.name, "chosen" if c.name == verdict.chosen else "; ".join(c.reasons) or "could serve"]
+        for c in verdict.candidates
+    )
+    title = f"{verdict.chosen or 'Nothing'} serves {spec} on {device}, by {verdict.basis}"
+    data = {
+        "spec": str(spec),
+        "device": device,
+        "chosen": verdict.chosen,
+        "basis": verdict.basis,
+        "candidates": [{"name": c.name, "reasons": list(c.reasons)} for c in verdict.candidates],
+    }
+    text = f"{printable(title)}\n\n{table(['Backend', 'Verdict'], rows)}"
+    return Report(data, text, exit_code=int(verdict.chosen is None))
+
+
+def _on_described(spec: AttentionSpec, device: str, packages: list[str]) -> tuple[str, Explanation]:
+    owners = {
+        name: platform
+        for platform in detection.described_platforms()
+        for name in platform.described_machines()
+    }
+    name = device.strip().lower().replace("_", "-")
+    if name not in owners:
+        raise InvalidInputError(f"unknown --device {device!r}; use one of {', '.join(owners)}")
+    platform = owners[name]
+    machine, offered = platform.described_machines()[name], platform.described_packages()
+    added = []
+    for package in packages:
+        if (known := offered.get(package.replace("_", "-"))) is None:
+            raise InvalidInputError(
+                f"unknown --with package {package!r}; {name} takes {', '.join(offered) or 'none'}"
+            )
+        added.append(known)
+    machine = dataclasses.replace(machine, packages=(*machine.packages, *added))
+    return machine.device_name, platform._explain_on(machine, spec)

@@ -1,0 +1,99 @@
+"""Measure the backends that can serve a layer, so that automatic choice takes the fastest."""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+from tqdm import tqdm
+
+from accel.attn import scalars
+from accel.attn.batch import MAX_TOKENS
+from accel.attn.selection import choose
+from accel.attn.spec import AttentionSpec, Layout
+from accel.attn.tuning import load_timings, save_timings, shape_class, tuning_path
+from accel.bench.compare import measure
+from accel.bench.portable import bench_for
+from accel.bench.problem import Problem
+from accel.bench.workloads import Workload
+from accel.cli.options import add_spec_arguments, spec_of
+from accel.cli.report import Report, printable, table
+from accel.errors import AccelError, InvalidInputError
+from accel.platform.detection import get_platform
+
+# Of the default shapes: all keys, and all queries times keys.
+ACCELERATOR_LIMITS, HOST_LIMITS = (1 << 19, 1 << 28), (1 << 12, 1 << 20)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_spec_arguments(parser)
+    shapes = parser.add_argument_group("the shapes, as comma-separated lists")
+    shapes.add_argument("--sequences", type=_sizes, help="default: 1, 2, 4 ... 256")
+    shapes.add_argument("--query-lens", type=_sizes, help="default: decode and whole prefill")
+    shapes.add_argument("--kv-lens", type=_sizes, help="default: 256, 512 ... 32768")
+
+
+def run(args: argparse.Namespace) -> Report:
+    spec, platform = spec_of(args), get_platform()
+    if spec.requires_grad:
+        raise InvalidInputError("accel tune times the forward pass alone; leave out --grad")
+    machine, bench = platform.get_machine(), bench_for(platform)
+    workloads = list(_workloads(spec, args, bench.is_accelerator))
+    candidates = choose(spec, machine, platform.attention_order(machine, spec)).candidates
+    backends = {
+        c.name: platform.get_attn_backend(spec, c.name) for c in candidates if not c.reasons
+    }
+    save_timings(machine, {})  # a file that cannot be written shows now, not after measuring
+
+    timings: dict[str, dict[str, float]] = {}
+    failures: dict[str, str] = {}
+    try:
+        for workload in tqdm(workloads, "accel tune", unit="shape", leave=False, disable=None):
+            problem = Problem(workload, platform)
+            for name, backend in backends.items():
+                result = measure(bench, problem, partial(Problem.through, backend=backend))
+                if "us" in result:
+                    timings.setdefault(shape_class(workload.shape), {})[name] = result["us"]
+                else:
+                    failures.setdefault(name, result["failed"])
+    finally:  # an interrupted run keeps what it measured
+        save_timings(machine, {spec: timings})
+    if not timings:
+        raise AccelError(f"nothing could be measured: {failures}")
+
+    winners = {size: min(times, key=times.__getitem__) for size, times in timings.items()}
+    rows = (
+        [
+            size,
+            winners[size],
+            *(f"{times[name]:.1f}" if name in times else "-" for name in backends),
+        ]
+        for size, times in timings.items()
+    )
+    notes = [f"{name} is left out where it failed: {why}" for name, why in failures.items()]
+    notes.append(f"{len(load_timings(machine, spec))} shapes of {spec} are in {tuning_path()}")
+    text = table(["Shape (times in microseconds)", "Winner", *backends], rows)
+    data = {"spec": str(spec), "path": str(tuning_path()), "winners": winners, "timings": timings}
+    return Report({**data, "failures": failures}, "\n".join([text, "", *map(printable, notes)]))
+
+
+def _sizes(text: str) -> list[int]:
+    try:
+        return [scalars.integer("size", int(part), most=MAX_TOKENS) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of sizes, such as 1,8") from None
+
+
+def _workloads(spec: AttentionSpec, args: argparse.Namespace, is_big: bool) -> Iterator[Workload]:
+    """Large shapes are left out, unless both their sequences and their keys were asked for."""
+    most_keys, most_scores = ACCELERATOR_LIMITS if is_big else HOST_LIMITS
+    counts = args.sequences or [1 << power for power in range(9)]
+    kv_lens = args.kv_lens or [256 << power for power in range(8)]
+    decodes = (spec.is_causal or spec.is_cross) and spec.layout is not Layout.PACKED
+    for count, keys in itertools.product(counts, kv_lens):
+        for queries in args.query_lens or [1] * decodes + [keys]:
+            is_small = count * keys <= most_keys and count * keys * queries <= most_scores
+            is_least = (count, keys) == (min(counts), min(kv_lens))
+            if is_small or is_least or (args.sequences and args.kv_lens):
+                valid = (keys - keys // 4,) * count if spec.has_mask else None
+                yield Workload("tuning", spec, (queries,) * count, (keys,) * count, valid)

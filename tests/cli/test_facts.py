@@ -1,0 +1,87 @@
+"""`accel info` and `accel explain`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from accel.cli.report import table
+
+LAYER = "explain --type decoder --layout paged --heads 32 --kv-heads 8 --head-size 128 --dtype bf16"
+
+
+def test_info(accel_says):
+    facts = accel_says("info --json")
+    assert facts["platform"] == "cpu" and facts["devices"][0]["total_memory"] > 0
+    assert {"name": "TORCH_SDPA", "state": "usable", "reasons": []} in facts["backends"]
+    assert "TORCH_SDPA  usable" in accel_says("info")
+
+
+@pytest.mark.parametrize("platform", ["npu", "hpu"])
+def test_a_stand_in_is_named_in_the_report(platform):
+    environment = {**os.environ, "ACCEL_SIMULATE": platform, "ACCEL_PLATFORM": ""}
+    command = [sys.executable, "-m", "accel", "info", "--json"]
+    root = Path(__file__).parents[2]
+    facts = json.loads(subprocess.check_output(command, env=environment, cwd=root))
+    assert facts["platform"] == facts["simulated"] == platform
+
+
+def test_explain_here(accel_says):
+    verdict = accel_says(f"{LAYER} --json")
+    assert verdict["chosen"] == "TORCH_SDPA"
+    assert {"name": "REFERENCE", "reasons": ["runs only by name"]} in verdict["candidates"]
+
+
+@pytest.mark.parametrize(
+    ("machine", "chosen"),
+    [
+        ("h100 --with nvrtc,triton", "HOPPER_ATTN"),
+        ("H100 --with Triton --with flashinfer", "FLASHINFER_ATTN"),
+        ("h100 --with triton", "TRITON_ATTN"),
+        ("h100", "TORCH_SDPA"),
+        ("b200 --with flashinfer,flash-attn-3", "TRTLLM_ATTN"),
+        ("t4 --with flash-attn-2", "TORCH_SDPA"),
+        ("ascend-a2", "ASCEND_FIA"),
+        ("gaudi3", "HPU_ATTN"),
+    ],
+)
+def test_explain_on_a_described_machine(accel_says, machine, chosen):
+    assert accel_says(f"{LAYER} --json --device {machine}")["chosen"] == chosen
+
+
+def test_explain_follows_the_variable(accel_says, monkeypatch):
+    monkeypatch.setenv("ACCEL_ATTENTION_BACKEND", "triton")
+    assert (
+        accel_says(f"{LAYER} --json --device h100 --with nvrtc,triton")["chosen"] == "TRITON_ATTN"
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "COMMAND"),
+        ("frobnicate", "frobnicate"),
+        ("explain", "--type"),
+        (f"{LAYER} --heads x", "--heads"),
+        (f"{LAYER} --heads 30", "multiple of num_kv_heads"),
+        (f"{LAYER} --dtype int8", "int8"),
+        (f"{LAYER} --mask", "has_mask"),
+        (f"{LAYER} --device h1000", "h1000"),
+        (f"{LAYER} --device h100 --with flashy", "flashy"),
+        (f"{LAYER} --with triton", "--device"),
+    ],
+)
+def test_bad_input_gets_one_line(accel_refuses, words, cause):
+    assert cause in accel_refuses(words)
+
+
+def test_an_unknown_platform_gets_one_line(accel_refuses, monkeypatch):
+    monkeypatch.setenv("ACCEL_PLATFORM", "tpu")
+    assert "ACCEL_PLATFORM" in accel_refuses("info")
+
+
+def test_a_table_keeps_users_text_as_text():
+    assert table(["a", "b"], [["x\n\x1b[2J", 1]]) == "a           b\nx\\n\\x1b[2J  1"

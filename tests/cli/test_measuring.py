@@ -1,0 +1,139 @@
+"""`accel bench` and `accel tune`. No test looks at how long anything took."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+import accel
+from accel.attn.limits import Limits
+from accel.attn.reference import ReferenceBackend
+from accel.bench import compare
+from accel.bench.portable import Bench
+from accel.bench.problem import Contender, Problem
+from accel.bench.workloads import built_in_workloads, read_workloads
+from accel.cpu.platform import CpuPlatform
+from accel.cpu.sdpa import CpuSdpaBackend
+from tests.support import make_spec
+
+LAYER = {"num_heads": 4, "num_kv_heads": 2, "head_size": 16, "dtype": "fp32"}
+DECODE = {**LAYER, "layout": "paged", "attn_type": "decoder", "query_lens": [1, 3]}
+ROWS = [
+    {**DECODE, "name": "$<b>&$", "kv_lens": [40, 70], "shared_prefix": 32},
+    {**DECODE, "kv_lens": [40, 70], "window": 9},
+    {**DECODE, "layout": "packed", "attn_type": "encoder", "query_lens": [5, 9]},
+    {**DECODE, "layout": "dense", "query_lens": [8, 8], "valid_keys": [3, 8]},
+    {
+        **DECODE,
+        "layout": "dense",
+        "attn_type": "encoder_decoder",
+        "kv_lens": [9],
+        "query_lens": [4],
+    },
+]
+TUNE = "tune --type decoder --layout paged --heads 4 --kv-heads 2 --head-size 64 --dtype fp32"
+
+
+@pytest.fixture
+def workloads(tmp_path):
+    path = tmp_path / "workloads.jsonl"
+    path.write_text("\n".join(map(json.dumps, ROWS)))
+    return path
+
+
+def test_bench_writes_a_table_json_and_a_chart(accel_says, workloads, tmp_path):
+    pytest.importorskip("matplotlib")
+    output, chart = tmp_path / "out" / "results.json", tmp_path / "chart.svg"
+    assert "Geometric mean" in accel_says("bench", workloads, "--output", output, "--chart", chart)
+    rows = json.loads(output.read_text())["rows"]
+    assert [row["backend"] for row in rows] == ["TORCH_SDPA"] * len(ROWS)
+    assert all(row["lead"] == row["peers"]["torch"]["us"] / row["accel"]["us"] for row in rows)
+    assert "$<b>&$" in [element.text for element in ElementTree.parse(chart).iter()]
+
+
+def test_a_wrong_result_is_not_timed(workloads):
+    platform = accel.get_platform("cpu")
+    problem = Problem(read_workloads(workloads)[0], platform)
+    result = compare.measure(Bench(platform), problem, lambda p: Contender(lambda: p.q))
+    assert list(result) == ["failed"] and "wrong result" in result["failed"]
+
+
+def test_the_floor_counts_visible_keys_and_a_shared_prefix_once(workloads):
+    problem = Problem(read_workloads(workloads)[0], accel.get_platform("cpu"))
+    scores, rows = 40 + 68 + 69 + 70, 4 * 4 + (40 + 70 - 32) * 2
+    assert problem.least_work() == (scores * 4 * 4 * 16, rows * 2 * 16 * 4)
+
+
+@pytest.mark.parametrize("full_size", [False, True])
+def test_the_built_in_workloads_cover_each_layout(full_size):
+    assert {w.spec.layout for w in built_in_workloads(full_size)} == {"dense", "packed", "paged"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_people_save_it(workloads, encoding):
+    clean, text = read_workloads(workloads), workloads.read_text()
+    saved = (
+        text.replace("\n", "\r\n").replace('"layout": "paged"', '"Layout": "PAGED"') + "\r\n\r\n"
+    )
+    workloads.write_bytes(saved.encode(encoding))
+    assert read_workloads(workloads) == clean
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"softcap": 1}, "unknown key 'softcap'"),
+        ({"version": 2}, "version"),
+        ({"num_heads": None}, "num_heads must be given"),
+        ({"query_lens": 3}, "query_lens"),
+        ({"kv_lens": [1]}, "kv_lens"),
+        ({"kv_lens": [0, 5]}, "queries and keys"),
+        ({"layout": "dense"}, "equal"),
+        ({"shared_prefix": 2}, "shared_prefix"),
+        ({"layout": "dense", "query_lens": [2], "valid_keys": 1}, "valid_keys"),
+    ],
+)
+def test_a_bad_workload_is_reported_with_its_line(accel_refuses, workloads, change, cause):
+    workloads.write_text(f"\n{json.dumps(DECODE | change)}")
+    message = accel_refuses("bench", workloads)
+    assert "line 2" in message and cause in message
+
+
+def test_bench_refuses_before_it_measures(accel_refuses, workloads, tmp_path):
+    assert "unknown peer" in accel_refuses("bench --peers nobody", workloads)
+    assert ".svg or .png" in accel_refuses("bench --chart chart.bmp", workloads)
+    assert "workload file" in accel_refuses("bench", workloads, "--output", workloads)
+    assert "cannot write" in accel_refuses("bench", workloads, "--output", tmp_path)
+    assert "cannot read" in accel_refuses("bench", tmp_path / "absent.jsonl")
+
+
+def test_choice_follows_what_tune_stored(accel_says, monkeypatch):
+    class Rival(ReferenceBackend):
+        name, limits = "RIVAL", Limits()
+
+    class Wrong(Rival):
+        name = "WRONG"
+
+        def _prepare(self, step):
+            launch = super()._prepare(step)
+            launch.attend = lambda q, *_: (q, None)
+            return launch
+
+    order = CpuSdpaBackend, Wrong, Rival, ReferenceBackend
+    monkeypatch.setattr(CpuPlatform, "attention_order", classmethod(lambda *_: order))
+    times = iter([9.0, 2.0])
+    monkeypatch.setattr(Bench, "device_us", lambda *_: next(times))
+
+    tuned = accel_says(f"{TUNE} --sequences 2 --query-lens 1 --kv-lens 64 --json")
+
+    assert list(tuned["winners"].values()) == ["RIVAL"] and list(tuned["failures"]) == ["WRONG"]
+    backend = accel.get_platform("cpu").get_attn_backend(make_spec("paged"))
+    for keys, winner in ((50, "RIVAL"), (10, "TORCH_SDPA")):
+        batch = accel.Batch(
+            query_lens=[1, 1], kv_lens=[keys] * 2, block_tables=[range(4), range(4, 8)]
+        )
+        assert backend.plan(batch).backend_name == winner
+
+
+def test_tune_refuses_bad_sizes(accel_refuses):
+    assert "--kv-lens" in accel_refuses(f"{TUNE} --kv-lens 5,-1")

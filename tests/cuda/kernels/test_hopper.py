@@ -1,0 +1,113 @@
+"""The Hopper kernel: that it compiles well anywhere, and its own rare paths on a GPU."""
+
+import pytest
+import torch
+
+import accel
+from accel_cuda.kernels import nvrtc
+from accel_cuda.kernels.hopper.variant import SHARED_LIMIT, Variant
+from tests.support import (
+    assert_same,
+    check_dense,
+    check_paged,
+    make_spec,
+    random_cache,
+    random_inputs,
+    reference_for,
+    shuffled_tables,
+)
+
+pytest.importorskip("cuda.bindings.nvrtc")
+EVERYTHING = {"window": 9, "softcap": 5.0, "has_sinks": True, "dtype": torch.float16}
+
+
+def variant(layout, masked=False, **fields):
+    return Variant.of(make_spec(layout, **{"dtype": torch.bfloat16} | fields), 16, masked)
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        variant("paged", head_size=128),
+        variant("dense", masked=True),
+        variant("packed", head_size=72),
+    ],
+)
+def test_the_usual_variants_keep_their_products_asynchronous_and_spill_nothing(chosen):
+    _, log = nvrtc.compile_cubin(*chosen.sources(), "sm_90a")
+    assert "Performance Loss" not in log
+    assert log.count(" 0 bytes spill stores") == 3
+
+
+def test_every_head_size_fits_shared_memory_twice_over():
+    for size in range(8, 257, 8):
+        for value_size in (8, size, 256):
+            chosen = variant("paged", head_size=size, value_head_size=value_size)
+            assert chosen.kv_stages >= 2 and chosen.shared_bytes <= SHARED_LIMIT
+
+
+def test_a_damaged_stored_kernel_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCEL_CACHE_DIR", str(tmp_path))
+    program = variant("paged", head_size=256, **EVERYTHING).sources()
+    cubin = nvrtc.cached_cubin(*program, "sm_90a")
+    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *_: (b"anew", ""))
+    assert nvrtc.cached_cubin(*program, "sm_90a") == cubin
+    (stored,) = (tmp_path / "kernels").iterdir()
+    stored.write_bytes(stored.read_bytes()[:-1])
+    assert nvrtc.cached_cubin(*program, "sm_90a") == b"anew"
+
+
+def hopper(layout, attn_type="decoder", **fields):
+    platform = accel.get_platform("cuda")
+    if platform.get_device_capability() != (9, 0):
+        pytest.skip("needs compute capability 9.0")
+    usual = {"dtype": torch.bfloat16, "head_size": 128, "num_heads": 8, "return_lse": True}
+    return platform.get_attn_backend(make_spec(layout, attn_type, **usual | fields), "HOPPER_ATTN")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("growth", [0.5, 6.0, 40.0, 300.0])
+def test_scores_that_keep_rising_are_rescaled(dtype, growth):
+    backend = hopper("dense", "encoder", dtype=dtype)
+    q, k, v, _ = random_inputs(backend, (1, 9000), (1, 1000))
+    q[..., 0] = torch.randint(-1, 2, q.shape[:-1]) * 128**0.5
+    k[..., 0] = (torch.arange(1000) // 100 * growth)[:, None]
+    assert_same(backend.run(q, k, v), reference_for(backend).run(q, k, v))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "size"), [(2, 64), (6, 64), (14, 128), (142, 64), (256, 128)])
+def test_groups_that_do_not_divide_a_tile(heads, size):
+    backend = hopper("paged", num_heads=heads, head_size=size)
+    check_paged(backend, [1, 19, 200, 2], [700, 19, 450, 3000])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("between", [0, 100])
+def test_a_shared_prefix_among_other_sequences(between):
+    """A long prefill between its members makes the kernel gather their queries."""
+    query_lens = [1, 3] * 12 + [between] + [2, 1] * 12
+    check_paged(hopper("paged"), query_lens, [4200 + 3 * i for i in range(49)], shared_blocks=256)
+
+
+@pytest.mark.gpu
+def test_more_items_than_blocks_again_and_again():
+    backend = hopper("dense")
+    for batch, queries in ((3, 1500), (140, 30), (3, 1500)):
+        check_dense(backend, batch, queries, queries + 7)
+
+
+@pytest.mark.gpu
+def test_one_plan_on_two_streams_gives_the_same_bits():
+    backend, kv_lens = hopper("paged"), [300 + 37 * i for i in range(150)]
+    tables, blocks = shuffled_tables(kv_lens, 16)
+    cache, (q, *_) = random_cache(backend, blocks), random_inputs(backend, (150,), (0,))
+    plan = backend.plan(accel.Batch(query_lens=[1] * 150, kv_lens=kv_lens, block_tables=tables))
+    expected, _ = plan.run(q, None, None, cache)
+    outputs = []
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 20:
+        with torch.cuda.stream(stream):
+            outputs.append(plan.run(q, None, None, cache)[0])
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, expected) for out in outputs)
