@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import torch
 
+from accel.attn.limits import release
 from accel.errors import one_line
 from accel.machine import DeviceCapability, Package
-from accel_cuda.adapter.support import release
 from accel_cuda.backends import flash, trtllm
 from accel_cuda.order import ADAPTERS
 
@@ -33,7 +33,7 @@ class Probe(NamedTuple):
 
 def installed(capability: DeviceCapability) -> tuple[Package, ...]:
     found = [_cudnn(), *(find(name, capability) for name in PROBES)]
-    if trtllm.TrtllmBackend.support[0].covers(capability) and _is_present("flashinfer"):
+    if trtllm.TrtllmBackend.limits.takes_capability(capability) and _is_present("flashinfer"):
         found.append(_trtllm_fault())
     return tuple(package for package in found if package)
 
@@ -42,8 +42,8 @@ def find(name: str, capability: DeviceCapability) -> Package | None:
     """A package with no kernels for the card is not imported: some die of it."""
     if not _is_present(PROBES[name].module):
         return None
-    rows = [row for backend in ADAPTERS for row in backend.support if row.package == name]
-    if rows and not any(row.covers(capability) for row in rows):
+    rows = [row for backend in ADAPTERS for row in backend.support if name in row.packages]
+    if rows and not any(row.takes_capability(capability) for row in rows):
         return Package(name)
     return _probe(name)
 

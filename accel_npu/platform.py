@@ -1,18 +1,12 @@
 """The Ascend platform."""
 
-import dataclasses
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import permutations
 
 import torch
 
-from accel import settings
-from accel.attn.automatic import AutomaticBackend
-from accel.attn.backend import AttentionBackend
-from accel.attn.batch import Batch
-from accel.attn.limits import objections
-from accel.attn.selection import BackendClass, Candidate, Explanation
+from accel.attn.selection import BackendClass
 from accel.attn.shape import Shape
 from accel.attn.spec import AttentionSpec, Layout
 from accel.errors import PlatformError
@@ -20,11 +14,8 @@ from accel.machine import DeviceCapability, Machine, Package
 from accel.platform.base import Device, DeviceEvent, OmniPlatform
 from accel_npu import nodes, vendor
 from accel_npu.backends.atb import AtbBackend
-from accel_npu.backends.base import AscendAutomaticBackend
 from accel_npu.backends.fia import FiaBackend
 from accel_npu.backends.fusion import FusionBackend
-from accel_npu.backends.operator import OperatorBackend
-from accel_npu.backends.pages import BLOCK_SIZE
 from accel_npu.backends.portable import AscendPortableBackend, HostReferenceBackend
 from accel_npu.machine import UNKNOWN_CANN, chip_family, described, packages
 
@@ -45,7 +36,7 @@ class NpuPlatform(OmniPlatform):
         self._cann = vendor.cann_version()
         self._packages = (
             Package("torch-npu", str(library.__version__)),
-            *packages(self.get_device_name(), self._cann, vendor.atb_fault()),
+            *packages(self._cann, vendor.atb_fault()),
         )
         if self._cann == UNKNOWN_CANN:
             logger.warning(
@@ -116,43 +107,16 @@ class NpuPlatform(OmniPlatform):
     def attention_order(
         cls, machine: Machine, spec: AttentionSpec | None = None, shape: Shape | None = None
     ) -> Sequence[BackendClass]:
-        fused: tuple[type[OperatorBackend], ...]
+        fused: tuple[BackendClass, ...]
         if spec is None or spec.is_causal or spec.layout is Layout.PAGED:
             fused = FiaBackend, AtbBackend, FusionBackend
         else:  # users report wrong results from FIA when it has neither a mask nor a table
             fused = FusionBackend, FiaBackend, AtbBackend
-        narrowed = (backend.for_call(spec, shape) if spec else backend for backend in fused)
-        return *narrowed, AscendPortableBackend, HostReferenceBackend
+        return *fused, AscendPortableBackend, HostReferenceBackend
 
     @classmethod
     def described_machines(cls) -> Mapping[str, Machine]:
         return {"ascend-a2": described("Ascend910B3"), "ascend-a3": described("Ascend910_9391")}
-
-    def get_attn_backend(
-        self, spec: AttentionSpec, name: str | None = None, device: Device = None
-    ) -> AttentionBackend:
-        backend = super().get_attn_backend(spec, name, device)
-        if isinstance(backend, AutomaticBackend):
-            return AscendAutomaticBackend.like(backend)
-        return backend
-
-    def explain(
-        self, spec: AttentionSpec, batch: Batch | None = None, device: Device = None
-    ) -> Explanation:
-        # A batch's tables are in this platform's blocks.
-        verdict = super().explain(_with_block_size(spec) if batch else spec, batch, device)
-        if verdict.basis == settings.ATTENTION_BACKEND and verdict.chosen:
-            verdict = self._with_gaps(verdict, self.get_machine(device))
-        return dataclasses.replace(verdict, spec=spec)
-
-    def _with_gaps(self, verdict: Explanation, machine: Machine) -> Explanation:
-        """The core judges a forced backend without `OperatorBackend.for_call`."""
-        order = self.attention_order(machine, verdict.spec)
-        forced = next(backend for backend in order if backend.name == verdict.chosen)
-        if reasons := tuple(objections(forced.limits, machine, verdict.spec)):
-            candidates = Candidate(forced.name, reasons), *verdict.candidates[1:]
-            return dataclasses.replace(verdict, chosen=None, candidates=candidates)
-        return verdict
 
     def _kernel_packages(self) -> tuple[Package, ...]:
         return self._packages
@@ -163,9 +127,3 @@ class NpuPlatform(OmniPlatform):
     def _any_index(self, device: Device) -> int:
         """For facts that all devices share. Asking which is current would start the runtime."""
         return 0 if device is None else self._device_index(device)
-
-
-def _with_block_size(spec: AttentionSpec) -> AttentionSpec:
-    if isinstance(spec, AttentionSpec) and spec.layout is Layout.PAGED and not spec.block_size:
-        return dataclasses.replace(spec, block_size=BLOCK_SIZE)
-    return spec

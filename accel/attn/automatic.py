@@ -26,7 +26,7 @@ logger = logging.getLogger("accel")
 class AutomaticBackend(AttentionBackend):
     """Its `name` is that of its first choice; a plan's `backend_name` says what really runs.
 
-    The first choice also sets what all must share: the block size, the cache and any buckets.
+    The first choice also sets what all must share: block size, cache, checks and any buckets.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class AutomaticBackend(AttentionBackend):
         )
         self._first = first(spec, device, machine)
         self.block_size, self.buckets = self._first.block_size, self._first.buckets
+        self._plan_class = self._first._plan_class
         if spec.layout is Layout.PAGED:
             spec = dataclasses.replace(spec, block_size=self.block_size)
         self._members = {first.name: self._first} | {

@@ -39,6 +39,7 @@ class AttentionBackend:
     limits: ClassVar[Limits] = Limits()
     supports_capture: bool = False
     buckets: tuple[Any, ...] = ()
+    _plan_class: type[Plan] = Plan
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
         self.spec, self.device, self._machine = spec, device, machine
@@ -91,7 +92,7 @@ class AttentionBackend:
         """Do a packed or paged step's host work. With a capacity, the plan can be updated."""
         if capacity is not None and not isinstance(capacity, Capacity):
             raise InvalidInputError(f"capacity must be an accel.Capacity, got {capacity!r}")
-        return Plan(self, self._check(batch, capacity))
+        return self._plan_class(self, self._check(batch, capacity))
 
     def new_cache(self, num_blocks: int) -> KVCache:
         """A zeroed cache for one layer."""
@@ -195,7 +196,7 @@ class AttentionBackend:
         return self._route(shape, lambda server: server._bind(shape))
 
     def _require(self, shape: Shape) -> None:
-        if shape.traits not in self._accepted:
+        if shape.traits not in self._accepted or not self.limits.takes_lengths(shape):
             if reasons := objections(self.limits, self._machine, self.spec, shape):
                 raise UnsupportedError(f"{self.name} cannot serve this call: {'; '.join(reasons)}")
             self._accepted.add(shape.traits)

@@ -1,14 +1,16 @@
 """What a backend cannot do, as data, and the one function that turns it into reasons."""
 
 import enum
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from accel.attn.shape import MaskKind, Shape
 from accel.attn.spec import DTYPES, AttentionSpec, AttentionType, Layout, dtype_name
-from accel.machine import Machine
+from accel.machine import DeviceCapability, Machine, Package
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -16,8 +18,11 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 class Feature(enum.Enum):
     """Something that a spec or a call may need, worded to follow "does not support"."""
 
+    WINDOW = "windows"
     TWO_SIDED_WINDOW = "a window on bidirectional attention"
     SOFTCAP = "softcap"
+    SINKS = "sinks"
+    LSE = "return_lse"
     MASK = "masks"
     GENERAL_MASK = "masks other than a boolean [batch, 1, 1, keys]"
     GRADIENTS = "gradients"
@@ -28,21 +33,66 @@ class Feature(enum.Enum):
     ODD_CACHE = "a cache whose rows are strided or not aligned to 16 bytes"
 
 
+class ChipFamily(NamedTuple):
+    """For vendors without compute capabilities. `pattern` matches the start of a device's name."""
+
+    name: str
+    pattern: str
+
+    def includes(self, device_name: str) -> bool:
+        return re.match(self.pattern, device_name) is not None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The defaults allow everything."""
+    """The defaults allow everything.
+
+    Attributes:
+        min_version: the least major and minor number of `packages`, such as `9.5`.
+        if_absent: what else to tell a user who lacks one of them.
+        capabilities: those that will do, each written as `8.6`, `8.x` or `8.0+`.
+        max_tokens: queries, or keys, in one sequence. Make it a power of two, since automatic
+            choice rounds sizes up to those.
+    """
 
     packages: tuple[str, ...] = ()
+    min_version: str | None = None
+    if_absent: str | None = None
+    capabilities: tuple[str, ...] = ()
     min_capability: tuple[int, int] | None = None
     only_capability: tuple[int, int] | None = None
+    chips: tuple[ChipFamily, ...] = ()
     layouts: Collection[Layout] = tuple(Layout)
     attn_types: Collection[AttentionType] = tuple(AttentionType)
     dtypes: Collection[torch.dtype] = tuple(DTYPES.values())
     head_sizes: Collection[int] | None = None
+    max_heads: int | None = None
+    max_tokens: int | None = None
     max_group_size: int | None = None
     block_size_multiple: int = 1
     lacks: Collection[Feature] = ()
     by_name_only: bool = False
+
+    @property
+    def cards(self) -> tuple[str, ...]:
+        """The compute capabilities that will do, however they were stated. Empty means any."""
+        forms = ("{}.{}+", self.min_capability), ("{}.{}", self.only_capability)
+        return *self.capabilities, *(form.format(*pair) for form, pair in forms if pair)
+
+    def takes_capability(self, have: DeviceCapability | None) -> bool:
+        if have is None or not self.cards:
+            return not self.cards
+        names = str(have), f"{have.major}.x"
+        return any(have >= release(c) if c.endswith("+") else c in names for c in self.cards)
+
+    def takes_lengths(self, shape: Shape) -> bool:
+        return not self.max_tokens or max(shape.max_query_len, shape.max_kv_len) <= self.max_tokens
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The major and minor number, or nothing if the text starts with none."""
+    numbers = re.match(r"\s*([0-9]{1,9})\.([0-9]{1,9})", version)
+    return tuple(map(int, numbers.groups())) if numbers else ()
 
 
 def objections(
@@ -53,17 +103,32 @@ def objections(
 
 
 def machine_objections(limits: Limits, machine: Machine) -> Iterator[str]:
-    have, least, only = machine.capability, limits.min_capability, limits.only_capability
-    if least and (have is None or have < least):
-        yield f"needs compute capability {least[0]}.{least[1]} or later, not {have}"
-    if only and have != only:
-        yield f"needs compute capability {only[0]}.{only[1]}, not {have}"
+    if not limits.takes_capability(machine.capability):
+        yield f"needs compute capability {either_card(limits.cards)}, not {machine.capability}"
+    if limits.chips and not any(chip.includes(machine.device_name) for chip in limits.chips):
+        families = _either([chip.name for chip in limits.chips])
+        yield f"needs a chip of family {families}, not {machine.device_name}"
     for name in limits.packages:
         package = machine.package(name)
         if package is None:
-            yield f"{name} is absent"
+            yield f"{name} is absent" + (f" ({limits.if_absent})" if limits.if_absent else "")
         elif package.fault:
             yield f"{name} is installed but broken: {package.fault}"
+        elif limits.min_version and _is_older(package, limits.min_version):
+            yield f"needs {name} {limits.min_version} or later, but it is {package.version}"
+
+
+def either_card(cards: Collection[str]) -> str:
+    """In words, without the cards that an open range among them includes."""
+    least = min((release(card) for card in cards if card.endswith("+")), default=None)
+    firsts = {card: release(card.replace("x", "0")) for card in cards if not card.endswith("+")}
+    words = sorted((c for c in firsts if not least or firsts[c] < least), key=firsts.__getitem__)
+    return _either([*words, f"{least[0]}.{least[1]} or later"] if least else words)
+
+
+def _is_older(package: Package, least: str) -> bool:
+    """A package that states no version is trusted; one that states an unreadable one is not."""
+    return package.version != Package.version and release(package.version) < release(least)
 
 
 def _call_objections(limits: Limits, spec: AttentionSpec, shape: Shape | None) -> Iterator[str]:
@@ -77,6 +142,10 @@ def _call_objections(limits: Limits, spec: AttentionSpec, shape: Shape | None) -
     for size in sorted({spec.head_size, spec.value_head_size}):
         if limits.head_sizes is not None and size not in limits.head_sizes:
             yield f"takes a head size of {_either(limits.head_sizes)}, not {size}"
+    if limits.max_heads and spec.num_heads > limits.max_heads:
+        yield f"takes up to {limits.max_heads} heads, not {spec.num_heads}"
+    if shape is not None and not limits.takes_lengths(shape):
+        yield f"takes sequences of up to {limits.max_tokens} tokens"
     if limits.max_group_size and spec.group_size > limits.max_group_size:
         yield f"takes up to {limits.max_group_size} heads per key head, not {spec.group_size}"
     if spec.block_size and spec.block_size % limits.block_size_multiple:
@@ -89,8 +158,11 @@ def _call_objections(limits: Limits, spec: AttentionSpec, shape: Shape | None) -
 
 def _needs(spec: AttentionSpec, shape: Shape | None) -> dict[Feature, bool]:
     needs = {
+        Feature.WINDOW: spec.window is not None,
         Feature.TWO_SIDED_WINDOW: spec.window is not None and not spec.is_causal,
         Feature.SOFTCAP: spec.softcap is not None,
+        Feature.SINKS: spec.has_sinks,
+        Feature.LSE: spec.return_lse,
         Feature.MASK: spec.has_mask,
         Feature.GRADIENTS: spec.requires_grad,
         Feature.LSE_GRADIENTS: spec.requires_grad and (spec.has_sinks or spec.return_lse),

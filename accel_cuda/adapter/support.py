@@ -1,9 +1,6 @@
 """Limits that differ from card to card, and from one version of a package to the next."""
 
 import dataclasses
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Self, cast
 
@@ -11,106 +8,66 @@ import torch
 
 from accel.attn.backend import AttentionBackend
 from accel.attn.limits import Limits, machine_objections
+from accel.attn.limits import release as release
 from accel.attn.spec import AttentionSpec
-from accel.machine import DeviceCapability, Machine
+from accel.machine import Machine
 
 BLACKWELL_MAJORS = (10, 11, 12)
 
 
-@dataclass(frozen=True)
-class Support:
-    """What one package can do on some cards.
-
-    Attributes:
-        cards: compute capabilities, each written as `8.6`, `8.x` or `8.0+`.
-        since: the least version of the package.
-        part: a piece of the package that is probed apart, and listed only if it is broken.
-    """
-
-    cards: tuple[str, ...]
-    limits: Limits
-    since: str | None = None
-    part: str | None = None
-
-    @property
-    def package(self) -> str:
-        return self.limits.packages[0]
-
-    def covers(self, capability: DeviceCapability | None) -> bool:
-        return capability is not None and any(
-            capability >= release(card)
-            if card.endswith("+")
-            else card in (str(capability), f"{capability.major}.x")
-            for card in self.cards
-        )
-
-    def limits_on(self, machine: Machine) -> Limits:
-        package, needed = machine.package(self.package), self.package
-        if package and self.since and () < release(package.version) < release(self.since):
-            needed = f"{self.package} {self.since} or later"
-        elif package and not package.fault and self.part and machine.package(self.part):
-            needed = self.part
-        return dataclasses.replace(self.limits, packages=(needed,))
+def on_cards(limits: Limits, *capabilities: str, since: str | None = None) -> Limits:
+    """A row of `CardBackend.support`: what a package can do on these cards, from a version on."""
+    return dataclasses.replace(limits, capabilities=capabilities, min_version=since)
 
 
 class CardBackend(AttentionBackend):
-    """A backend whose `limits` are those of the first row of `support` that the machine meets."""
+    """A backend whose `limits` are the first row of `support` that the machine meets.
 
-    support: ClassVar[tuple[Support, ...]]
+    Attributes:
+        part: a piece of the package that is probed apart, and listed only if it is broken.
+    """
+
+    support: ClassVar[tuple[Limits, ...]]
+    part: ClassVar[str] = ""
 
     def __init_subclass__(cls) -> None:
         if "support" in vars(cls):
-            cls.limits = cls.support[0].limits
+            cls.limits = cls.support[0]
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
-        vars(self)["limits"] = fitted_limits(self.support, machine)
+        vars(self)["limits"] = self.on(machine).limits
         super().__init__(spec, device, machine)
 
     @classmethod
     def on(cls, machine: Machine) -> type[Self]:
         """The class as choice should see it on this machine."""
-        limits = fitted_limits(cls.support, machine)
+        limits = _best_row(cls.support, machine)
+        if machine.package(cls.part):
+            limits = dataclasses.replace(limits, packages=(*limits.packages, cls.part))
         return cls if limits == cls.limits else _with_limits(cast(type, cls), limits)
 
 
-def release(version: str) -> tuple[int, ...]:
-    """The major and minor number, or nothing if the text has none."""
-    numbers = re.match(r"(\d+)\.(\d+)", version)
-    return tuple(map(int, numbers.groups())) if numbers else ()
-
-
 @cache
-def fitted_limits(rows: tuple[Support, ...], machine: Machine) -> Limits:
-    """Those of the first row that the machine meets, or else those that best say why none is."""
-    own = [row for row in rows if row.covers(machine.capability)]
-    for limits in (row.limits_on(machine) for row in own):
-        if not any(machine_objections(limits, machine)):
-            return limits
-    if installed := [row for row in own if machine.package(row.package)]:
-        return installed[-1].limits_on(machine)
-    if not own:
-        return _for_other_cards(dataclasses.replace(rows[0].limits, packages=()), rows)
-    if stranded := [row for row in rows if machine.package(row.package)]:
-        is_blackwell = machine.capability and machine.capability.major in BLACKWELL_MAJORS
-        lack = f" has no kernels for {'Blackwell' if is_blackwell else 'this card'}"
-        return _for_other_cards(own[0].limits, stranded[:1], f" ({stranded[0].package}{lack})")
-    return own[0].limits
-
-
-def either(cards: Sequence[str]) -> str:
-    """Without the cards that an open range among them includes."""
-    least = min((release(card) for card in cards if card.endswith("+")), default=None)
-    firsts = {card: release(card.replace("x", "0")) for card in cards if not card.endswith("+")}
-    words = sorted((c for c in firsts if not least or firsts[c] < least), key=firsts.__getitem__)
-    if least:
-        words.append(f"{least[0]}.{least[1]} or later")
-    return " or ".join(words)
-
-
-def _for_other_cards(limits: Limits, rows: Sequence[Support], remark: str = "") -> Limits:
-    # `Limits` names one capability and prints its two halves. Words never equal a real one.
-    words: Any = (either([card for row in rows for card in row.cards]) + remark).split(".", 1)
-    return dataclasses.replace(limits, only_capability=tuple(words))
+def _best_row(rows: tuple[Limits, ...], machine: Machine) -> Limits:
+    """The first row that the machine meets, or else the limits that best say why none is."""
+    own = [row for row in rows if row.takes_capability(machine.capability)]
+    if not own:  # no package would help
+        cards = tuple(card for row in rows for card in row.cards)
+        return dataclasses.replace(rows[0], packages=(), capabilities=cards)
+    for row in own:
+        if not any(machine_objections(row, machine)):
+            return row
+    installed = [row for row in rows if machine.package(row.packages[0])]
+    if faulty := [row for row in own if row in installed]:
+        return faulty[-1]
+    others = dict.fromkeys(row.packages[0] for row in own if row.packages != own[0].packages)
+    remarks = [f"{' or '.join(others)} would also do"] if others else []
+    card = f"compute capability {machine.capability}"
+    if machine.capability and machine.capability.major in BLACKWELL_MAJORS:
+        card = f"Blackwell, {card}"
+    for name in dict.fromkeys(row.packages[0] for row in installed):
+        remarks.append(f"{name} has no kernels for {card}")
+    return dataclasses.replace(own[0], if_absent="; ".join(remarks))
 
 
 @cache

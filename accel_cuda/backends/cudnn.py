@@ -10,7 +10,7 @@ from accel.attn.notice import compiling
 from accel.attn.shape import Shape
 from accel.attn.spec import Layout
 from accel.attn.tensors import Result, aligned, wants_grad
-from accel_cuda.adapter.support import CardBackend, Support
+from accel_cuda.adapter.support import CardBackend, on_cards
 from accel_cuda.backends.sdpa import CudaSdpaBackend
 
 USUAL_HEAD_SIZE = 128  # the largest that every card and version takes
@@ -33,10 +33,10 @@ class CudnnBackend(CardBackend, CudaSdpaBackend):
 
     name = "CUDNN_ATTN"
     support = (
-        Support(("9.0",), WIDE, since="9.10"),
-        Support(("10.x",), WIDE, since="9.23"),
-        Support(("8.x", "9.x"), NARROW, since="9.0"),
-        Support(("10.0+",), NARROW, since=BLACKWELL_SINCE),
+        on_cards(WIDE, "9.0", since="9.10"),
+        on_cards(WIDE, "10.x", since="9.23"),
+        on_cards(NARROW, "8.x", "9.x", since="9.0"),
+        on_cards(NARROW, "10.0+", since=BLACKWELL_SINCE),
     )
     _is_tried = False
 

@@ -16,7 +16,7 @@ from accel.attn.tensors import Result
 from accel.machine import Machine
 from accel_cuda.adapter.launch import Kernel
 from accel_cuda.adapter.sequences import Sequences, int32, window_reach
-from accel_cuda.adapter.support import CardBackend, Support
+from accel_cuda.adapter.support import CardBackend, on_cards
 from accel_cuda.adapter.varlen import VarlenBackend
 from accel_cuda.backends.sdpa import forgets_window, length_bounds
 
@@ -54,12 +54,12 @@ VERSION_4_WITH_256 = dataclasses.replace(VERSION_4, head_sizes=(*range(8, 129, 8
 
 class FlashBackend(CardBackend, VarlenBackend):
     name = "FLASH_ATTN"
-    support: ClassVar[tuple[Support, ...]] = (
-        Support(("9.x",), VERSION_3),
-        Support(("9.x",), VERSION_4),
-        Support(("8.x", "9.x"), VERSION_2, since="2.7"),
-        Support(("10.x", "11.x"), VERSION_4_WITH_256),
-        Support(("8.x", "12.x"), VERSION_4_NARROW),
+    support: ClassVar[tuple[Limits, ...]] = (
+        on_cards(VERSION_3, "9.x"),
+        on_cards(VERSION_4, "9.x"),
+        on_cards(VERSION_2, "8.x", "9.x", since="2.7"),
+        on_cards(VERSION_4_WITH_256, "10.x", "11.x"),
+        on_cards(VERSION_4_NARROW, "8.x", "12.x"),
     )
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:

@@ -20,7 +20,7 @@ from accel_cuda.adapter import wrappers
 from accel_cuda.adapter.capture import refuse_planning_in_capture
 from accel_cuda.adapter.launch import Kernel, from_base_2, with_sinks
 from accel_cuda.adapter.sequences import Sequences, blind_rows, int32, window_reach
-from accel_cuda.adapter.support import CardBackend, Support
+from accel_cuda.adapter.support import CardBackend, on_cards
 from accel_cuda.adapter.varlen import VarlenBackend
 
 QUERY_TILE = 128
@@ -44,7 +44,7 @@ TURING_LIMITS = dataclasses.replace(LIMITS, dtypes=(torch.float16,), head_sizes=
 
 class FlashInferBackend(CardBackend, VarlenBackend):
     name = "FLASHINFER_ATTN"
-    support = (Support(("8.0+",), LIMITS), Support(("7.5",), TURING_LIMITS))
+    support = (on_cards(LIMITS, "8.0+"), on_cards(TURING_LIMITS, "7.5"))
     supports_capture = True
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:

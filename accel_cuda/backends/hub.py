@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from accel.attn.limits import Limits
 from accel.errors import UnsupportedError, one_line
-from accel_cuda.adapter.support import Support
+from accel_cuda.adapter.support import on_cards
 from accel_cuda.backends import flash
 
 
@@ -36,13 +36,13 @@ class HubBackend(flash.FlashBackend):
 
 class FlashHubBackend(HubBackend):
     name = "FLASH_ATTN_HUB"
-    support = (Support(("8.x", "9.x"), _downloaded(flash.VERSION_2)),)
+    support = (on_cards(_downloaded(flash.VERSION_2), "8.x", "9.x"),)
     repository, revision, flash_version = "kernels-community/flash-attn2", 4, 2
 
 
 class Flash3HubBackend(HubBackend):
     name = "FLASH_ATTN_3_HUB"
-    support = (Support(("9.x",), _downloaded(flash.VERSION_3)),)
+    support = (on_cards(_downloaded(flash.VERSION_3), "9.x"),)
     repository, revision, flash_version = "kernels-community/flash-attn3", 2, 3
 
 

@@ -10,12 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
-from accel.attn.spec import AttentionSpec, Layout
+from accel.attn.spec import Layout
 from accel.attn.tensors import Result
-from accel.errors import UnsupportedError
-from accel.machine import Machine
 from accel_cuda.adapter.launch import Kernel
-from accel_cuda.adapter.support import CardBackend, Support
+from accel_cuda.adapter.support import CardBackend, on_cards
 from accel_cuda.adapter.varlen import VarlenBackend
 
 LIMITS = Limits(
@@ -23,8 +21,11 @@ LIMITS = Limits(
     layouts=(Layout.DENSE,),
     dtypes=HALF_DTYPES,
     head_sizes=range(8, 129, 8),
+    # The functions take any keyword, and ignore those that they do not know.
     lacks=(
-        Feature.TWO_SIDED_WINDOW,
+        Feature.WINDOW,
+        Feature.SINKS,
+        Feature.LSE,
         Feature.SOFTCAP,
         Feature.MASK,
         Feature.GRADIENTS,
@@ -40,20 +41,10 @@ class SageBackend(CardBackend, VarlenBackend):
     """Versions 1 and 2, which share a function."""
 
     name = "SAGE_ATTN"
-    support: ClassVar[tuple[Support, ...]] = (
-        Support(("8.0", "8.6", "8.9", "9.0", "12.0", "12.1"), LIMITS),
+    support: ClassVar[tuple[Limits, ...]] = (
+        on_cards(LIMITS, "8.0", "8.6", "8.9", "9.0", "12.0", "12.1"),
     )
-    # The functions take any keyword, and ignore those that they do not know.
-    refused_fields = ("window", "has_sinks", "return_lse")
     builds_in_first_call = True
-
-    def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
-        if refused := [field for field in self.refused_fields if getattr(spec, field)]:
-            raise UnsupportedError(
-                f"{self.name} cannot serve {spec}: does not support {' or '.join(refused)}. "
-                "TORCH_SDPA can"
-            )
-        super().__init__(spec, device, machine)
 
     def _dense_kernel(self, batch: int, queries: int, keys: int) -> Kernel:
         is_causal = self.spec.is_causal and queries > 1
@@ -86,7 +77,7 @@ class SageBackend(CardBackend, VarlenBackend):
 
 class Sage3Backend(SageBackend):
     name = "SAGE_ATTN_3"
-    support = (Support(("10.0+",), LIMITS_3),)
+    support = (on_cards(LIMITS_3, "10.0+"),)
 
     def _call(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool

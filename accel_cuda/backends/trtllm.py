@@ -15,7 +15,7 @@ from accel.attn.tables import offsets, ranges
 from accel.attn.tensors import Result
 from accel_cuda.adapter.launch import Kernel, from_base_2
 from accel_cuda.adapter.sequences import Sequences, int32, window_reach
-from accel_cuda.adapter.support import CardBackend, Support
+from accel_cuda.adapter.support import CardBackend, on_cards
 from accel_cuda.adapter.varlen import VarlenBackend
 from accel_cuda.backends import flashinfer
 
@@ -38,7 +38,8 @@ LIMITS = dataclasses.replace(
 
 class TrtllmBackend(CardBackend, VarlenBackend):
     name = "TRTLLM_ATTN"
-    support = (Support(("10.x",), LIMITS, part=PART),)
+    support = (on_cards(LIMITS, "10.x"),)
+    part = PART
     reads_tails = builds_in_first_call = True
 
     def _reads_in_place(self, k: torch.Tensor, v: torch.Tensor, block_size: int) -> bool:

@@ -10,18 +10,17 @@ import torch
 from accel.attn.cache import KVCache
 from accel.attn.kernel import Launch
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
-from accel.attn.shape import Shape
 from accel.attn.spec import AttentionSpec, AttentionType, Layout
 from accel.attn.step import Step
 from accel.attn.tables import Ints
 from accel.attn.tensors import Result, upload
 from accel_npu import masks
-from accel_npu.backends.operator import MAX_TOKENS, OperatorBackend
+from accel_npu.backends.base import MAX_HEADS, MAX_TOKENS, AscendBackend
 from accel_npu.backends.pages import BLOCK_SIZE, Pages, as_blocks
 from accel_npu.backends.ragged import Call, RaggedLaunch, Rows
 from accel_npu.backends.segments import Segments
 from accel_npu.backends.writes import own_rows, reshape_and_cache
-from accel_npu.machine import ATB, ATB_CHIP
+from accel_npu.machine import ATB, ATB_CHIPS
 from accel_npu.masks import Operator
 from accel_npu.vendor import torch_npu
 
@@ -30,25 +29,29 @@ MAX_FRESH_TOKENS = 2048  # in a sequence for `_npu_flash_attention`, whose mask 
 MAX_MASK_ELEMENTS = 2**26
 
 
-class AtbBackend(OperatorBackend):
+class AtbBackend(AscendBackend):
     name = "ASCEND_ATB"
     limits = Limits(
-        packages=(ATB, ATB_CHIP),
+        packages=(ATB,),
+        chips=ATB_CHIPS,
         layouts=(Layout.PACKED, Layout.PAGED),
         attn_types=(AttentionType.DECODER, AttentionType.ENCODER_DECODER),
         dtypes=HALF_DTYPES,
         head_sizes=(64, 128),
         block_size_multiple=BLOCK_SIZE,
-        lacks=tuple(Feature),
+        max_heads=MAX_HEADS,
+        max_tokens=MAX_TOKENS,
+        lacks=(
+            Feature.WINDOW,
+            Feature.SOFTCAP,
+            Feature.SINKS,
+            Feature.LSE,
+            Feature.OTHER_VALUE_SIZE,
+            Feature.NONPOSITIVE_SCALE,
+            Feature.DEVICE_VALUES,
+            Feature.ODD_CACHE,
+        ),
     )
-
-    @classmethod
-    def _gaps(cls, spec: AttentionSpec, shape: Shape | None) -> dict[str, bool]:
-        return super()._gaps(spec, shape) | {
-            "windows": spec.window is not None,
-            "sinks": spec.has_sinks,
-            "return_lse": spec.return_lse,
-        }
 
     def _prepare(self, step: Step) -> Launch:
         return AtbLaunch(step)

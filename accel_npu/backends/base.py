@@ -1,21 +1,19 @@
 """What every backend does differently on Ascend: its block size, and its plans' checks."""
 
-from typing import Self
-
 import torch
 
-from accel.attn.automatic import AutomaticBackend
 from accel.attn.backend import AttentionBackend
-from accel.attn.batch import Batch, Capacity
 from accel.attn.cache import KVCache
 from accel.attn.kernel import Launch
 from accel.attn.plan import Plan
 from accel.attn.spec import AttentionSpec
-from accel.errors import InvalidInputError, UnsupportedError
+from accel.errors import UnsupportedError
 from accel.machine import Machine
 from accel_npu.backends.graph import is_capturing, refuse_capture
 from accel_npu.backends.pages import BLOCK_SIZE
 
+MAX_HEADS = 256
+MAX_TOKENS = 2**20  # in one sequence, and in one call
 MAX_CACHE_ELEMENTS = 2**31 - 1
 
 
@@ -35,20 +33,11 @@ class AscendPlan(Plan):
 
 
 class AscendBackend(AttentionBackend):
+    _plan_class = AscendPlan
+
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
         super().__init__(spec, device, machine)
         self.block_size = spec.block_size or BLOCK_SIZE
-
-    def plan(self, batch: Batch, capacity: Capacity | None = None) -> Plan:
-        if capacity is not None and not isinstance(capacity, Capacity):
-            raise InvalidInputError(f"capacity must be an accel.Capacity, got {capacity!r}")
-        return AscendPlan(self, self._check(batch, capacity))
-
-
-class AscendAutomaticBackend(AutomaticBackend, AscendBackend):
-    @classmethod
-    def like(cls, other: AutomaticBackend) -> Self:
-        return cls(other.spec, other.device, other._machine, other._order, other._timings)
 
 
 def _is_plain(store: torch.Tensor) -> bool:

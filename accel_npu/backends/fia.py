@@ -14,25 +14,29 @@ from accel.attn.step import Step
 from accel.attn.tensors import Result, upload
 from accel.machine import Machine
 from accel_npu import masks
+from accel_npu.backends.base import MAX_HEADS, MAX_TOKENS, AscendBackend
 from accel_npu.backends.fia_call import MAX_SEQUENCES, FiaCall, Lengths, as_fia_cache
 from accel_npu.backends.fia_fixed import FixedFiaLaunch, fits_one_call
-from accel_npu.backends.operator import MAX_TOKENS, OperatorBackend
 from accel_npu.backends.pages import BLOCK_SIZE, Pages
 from accel_npu.backends.ragged import Call, RaggedLaunch, Rows, as_packed
 from accel_npu.backends.segments import Segments
 from accel_npu.backends.writes import Write, best_write
-from accel_npu.machine import FIA_CANN, FUSED_CHIP
+from accel_npu.machine import CANN, FUSED_CHIPS
 
 
-class FiaBackend(OperatorBackend):
+class FiaBackend(AscendBackend):
     name = "ASCEND_FIA"
     supports_capture = True
     limits = Limits(
-        packages=(FIA_CANN, FUSED_CHIP),
+        packages=(CANN,),
+        min_version="8.3",
+        chips=FUSED_CHIPS,
         dtypes=HALF_DTYPES,
         head_sizes=(64, 128),  # those that every release from 8.3 takes
         max_group_size=64,
         block_size_multiple=BLOCK_SIZE,
+        max_heads=MAX_HEADS,
+        max_tokens=MAX_TOKENS,
         lacks=(
             Feature.TWO_SIDED_WINDOW,
             Feature.SOFTCAP,

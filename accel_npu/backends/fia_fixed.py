@@ -12,9 +12,9 @@ from accel.attn.spec import Layout
 from accel.attn.step import Step
 from accel.attn.tables import Ints, ranges
 from accel.attn.tensors import Result, upload
+from accel_npu.backends.base import MAX_TOKENS
 from accel_npu.backends.fia_call import MAX_SEQUENCES, FiaCall, Lengths, as_fia_cache
 from accel_npu.backends.graph import GraphTasks, is_capturing
-from accel_npu.backends.operator import MAX_TOKENS
 from accel_npu.backends.pages import BLOCK_SIZE, Pages
 from accel_npu.backends.segments import Segments
 from accel_npu.backends.writes import Write

@@ -20,24 +20,26 @@ from accel.attn.spec import Layout
 from accel.attn.step import Step
 from accel.attn.tables import offsets, ranges
 from accel.attn.tensors import Result, upload
+from accel_npu.backends.base import MAX_HEADS, MAX_TOKENS, AscendBackend
 from accel_npu.backends.fusion_call import band_options, call_fusion
 from accel_npu.backends.graph import is_capturing, refuse_capture
-from accel_npu.backends.operator import MAX_TOKENS, OperatorBackend
 from accel_npu.backends.ragged import Call, RaggedLaunch, Rows
 from accel_npu.backends.segments import Segments, seeing_rows
-from accel_npu.machine import FUSED_CHIP
+from accel_npu.machine import FUSED_CHIPS
 
 MAX_SEQUENCES = 1024
 MAX_MASK_ELEMENTS = 2**26
 NEGLIGIBLE_BIAS = -1e30  # as good as hidden, and still finite once the operator has scaled it
 
 
-class FusionBackend(OperatorBackend):
+class FusionBackend(AscendBackend):
     name = "ASCEND_FUSION"
     limits = Limits(
-        packages=(FUSED_CHIP,),
+        chips=FUSED_CHIPS,
         dtypes=(*HALF_DTYPES, torch.float32),
         head_sizes=range(1, 769),
+        max_heads=MAX_HEADS,
+        max_tokens=MAX_TOKENS,
         lacks=(Feature.SOFTCAP, Feature.LSE_GRADIENTS, Feature.NONPOSITIVE_SCALE),
     )
 

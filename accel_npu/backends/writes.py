@@ -6,7 +6,7 @@ import torch
 
 from accel.attn.cache import KVCache, store_rows
 from accel.machine import Machine
-from accel_npu.machine import ATB, ATB_CHIP, has_cann
+from accel_npu.machine import ATB, ATB_CHIPS, has_cann
 from accel_npu.vendor import torch_npu
 
 # Takes the cache, k, v and their int32 slots, and skips slot -1.
@@ -17,7 +17,7 @@ def best_write(machine: Machine) -> Write:
     if has_cann(machine, (9, 0)):  # the first release seen to take a cache that is not tiled
         return scatter
     atb = machine.package(ATB)
-    if atb and not atb.fault and machine.package(ATB_CHIP):
+    if atb and not atb.fault and any(chip.includes(machine.device_name) for chip in ATB_CHIPS):
         return reshape_and_cache
     return store_rows
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import accel
-from accel.attn.limits import Feature, Limits, objections
+from accel.attn.limits import ChipFamily, Feature, Limits, objections
 from accel.attn.names import resolve_name
 from accel.attn.selection import choose
 from accel.attn.shape import MaskKind, Shape, mask_kind
@@ -16,7 +16,12 @@ MACHINE = Machine(
     platform="cuda",
     device_name="Any name",
     capability=accel.DeviceCapability(8, 9),
-    packages=(Package("sound"), Package("cracked", fault="OSError: no libfoo")),
+    packages=(
+        Package("sound"),
+        Package("old", "9.9.RC1"),
+        Package("odd", "not known"),
+        Package("cracked", fault="OSError: no libfoo"),
+    ),
 )
 SHAPE = Shape(1, 1, 1)
 
@@ -37,6 +42,19 @@ def lacking(feature):
         ({"min_capability": (9, 0)}, {}, "9.0 or later, not 8.9"),
         ({"only_capability": (8, 0)}, {}, "8.0, not 8.9"),
         ({"packages": ("sound", "missing")}, {}, "missing is absent"),
+        ({"packages": ("missing",), "if_absent": "see"}, {}, "missing is absent (see)"),
+        (
+            {"packages": ("sound", "old"), "min_version": "9.10"},
+            {},
+            "9.10 or later, but it is 9.9.RC1",
+        ),
+        ({"packages": ("old", "odd"), "min_version": "9.9"}, {}, "but it is not known"),
+        ({"capabilities": ("12.x", "9.0+", "8.6")}, {}, "8.6 or 9.0 or later, not 8.9"),
+        ({"chips": (ChipFamily("N", "name"),)}, {}, "family N, not Any name"),
+        ({"max_heads": 3}, {"num_heads": 4}, "up to 3 heads, not 4"),
+        (lacking(Feature.WINDOW), {"window": 4}, "windows"),
+        (lacking(Feature.SINKS), {"has_sinks": True}, "sinks"),
+        (lacking(Feature.LSE), {"return_lse": True}, "return_lse"),
         ({"packages": ("cracked",)}, {}, "installed but broken: OSError: no libfoo"),
         (lacking(Feature.TWO_SIDED_WINDOW), {"attn_type": "encoder", "window": 4}, "window"),
         (lacking(Feature.SOFTCAP), {"softcap": 1}, "softcap"),
@@ -69,7 +87,19 @@ def test_limits_that_show_only_in_a_call(feature, trait):
 
 
 def test_a_plain_spec_needs_no_feature():
-    assert not objections(Limits(lacks=list(Feature)), MACHINE, make_spec("dense", window=4), SHAPE)
+    assert not objections(Limits(lacks=list(Feature)), MACHINE, make_spec("dense"), SHAPE)
+    assert not objections(
+        Limits(lacks=[Feature.TWO_SIDED_WINDOW]), MACHINE, make_spec("dense", window=4)
+    )
+
+
+@pytest.mark.parametrize("lengths", [(9, 2), (2, 9)])
+def test_a_long_call_is_refused_after_a_short_one_was_taken(lengths):
+    spec = make_spec("packed", "encoder_decoder")
+    backend = fake_backend("SHORT", max_tokens=8)(spec, torch.device("cpu"), MACHINE)
+    assert backend.plan(accel.Batch(query_lens=[8], kv_lens=[8])).backend_name == "SHORT"
+    with pytest.raises(accel.UnsupportedError, match="up to 8 tokens"):
+        backend.plan(accel.Batch(query_lens=lengths[:1], kv_lens=lengths[1:]))
 
 
 def test_kinds_of_mask():

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
+from accel.attn.limits import either_card
 from accel.attn.selection import choose
 from accel.attn.spec import DTYPES, AttentionSpec
 from accel_cuda import order
-from accel_cuda.adapter.support import either
 from accel_cuda.backends.sdpa import CudaSdpaBackend
 from accel_cuda.platform import CudaPlatform
 
@@ -20,14 +20,14 @@ BACKENDS = [b for b in (*order.EVERY, CudaSdpaBackend) if b.name != "REFERENCE"]
 def support():
     yield "Backend", "Package", "Cards", "Layouts", "Dtypes", "Head sizes", "Block sizes"
     for backend in BACKENDS:
-        rows = [(r.limits, either(r.cards), r.since) for r in getattr(backend, "support", ())]
-        for limits, cards, since in rows or [(backend.limits, cards_of(backend.limits), None)]:
+        for limits in rows_of(backend):
+            since = limits.min_version
             multiple = limits.block_size_multiple
             blocks = f"multiples of {multiple}" if multiple > 1 else "any"
             yield (
                 f"`{backend.name}`" + " (by name)" * limits.by_name_only,
                 ", ".join(limits.packages) + (f" {since}+" if since else ""),
-                cards,
+                either_card(limits.cards) or "any",
                 ", ".join(limits.layouts),
                 ", ".join(name for name, dtype in DTYPES.items() if dtype in limits.dtypes),
                 sizes(limits.head_sizes),
@@ -38,8 +38,7 @@ def support():
 def refusals():
     yield "Backend", "Does not support", "Graphs follow `plan.update`"
     for backend in BACKENDS:
-        rows = [row.limits for row in getattr(backend, "support", ())] or [backend.limits]
-        words = [f"`{field}`" for field in getattr(backend, "refused_fields", ())]
+        rows, words = rows_of(backend), []
         for feature in dict.fromkeys(feature for limits in rows for feature in limits.lacks):
             only = sorted(
                 {p for limits in rows if feature in limits.lacks for p in limits.packages}
@@ -74,10 +73,8 @@ def able(machine, layout):
     return ", ".join(c.name.removesuffix("_ATTN") for c in verdict.candidates if not c.reasons)
 
 
-def cards_of(limits):
-    if limits.only_capability:
-        return "{}.{}".format(*limits.only_capability)
-    return "{}.{} or later".format(*limits.min_capability) if limits.min_capability else "any"
+def rows_of(backend):
+    return getattr(backend, "support", [backend.limits])
 
 
 def sizes(values):

@@ -117,8 +117,8 @@ def test_a_cards_name_never_matters(nvidia, name, capability, is_allowed):
 def test_older_flashattention_is_refused_on_blackwell(nvidia, capability, package):
     platform = nvidia(capability, package)
     assert "FLASH" not in able(platform.explain(spec_of()))
-    reason = rf"{package} has no kernels for Blackwell\), not {capability[0]}.{capability[1]}; "
-    with pytest.raises(accel.UnsupportedError, match=reason + "flash-attn-4 is absent"):
+    reason = f"{package} has no kernels for Blackwell, compute capability {capability[0]}"
+    with pytest.raises(accel.UnsupportedError, match=f"flash-attn-4 is absent .{reason}"):
         platform.get_attn_backend(spec_of(), "FLASH_ATTN")
 
 
@@ -147,11 +147,21 @@ def test_a_refusal_names_the_cards_that_would_do(nvidia, name, capability, reaso
         platform.get_attn_backend(spec_of(), name)
 
 
-@pytest.mark.parametrize("field", [{"window": 8}, {"has_sinks": True}, {"return_lse": True}])
-def test_sage_refuses_what_its_function_would_ignore(nvidia, field):
-    platform = nvidia((9, 0), "sageattention")
-    with pytest.raises(accel.UnsupportedError, match=f"does not support {next(iter(field))}"):
-        platform.get_attn_backend(spec_of(attn_type="decoder", **field), "SAGE_ATTN")
+@pytest.mark.parametrize(
+    ("field", "word"),
+    [
+        ({"window": 8}, "windows"),
+        ({"has_sinks": True}, "sinks"),
+        ({"return_lse": True}, "return_lse"),
+    ],
+)
+def test_sage_refuses_what_its_function_would_ignore(nvidia, monkeypatch, field, word):
+    platform, spec = nvidia((9, 0), "sageattention"), spec_of(attn_type="decoder", **field)
+    with pytest.raises(accel.UnsupportedError, match=f"does not support {word}"):
+        platform.get_attn_backend(spec, "SAGE_ATTN")
+    monkeypatch.setenv("ACCEL_ATTENTION_BACKEND", "sage")
+    verdict = platform.explain(spec)
+    assert (verdict.chosen, verdict.candidates[0].reasons) == (None, (f"does not support {word}",))
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_the_draft_inside_version_2_is_not_version_4(nvidia, install):
 def test_the_card_is_checked_before_the_import(nvidia, install, package, backend, capability):
     platform = nvidia(capability)
     install(PROBES[package].module, "raise SystemExit('imported')")
-    with pytest.raises(accel.UnsupportedError, match="not {}.{}".format(*capability)):
+    with pytest.raises(accel.UnsupportedError, match="capability.* {}.{}".format(*capability)):
         platform.get_attn_backend(SPEC, backend)
 
 
