@@ -14,15 +14,25 @@ def detect() -> str | None:
     if not torch.version.cuda:
         return None
     # A GPU that nobody hid counts even if its driver is broken, so that the user hears the cause.
-    is_here = cards.count() or (VISIBLE_DEVICES not in os.environ and nvml.has_gpu())
+    is_here = cards.count() or (nvml.has_gpu() and not _is_hidden())
     return PLATFORM_CLASS if is_here else None
 
 
 def why_absent() -> str:
     reasons = []
-    if VISIBLE_DEVICES in os.environ and not cards.count():
+    if _is_hidden():
         reasons.append(f"{VISIBLE_DEVICES}={os.environ[VISIBLE_DEVICES]!r} leaves no GPU visible")
     if not torch.version.cuda:
         reasons.append(f"torch {torch.__version__} is a CPU build, without CUDA")
     found = "an NVIDIA GPU is present, but " if nvml.has_gpu() else "no NVIDIA GPU was found; "
     return (found + " and ".join(reasons)).removesuffix("; ")
+
+
+def _is_hidden() -> bool:
+    """Whether the variable, and not the driver or torch, is why no card shows."""
+    listed = os.environ.get(VISIBLE_DEVICES)
+    if listed is None or cards.count():
+        return False
+    # Without NVML, the device nodes still say whether the first index names a card.
+    first = listed.partition(",")[0].strip()
+    return nvml.list_cards() is not None or first not in map(str, range(nvml.count_nodes()))

@@ -36,4 +36,4 @@ MACHINES = {
     )
     for key, (name, major, minor) in CARDS.items()
 }
-PACKAGES = {name: Package(name, version) for name, version in VERSIONS.items()}
+PACKAGES = {name: Package(name, version) for name, version in VERSIONS.items()} | {"cudnn": CUDNN}

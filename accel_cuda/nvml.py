@@ -38,7 +38,12 @@ def list_cards() -> list[Card] | None:
 def has_gpu() -> bool:
     """Hidden or not, and whether or not its driver works."""
     cards = list_cards()
-    return any(DEVICE_NODES.glob("nvidia[0-9]*")) if cards is None else bool(cards)
+    return bool(count_nodes() if cards is None else cards)
+
+
+def count_nodes() -> int:
+    """The cards that the kernel knows, even if no library can reach them."""
+    return len(list(DEVICE_NODES.glob("nvidia[0-9]*")))
 
 
 def are_linked(cards: Sequence[Card]) -> bool:

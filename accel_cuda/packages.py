@@ -6,7 +6,6 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from importlib.machinery import PathFinder
 from types import ModuleType
@@ -58,6 +57,8 @@ def _probe(name: str) -> Package | None:
             return None
         return Package(name, probe.check(module) or _version(module, probe.distribution))
     except Exception as error:  # native libraries fail to load in many ways
+        if name == "flash-attn-4" and _is_only_a_draft():
+            return None
         return Package(name, fault=one_line(error))
 
 
@@ -81,11 +82,21 @@ def _is_bare_folder(module: ModuleType) -> bool:
     return not has_code and _is_present("flash_attn.cute")
 
 
+def _is_only_a_draft() -> bool:
+    """Version 2 brings an early `flash_attn.cute`, which is no broken copy of version 4."""
+    return bool(_recorded_version("flash-attn")) and not _recorded_version("flash-attn-4")
+
+
+def _recorded_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
 def _version(module: ModuleType, distribution: str | None) -> str:
-    if distribution:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            return importlib.metadata.version(distribution)
-    return str(getattr(module, "__version__", "unknown"))
+    recorded = distribution and _recorded_version(distribution)
+    return recorded or str(getattr(module, "__version__", "unknown"))
 
 
 def _offers(names: tuple[str, ...], module: ModuleType) -> None:

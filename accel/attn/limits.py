@@ -119,10 +119,16 @@ def machine_objections(limits: Limits, machine: Machine) -> Iterator[str]:
 
 
 def either_card(cards: Collection[str]) -> str:
-    """In words, without the cards that an open range among them includes."""
+    """In words, without the cards that a range among them includes."""
+    firsts = {c: release(c.replace("x", "0")) for c in cards if not c.endswith("+")}
     least = min((release(card) for card in cards if card.endswith("+")), default=None)
-    firsts = {card: release(card.replace("x", "0")) for card in cards if not card.endswith("+")}
-    words = sorted((c for c in firsts if not least or firsts[c] < least), key=firsts.__getitem__)
+    while least and not least[1] and f"{least[0] - 1}.x" in cards:
+        least = least[0] - 1, 0
+    words = [
+        card
+        for card, first in sorted(firsts.items(), key=lambda pair: pair[1])
+        if not (least and first >= least) and (card.endswith("x") or f"{first[0]}.x" not in cards)
+    ]
     return _either([*words, f"{least[0]}.{least[1]} or later"] if least else words)
 
 
@@ -180,4 +186,5 @@ def _either(values: Collection[object]) -> str:
     if isinstance(values, range):
         steps = f" in steps of {values.step}" if values.step > 1 else ""
         return f"{values[0]} to {values[-1]}{steps}"
-    return " or ".join(map(str, values))
+    words = list(map(str, values))
+    return " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

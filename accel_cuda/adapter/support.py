@@ -59,14 +59,17 @@ def _best_row(rows: tuple[Limits, ...], machine: Machine) -> Limits:
             return row
     installed = [row for row in rows if machine.package(row.packages[0])]
     if faulty := [row for row in own if row in installed]:
-        return faulty[-1]
+        names = tuple(dict.fromkeys(row.packages[0] for row in faulty))
+        since = min(filter(None, (row.min_version for row in faulty)), key=release, default=None)
+        return dataclasses.replace(faulty[-1], packages=names, min_version=since)
     others = dict.fromkeys(row.packages[0] for row in own if row.packages != own[0].packages)
     remarks = [f"{' or '.join(others)} would also do"] if others else []
     card = f"compute capability {machine.capability}"
     if machine.capability and machine.capability.major in BLACKWELL_MAJORS:
         card = f"Blackwell, {card}"
-    for name in dict.fromkeys(row.packages[0] for row in installed):
-        remarks.append(f"{name} has no kernels for {card}")
+    if unfit := dict.fromkeys(row.packages[0] for row in installed):
+        verb = "has" if len(unfit) == 1 else "have"
+        remarks.append(f"{' and '.join(unfit)} {verb} no kernels for {card}")
     return dataclasses.replace(own[0], if_absent="; ".join(remarks))
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from accel.errors import InvalidInputError
+from accel.errors import PlatformError
 from accel.platform.base import Device
 from accel_npu import _simulated_cann, standin
 from accel_npu.machine import UNKNOWN_CANN, cann_release
@@ -14,7 +14,7 @@ class StandInPlatform(NpuPlatform):
     def __init__(self) -> None:
         cann = _simulated_cann() or DEFAULT_CANN
         if cann_release(cann) is None and cann.lower() != UNKNOWN_CANN:
-            raise InvalidInputError(
+            raise PlatformError(
                 f"ACCEL_SIMULATE names the CANN version {cann!r}; write npu, or npu:8.2.RC1"
             )
         standin.install(cann)

@@ -100,7 +100,7 @@ def test_every_machine_lists_every_backend_and_serves_every_spec(device):
 
 
 def test_the_packages_that_can_be_described_are_those_that_are_probed():
-    assert PACKAGES.keys() == PROBES.keys()
+    assert PACKAGES.keys() == {*PROBES, "cudnn"}
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,8 @@ def test_flashattentions_version_suits_the_card(nvidia, capability, version):
     ("name", "capability", "reason"),
     [
         ("TRTLLM_ATTN", (12, 0), "needs compute capability 10.x, not 12.0"),
-        ("SAGE_ATTN", (8, 7), "8.0 or 8.6 or 8.9 or 9.0 or 12.0 or 12.1, not 8.7"),
+        ("SAGE_ATTN", (8, 7), "8.0, 8.6, 8.9, 9.0, 12.0 or 12.1, not 8.7"),
+        ("CUDNN_ATTN", (7, 5), "capability 8.0 or later, not 7.5"),
         ("FLASHINFER_ATTN", (7, 0), "7.5 or 8.0 or later, not 7.0"),
         ("FLASHINFER_ATTN", (7, 5), "takes dtype float16, not bfloat16"),
         ("FLASH_ATTN_3_HUB", (8, 0), "needs compute capability 9.x, not 8.0"),
@@ -247,7 +248,7 @@ def test_each_choice_is_logged_once_with_why_better_ones_lost(nvidia, caplog):
             platform.get_attn_backend(spec)
     encoder, decoder = caplog.messages
     assert "CUDNN_ATTN for dense encoder" in encoder and "TRTLLM_ATTN for paged" in decoder
-    assert "TRTLLM_ATTN: takes a head size of 64 or 128 or 256, not 72" in encoder
+    assert "TRTLLM_ATTN: takes a head size of 64, 128 or 256, not 72" in encoder
 
 
 def test_only_a_name_brings_flashattention_2s_large_blocks(nvidia):

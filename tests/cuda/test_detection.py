@@ -157,13 +157,27 @@ def test_without_a_driver_or_a_card_the_cpu_serves(plug_in):
     assert find("cuda").reason == "no NVIDIA GPU was found"
 
 
-def test_a_card_with_a_broken_driver_is_an_error_with_its_cause(plug_in, monkeypatch):
+@pytest.mark.parametrize(("visible", "is_blamed"), [("0", False), ("1", True), ("", True)])
+def test_without_nvml_the_variable_is_blamed_only_if_it_hides(
+    plug_in, monkeypatch, visible, is_blamed
+):
+    plug_in()
+    (nvml.DEVICE_NODES / "nvidia0").touch()
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert ("CUDA_VISIBLE_DEVICES" in find("cuda").reason) == is_blamed
+
+
+@pytest.mark.parametrize("visible", [None, "0", "0,1"])
+def test_a_card_with_a_broken_driver_is_an_error_with_its_cause(plug_in, monkeypatch, visible):
     def start():
         raise RuntimeError("driver/library version mismatch")
 
     plug_in()
     (nvml.DEVICE_NODES / "nvidia0").touch()
     monkeypatch.setattr(torch.cuda, "init", start)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     with pytest.raises(accel.PlatformError, match="version mismatch; ACCEL_PLATFORM=cpu"):
         accel.get_platform()
 

@@ -70,6 +70,33 @@ def test_a_broken_version_leaves_the_next_one(nvidia, install):
     assert platform.runtime.calls == ["flash 2"]
 
 
+def test_every_broken_version_is_named(nvidia, install):
+    platform = nvidia((9, 0))
+    install("flash_attn_interface", "raise OSError('three')")
+    install("flash_attn", FLASH + "__version__ = '2.5.9'")
+    assert reasons(platform, "FLASH_ATTN") == (
+        "flash-attn-3 is installed but broken: OSError: three; "
+        "needs flash-attn-2 2.7 or later, but it is 2.5.9"
+    )
+
+
+@pytest.mark.parametrize(
+    ("capability", "reason"),
+    [
+        ((8, 0), "flash-attn-2 is installed but broken: OSError: symbol"),
+        ((10, 0), "flash-attn-4 is absent (flash-attn-2 has no kernels for Blackwell"),
+    ],
+)
+def test_version_2_alone_is_not_a_broken_version_4(nvidia, install, tmp_path, capability, reason):
+    platform = nvidia(capability)
+    (record := tmp_path / "flash_attn-2.8.3.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: flash-attn\nVersion: 2.8.3\n")
+    install("flash_attn", "raise OSError('symbol')")
+    install("flash_attn.cute", "import cutlass")
+    assert reasons(platform, "FLASH_ATTN").startswith(reason)
+    assert platform.get_machine().package("flash-attn-4") is None
+
+
 def test_flashattention_4_alone_is_not_a_broken_version_2(nvidia, install):
     platform = nvidia((9, 0))
     install("flash_attn.cute", FLASH)

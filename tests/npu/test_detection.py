@@ -134,7 +134,9 @@ def test_the_stand_in_is_never_a_fallback(machine, monkeypatch, value):
 
 def test_a_version_that_is_none_is_refused(machine, monkeypatch):
     monkeypatch.setenv("ACCEL_SIMULATE", "npu:latest")
-    with pytest.raises(accel.PlatformError, match=r"ACCEL_SIMULATE.*'latest'.*npu:8\.2\.RC1"):
+    with pytest.raises(
+        accel.PlatformError, match=r"available: ACCEL_SIMULATE.*'latest'.*npu:8\.2\.RC1"
+    ):
         accel.get_platform("npu")
 
 
