@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import accel
+from accel_npu.machine import has_cann
 from tests.npu.machines import HAS_DEVICE, under_test
 
 transformers = pytest.importorskip("transformers")
@@ -129,7 +130,7 @@ def whisper():
 
 
 def paged_backend(platform):
-    return "ASCEND_FIA" if platform.get_machine().package("CANN 8.3 or later") else "ASCEND_ATB"
+    return "ASCEND_FIA" if has_cann(platform.get_machine(), (8, 3)) else "ASCEND_ATB"
 
 
 @pytest.mark.parametrize("release", RELEASES)
