@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from accel import integrations
+from accel import integrations, ops
 from accel.attn.backend import AttentionBackend
 from accel.attn.batch import Batch, Capacity
 from accel.attn.cache import KVCache
@@ -36,6 +36,7 @@ __all__ = [
     "get_platform",
     "integrations",
     "merge_attention",
+    "ops",
 ]
 
 if TYPE_CHECKING:

@@ -2,17 +2,18 @@ import dataclasses
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from typing import ClassVar
 
 import torch
 
-from accel.attn.limits import machine_objections
+from accel.attn.limits import machine_objections, release
 from accel.attn.selection import BackendClass
 from accel.attn.shape import Shape
 from accel.attn.spec import AttentionSpec
 from accel.machine import DeviceCapability, Machine, Package
 from accel.platform.base import Device, DeviceEvent, OmniPlatform
 from accel_cuda import cards, described, nvml, order, packages
-from accel_cuda.adapter.support import BLACKWELL_MAJORS, release
+from accel_cuda.adapter.support import BLACKWELL_MAJORS
 from accel_cuda.backends import cudnn, flash
 from accel_cuda.backends.hub import HubBackend
 
@@ -23,6 +24,7 @@ logger = logging.getLogger("accel")
 class CudaPlatform(OmniPlatform):
     name = "cuda"
     dist_backend = "nccl"
+    _op_providers: ClassVar[Mapping[str, str]] = {"triton": "accel_cuda.ops"}
     _bench_class = "accel_cuda.bench.CudaBench"
 
     def __init__(self) -> None:
@@ -99,6 +101,11 @@ class CudaPlatform(OmniPlatform):
             platform="cuda", device_name="", capability=capability, packages=(package,)
         )
         return not any(machine_objections(flash.FlashBackend.on(machine).limits, machine))
+
+    # Runtime
+
+    def get_omni_ar_worker_cls(self) -> str:
+        return "accel_cuda.worker.CudaARWorker"
 
     # Attention
 

@@ -5,33 +5,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import soundfile
-import soxr
 import torch
 import transformers
 
 import accel
 from accel.errors import one_line
+from accel.runtime.audio import read_audio
 
 SAMPLE = Path(__file__).with_name("sample.wav")
 SAMPLE_RATE = 16_000
 LAYERS = {"encoder": ".encoder.", "decoder": ".self_attn", "cross-attention": ".encoder_attn"}
-
-
-def read_audio(path: Path) -> Any:
-    """Mono samples at Whisper's rate."""
-    try:
-        with path.open("rb") as file:
-            samples, rate = soundfile.read(file, dtype="float32", always_2d=True)
-    except OSError as error:
-        raise accel.InvalidInputError(f"cannot read {path}: {error.strerror}") from error
-    except soundfile.SoundFileError as error:
-        raise accel.InvalidInputError(
-            f"{path} is not audio in a format that can be read; use WAV, FLAC, Ogg or MP3"
-        ) from error
-    if not len(samples):
-        raise accel.InvalidInputError(f"{path} holds no sound")
-    return soxr.resample(samples.mean(axis=1), rate, SAMPLE_RATE)
 
 
 def transcribe(model: Any, processor: Any, audio: Any, language: str | None) -> str:
@@ -45,7 +28,7 @@ def transcribe(model: Any, processor: Any, audio: Any, language: str | None) -> 
 
 
 def run(paths: list[Path], model_name: str, language: str | None) -> None:
-    clips = [read_audio(path) for path in paths]
+    clips = [read_audio(path, SAMPLE_RATE) for path in paths]
     platform = accel.current_platform
     accel.integrations.transformers.register()
     model = transformers.WhisperForConditionalGeneration.from_pretrained(

@@ -59,8 +59,6 @@ class Limits:
     min_version: str | None = None
     if_absent: str | None = None
     capabilities: tuple[str, ...] = ()
-    min_capability: tuple[int, int] | None = None
-    only_capability: tuple[int, int] | None = None
     chips: tuple[ChipFamily, ...] = ()
     layouts: Collection[Layout] = tuple(Layout)
     attn_types: Collection[AttentionType] = tuple(AttentionType)
@@ -73,17 +71,11 @@ class Limits:
     lacks: Collection[Feature] = ()
     by_name_only: bool = False
 
-    @property
-    def cards(self) -> tuple[str, ...]:
-        """The compute capabilities that will do, however they were stated. Empty means any."""
-        forms = ("{}.{}+", self.min_capability), ("{}.{}", self.only_capability)
-        return *self.capabilities, *(form.format(*pair) for form, pair in forms if pair)
-
     def takes_capability(self, have: DeviceCapability | None) -> bool:
-        if have is None or not self.cards:
-            return not self.cards
+        if have is None or not self.capabilities:
+            return not self.capabilities
         names = str(have), f"{have.major}.x"
-        return any(have >= release(c) if c.endswith("+") else c in names for c in self.cards)
+        return any(have >= release(c) if c.endswith("+") else c in names for c in self.capabilities)
 
     def takes_lengths(self, shape: Shape) -> bool:
         return not self.max_tokens or max(shape.max_query_len, shape.max_kv_len) <= self.max_tokens
@@ -104,7 +96,8 @@ def objections(
 
 def machine_objections(limits: Limits, machine: Machine) -> Iterator[str]:
     if not limits.takes_capability(machine.capability):
-        yield f"needs compute capability {either_card(limits.cards)}, not {machine.capability}"
+        cards = either_card(limits.capabilities)
+        yield f"needs compute capability {cards}, not {machine.capability}"
     if limits.chips and not any(chip.includes(machine.device_name) for chip in limits.chips):
         families = _either([chip.name for chip in limits.chips])
         yield f"needs a chip of family {families}, not {machine.device_name}"

@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
+from pathlib import Path
 from typing import ClassVar, Protocol
 
 import torch
@@ -26,6 +27,7 @@ from accel.machine import DeviceCapability, Machine, Package
 from accel.version import VERSION
 
 Device = int | str | torch.device | None
+LAYER_OPERATORS = ("rms_norm", "fused_add_rms_norm", "rotary_embedding", "silu_and_mul")
 logger = logging.getLogger("accel")
 
 
@@ -42,6 +44,7 @@ class OmniPlatform(ABC):
 
     name: ClassVar[str]
     dist_backend: ClassVar[str]
+    _op_providers: ClassVar[Mapping[str, str]] = {}  # each name's module; see accel.ops.providers
     _bench_class: ClassVar[str] = "accel.bench.portable.Bench"
 
     def __repr__(self) -> str:
@@ -251,6 +254,24 @@ class OmniPlatform(ABC):
             chosen = choose(spec, machine, order).chosen
             backend = next(b for b in order if b.name == chosen)
         return f"{backend.__module__}.{backend.__qualname__}"
+
+    # Runtime
+
+    def get_omni_ar_worker_cls(self) -> str:
+        """The dotted path of the worker that generates token by token."""
+        return "accel.runtime.ARWorker"
+
+    def get_omni_generation_worker_cls(self) -> str:
+        """The dotted path of the worker for stages of one pass."""
+        return "accel.runtime.GenerationWorker"
+
+    def get_default_stage_config_path(self) -> str:
+        """The folder of the built-in pipelines, each of which has overrides per platform."""
+        return str(Path(__file__).parents[1] / "runtime" / "stage_configs")
+
+    def get_default_ir_op_priority(self) -> dict[str, list[str]]:
+        """Each layer operator's providers, best first."""
+        return {operator: [*self._op_providers, "native"] for operator in LAYER_OPERATORS}
 
     def _kernel_packages(self) -> tuple[Package, ...]:
         return ()

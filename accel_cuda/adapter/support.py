@@ -7,8 +7,7 @@ from typing import Any, ClassVar, Self, cast
 import torch
 
 from accel.attn.backend import AttentionBackend
-from accel.attn.limits import Limits, machine_objections
-from accel.attn.limits import release as release
+from accel.attn.limits import Limits, machine_objections, release
 from accel.attn.spec import AttentionSpec
 from accel.machine import Machine
 
@@ -52,7 +51,7 @@ def _best_row(rows: tuple[Limits, ...], machine: Machine) -> Limits:
     """The first row that the machine meets, or else the limits that best say why none is."""
     own = [row for row in rows if row.takes_capability(machine.capability)]
     if not own:  # no package would help
-        cards = tuple(card for row in rows for card in row.cards)
+        cards = tuple(card for row in rows for card in row.capabilities)
         return dataclasses.replace(rows[0], packages=(), capabilities=cards)
     for row in own:
         if not any(machine_objections(row, machine)):

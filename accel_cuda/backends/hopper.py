@@ -26,7 +26,7 @@ class HopperBackend(AttentionBackend):
     supports_capture = True
     limits = Limits(
         packages=("nvrtc",),
-        only_capability=(9, 0),
+        capabilities=("9.0",),
         dtypes=HALF_DTYPES,
         head_sizes=range(8, 257, 8),
         max_group_size=128,

@@ -20,7 +20,7 @@ class TritonBackend(AttentionBackend):
     name = "TRITON_ATTN"
     limits = Limits(
         packages=("triton",),
-        min_capability=(7, 5),
+        capabilities=("7.5+",),
         dtypes=(*HALF_DTYPES, torch.float32),
         head_sizes=range(1, 513),
         lacks=(Feature.GRADIENTS,),

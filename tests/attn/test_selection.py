@@ -39,8 +39,8 @@ def lacking(feature):
         ({"head_sizes": range(8, 65, 8)}, {"value_head_size": 72}, "8 to 64 in steps of 8, not 72"),
         ({"max_group_size": 1}, {}, "not 2"),
         ({"block_size_multiple": 16}, {"layout": "paged", "block_size": 24}, "of 16, not 24"),
-        ({"min_capability": (9, 0)}, {}, "9.0 or later, not 8.9"),
-        ({"only_capability": (8, 0)}, {}, "8.0, not 8.9"),
+        ({"capabilities": ("9.0+",)}, {}, "9.0 or later, not 8.9"),
+        ({"capabilities": ("8.0",)}, {}, "8.0, not 8.9"),
         ({"packages": ("sound", "missing")}, {}, "missing is absent"),
         ({"packages": ("missing",), "if_absent": "see"}, {}, "missing is absent (see)"),
         (
@@ -115,7 +115,7 @@ def test_sizes_round_up_to_powers_of_two():
 
 ORDER = (
     fake_backend("LOSSY", by_name_only=True),
-    fake_backend("PICKY", min_capability=(9, 0), dtypes=[torch.half]),
+    fake_backend("PICKY", capabilities=("9.0+",), dtypes=[torch.half]),
     fake_backend("FIRST"),
     fake_backend("GRAPHS", capture=True),
     fake_backend("LAST"),

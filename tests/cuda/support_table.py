@@ -27,7 +27,7 @@ def support():
             yield (
                 f"`{backend.name}`" + " (by name)" * limits.by_name_only,
                 ", ".join(limits.packages) + (f" {since}+" if since else ""),
-                either_card(limits.cards) or "any",
+                either_card(limits.capabilities) or "any",
                 ", ".join(limits.layouts),
                 ", ".join(name for name, dtype in DTYPES.items() if dtype in limits.dtypes),
                 sizes(limits.head_sizes),

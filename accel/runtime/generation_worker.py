@@ -1,0 +1,92 @@
+"""The generation worker: one pass over packed sequences, with pooling and no sampling."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+
+import accel
+from accel.attn import scalars
+from accel.runtime.models.encoder import Encoder
+from accel.runtime.models.layers import on_device
+from accel.runtime.models.loading import load_encoder
+from accel.runtime.worker import Model, Priority, Worker, checked_ids
+
+POOLINGS = ("mean", "first", "last")
+
+
+class GenerationWorker(Worker):
+    """Embeds with an encoder. The other arguments are as for `ARWorker`.
+
+    Args:
+        pooling: "mean", or the "first" or "last" token's state.
+        normalize: whether to scale each embedding to length 1.
+        token_budget: tokens in one pass. A longer sequence gets a pass of its own.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        pooling: str = "mean",
+        normalize: bool = True,
+        dtype: torch.dtype | None = None,
+        platform: accel.OmniPlatform | None = None,
+        device: int | None = None,
+        token_budget: int = 8192,
+        max_model_len: int | None = None,
+        op_priority: Priority | None = None,
+    ) -> None:
+        super().__init__(platform, device, token_budget, op_priority)
+        self._pooling = str(pooling).strip().lower()
+        if self._pooling not in POOLINGS:
+            raise accel.InvalidInputError(f"pooling is {pooling!r}; use {', '.join(POOLINGS)}")
+        self._normalize = scalars.flag("normalize", normalize)
+        loaded = load_encoder(model, dtype, self.platform, self.device)
+        self._model = Encoder(loaded, self.platform, self._op_priority)
+        self.max_model_len = self._limit_length(max_model_len, self._model.max_len)
+        self._model.layers.bind(self._backend_for)
+
+    @torch.inference_mode()
+    def embed(self, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
+        """`[sequences, size]`, in float32 on the CPU, for lists of token ids."""
+        if not isinstance(sequences, Sequence | torch.Tensor):
+            raise accel.InvalidInputError("sequences must be a list of lists of token ids")
+        checked = [self._checked(f"sequences[{i}]", ids) for i, ids in enumerate(sequences)]
+        embeddings = torch.empty(len(checked), self._model.size)
+        for group in self._groups([len(ids) for ids in checked]):
+            members = [checked[i] for i in group]
+            embeddings[group] = self._pool(self._model.run(members), members).cpu()
+        return F.normalize(embeddings, dim=-1) if self._normalize else embeddings
+
+    def warm_up(self) -> None:
+        self._model.layers.warm_up()
+        self.embed([[0] * min(length, self.max_model_len) for length in (1, 300)])
+
+    def _checked(self, name: str, sequence: Sequence[int]) -> list[int]:
+        ids = checked_ids(name, sequence, self._model.vocabulary)
+        if not 0 < len(ids) <= self.max_model_len:
+            raise accel.InvalidInputError(
+                f"{name} has {len(ids)} tokens; this model takes 1 to {self.max_model_len}"
+            )
+        return ids
+
+    def _groups(self, lengths: list[int]) -> Iterator[list[int]]:
+        first = 0
+        while first < len(lengths):
+            end, tokens = first + 1, lengths[first]
+            while end < len(lengths) and (tokens := tokens + lengths[end]) <= self._token_budget:
+                end += 1
+            for group in self._model.layers.split(accel.Batch(query_lens=lengths[first:end])):
+                yield [first + i for i in group]
+            first = end
+
+    def _pool(self, states: torch.Tensor, members: list[list[int]]) -> torch.Tensor:
+        """`states` may end in padding."""
+        starts = on_device([0, *accumulate(map(len, members))], self.device)
+        if self._pooling != "mean":
+            return states[starts[:-1] if self._pooling == "first" else starts[1:] - 1].float()
+        rows = torch.arange(len(states), device=self.device)
+        owned = (rows >= starts[:-1, None]) & (rows < starts[1:, None])
+        return owned.float() @ states.float() / starts.diff()[:, None]

@@ -1,0 +1,1 @@
+"""Driving unmodified transformers models with packed tokens and accel's plans."""

@@ -1,0 +1,51 @@
+"""What both kinds of worker share: the device, the limits, and one backend per kind of layer."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import accel
+from accel.attn import scalars
+from accel.attn.tables import host_integers
+from accel.ops.providers import checked_order
+
+Model = str | Path | torch.nn.Module
+Priority = Mapping[str, Sequence[str]]
+
+
+class Worker:
+    def __init__(
+        self,
+        platform: accel.OmniPlatform | None,
+        device: int | None,
+        token_budget: int,
+        op_priority: Priority | None,
+    ) -> None:
+        self.platform = platform or accel.current_platform
+        if device is not None:
+            self.platform.set_device(device)
+        self.device = self.platform.get_torch_device(device)
+        self._token_budget = scalars.integer("token_budget", token_budget, most=1 << 20)
+        if not isinstance(op_priority or {}, Mapping):
+            raise accel.InvalidInputError("op_priority must map operators to lists of providers")
+        self._op_priority = {
+            operator: checked_order(self.platform, operator, order)
+            for operator, order in (op_priority or {}).items()
+        }
+
+    def _backend_for(self, spec: accel.AttentionSpec) -> accel.AttentionBackend:
+        return self.platform.get_attn_backend(spec, device=self.device)
+
+    def _limit_length(self, asked: int | None, most: int) -> int:
+        return most if asked is None else scalars.integer("max_model_len", asked, most=most)
+
+
+def checked_ids(name: str, ids: Any, vocabulary: int) -> list[int]:
+    values = host_integers(name, ids)
+    if bad := [value for value in values if not 0 <= value < vocabulary]:
+        raise accel.InvalidInputError(
+            f"{name} holds {bad[0]}; this model's tokens run from 0 to {vocabulary - 1}"
+        )
+    return values

@@ -1,0 +1,202 @@
+"""The autoregressive worker gives the tokens of `generate`, however requests meet in it."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+import accel
+from accel.runtime import ARWorker
+from accel.runtime.request import Sampling
+from accel.runtime.sampling import sample
+from tests.runtime.tiny import FAMILIES, generated, prompt, tiny
+
+
+def computed_tokens(worker):
+    """Grows by the number of tokens in each pass."""
+    counts, forward = [], worker._forward
+    worker._forward = lambda group: counts.append(sum(n for _, n in group)) or forward(group)
+    return counts
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
+def test_late_arrivals_shared_prefixes_and_a_full_cache(make_worker, family):
+    model, common = tiny(family), prompt(35)
+    worker = make_worker(model, num_blocks=9, token_budget=24)
+    counts, requests = computed_tokens(worker), []
+    for length in (1, 40, 9, 3, 17, 30):
+        ids = common * (length % 2) + prompt(length)
+        requests.append((ids, worker.submit(ids, max_tokens=25)))
+        worker.step(), worker.step()
+    worker.run()
+    for ids, request in requests:
+        assert (request.tokens, request.finish_reason) == (generated(model, ids, 25), "length")
+    assert max(counts) == 24 and worker._scheduler._pool.free == 9
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_traffic_loses_nothing(make_worker, seed):
+    rng, model, common = random.Random(seed), tiny("llama"), prompt(48)
+    worker = make_worker(model, num_blocks=6, max_sequences=3, token_budget=rng.choice([2, 50]))
+    requests = []
+    for _ in range(12):
+        ids = common[: rng.choice([0, 16, 48])] + prompt(rng.choice([0, 1, 15])) or [5]
+        stops = prompt(4)
+        requests.append((ids, stops, worker.submit(ids, max_tokens=30, stop_tokens=stops)))
+        for _ in range(rng.randrange(9)):
+            worker.step()
+        if rng.random() < 0.2:
+            worker.cancel(rng.choice(requests)[2])
+    worker.run()
+    for ids, stops, request in requests:
+        full = generated(model, ids, 30)
+        end = next((i + 1 for i, token in enumerate(full) if token in stops), 30)
+        assert request.tokens == full[: len(request.tokens)]
+        assert len(request.tokens) == end or request.finish_reason == "cancelled"
+    assert worker._scheduler._pool.free == 6
+
+
+def test_a_prefix_is_computed_once(make_worker):
+    worker, common = make_worker(tiny("llama")), prompt(64)
+    counts = computed_tokens(worker)
+    for tails in ([[3], [4]], [[5]]):
+        for tail in tails:
+            worker.submit(common + tail, max_tokens=1)
+        worker.run()
+    assert counts == [66, 1]
+
+
+def test_streaming_and_cancelling(make_worker):
+    worker = make_worker(model := tiny("llama"))
+    kept, dropped = (worker.submit([token], max_tokens=9) for token in (3, 4))
+    streamed = {kept: [], dropped: []}
+    for request, token in worker.stream():
+        streamed[request].append(token)
+        if len(streamed[kept]) == 3:
+            worker.cancel(dropped)
+    assert streamed == {kept: generated(model, [3], 9), dropped: generated(model, [4], 2)}
+    assert dropped.finish_reason == "cancelled" and not worker.is_busy
+
+
+def test_a_failed_step_loses_no_request(make_worker):
+    model, ids = tiny("llama"), prompt(40)
+    worker = make_worker(model, token_budget=16)
+    request, forward = worker.submit(ids, max_tokens=8), worker._forward
+    for steps in (1, 5):
+        for _ in range(steps):
+            worker.step()
+        worker._forward = lambda _: 1 / 0
+        with pytest.raises(ZeroDivisionError):
+            worker.step()
+        worker._forward = forward
+    worker.run()
+    assert request.tokens == generated(model, ids, 8)
+
+
+def test_a_seed_means_the_same_in_any_batch(make_worker):
+    model, outputs = tiny("llama"), []
+    for others, seed in ((0, 7), (5, 7), (0, 8)):
+        worker = make_worker(model, num_blocks=5)
+        for _ in range(others):
+            worker.submit(prompt(10), max_tokens=20, temperature=1.0)
+        request = worker.submit([3, 4], max_tokens=30, temperature=1.5, top_p=0.9, seed=seed)
+        worker.run()
+        outputs.append(request.tokens)
+    assert outputs[0] == outputs[1] != outputs[2]
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        ((1.0, None, 1.0), [0.1, 0.6, 0.3]),
+        ((0.5, None, 1.0), [1 / 46, 36 / 46, 9 / 46]),
+        ((1.0, 2, 1.0), [0, 2 / 3, 1 / 3]),
+        ((1.0, None, 0.7), [0, 2 / 3, 1 / 3]),
+        ((1.0, None, 0.5), [0, 1, 0]),
+    ],
+)
+def test_sampling_follows_the_distribution(options, shares):
+    logits = torch.tensor([0.1, 0.6, 0.3]).log().expand(4000, 3)
+    counts = Counter(sample(logits, [Sampling(*options, random.Random(0))] * 4000).tolist())
+    assert [counts[token] / 4000 for token in range(3)] == pytest.approx(shares, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"prompt": [3] * 30, "max_tokens": 3}, "never fit"),
+        ({"prompt": [3] * 32}, "never fit"),
+        ({"prompt": []}, "at least one"),
+        ({"prompt": [99]}, "0 to 98"),
+        ({"prompt": "text"}, "integers"),
+        ({"prompt": [3], "temperature": -1}, "temperature"),
+        ({"prompt": [3], "top_p": 0}, "top_p"),
+        ({"prompt": [3], "language": "en"}, "Whisper"),
+    ],
+)
+def test_a_bad_request_is_refused_while_the_rest_go_on(arguments, cause):
+    worker = ARWorker(tiny("llama"), platform=accel.get_platform("cpu"), num_blocks=2)
+    good = worker.submit([3] * 30)
+    with pytest.raises(accel.InvalidInputError, match=cause):
+        worker.submit(**arguments)
+    worker.run()
+    assert len(good.tokens) == 2
+
+
+def test_the_cache_is_a_share_of_free_memory(monkeypatch):
+    platform, block_bytes = accel.get_platform("cpu"), 2 * 16 * 2 * 2 * 16 * 4
+    monkeypatch.setattr(platform, "get_free_memory", lambda _: 20 * block_bytes)
+    assert ARWorker(tiny("llama"), platform=platform, memory_share=0.5).max_model_len == 160
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "reason"),
+    [
+        ("bloom", {}, "computes attention itself"),
+        ("bart", {"decoder_layers": 1, "decoder_attention_heads": 4}, "position_ids"),
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}, "longrope"),
+        ("bert", {}, "not causal"),
+        ("t5", {"kind": transformers.AutoModelForSeq2SeqLM}, "neither"),
+    ],
+)
+def test_a_model_that_resists_is_refused(make_worker, family, fields, reason):
+    with pytest.raises(accel.UnsupportedError, match=reason):
+        make_worker(tiny(family, **fields))
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_refused(make_worker):
+    model = tiny("llama")
+    model.model.layers[1].register_forward_hook(lambda _, __, out: out.cumsum(1))
+    with pytest.raises(accel.UnsupportedError, match="does not match"):
+        make_worker(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "used"),
+    [("llama", set(accel.ops.__all__)), ("gemma2", {"rotary_embedding"}), ("gpt2", set())],
+)
+def test_operators_replace_only_the_same_function(make_worker, monkeypatch, family, used):
+    seen, serve = {}, accel.ops.serve
+    monkeypatch.setattr(accel.ops, "serve", lambda *a: seen.update([a[:2]]) or serve(*a))
+    model = tiny(family)
+    make_worker(model, op_priority={"rotary_embedding": ["native"]})
+    assert seen == {name: ("native",) if "rotary" in name else None for name in used}
+    seen.clear()
+    model(torch.ones(1, 2, dtype=torch.int64))
+    assert not seen and model.config._attn_implementation == "eager"
+
+
+def test_warm_up_leaves_no_trace(make_worker):
+    model, ids = tiny("llama"), [0] * 40
+    worker = make_worker(model, max_sequences=3)
+    worker.warm_up()
+    request = worker.submit(ids, max_tokens=5)
+    worker.run()
+    assert request.tokens == generated(model, ids, 5)
+    if worker.platform.is_cuda():
+        assert sorted(worker._graphs) == [1, 2, 3] and all(worker._graphs.values())
