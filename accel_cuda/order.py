@@ -27,12 +27,12 @@ def attention_order(
     is_paged = spec is not None and spec.layout is Layout.PAGED
     stated = _stated(machine.capability or DeviceCapability(0, 0), is_paged)
     suited = [b for b in stated if spec is None or _suits(b, machine, spec, shape)]
-    return [_fitted(b, machine) for b in dict.fromkeys([*suited, CudaSdpaBackend, *EVERY])]
+    return [_fitted(b, machine, spec) for b in dict.fromkeys([*suited, CudaSdpaBackend, *EVERY])]
 
 
-def _fitted(backend: BackendClass, machine: Machine) -> BackendClass:
+def _fitted(backend: BackendClass, machine: Machine, spec: AttentionSpec | None) -> BackendClass:
     if issubclass(backend, CardBackend):
-        return backend.on(machine)
+        return backend.on(machine, spec)
     return backend
 
 
@@ -52,7 +52,7 @@ def _suits(
     """A backend that serves a call right, but wastefully, goes behind torch's."""
     if backend is FlashBackend and spec.layout is Layout.PAGED and not spec.block_size:
         # Version 2 would impose its large blocks on the whole cache.
-        return FlashBackend.on(machine).limits.block_size_multiple == 1
+        return FlashBackend.on(machine, spec).limits.block_size_multiple == 1
     if backend is TrtllmBackend:
         return spec.layout is Layout.PAGED or spec.head_size == 128
     if backend is CudnnBackend:

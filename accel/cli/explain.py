@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> Report:
         platform = detection.get_platform()
         device, verdict = platform.get_device_name(), platform.explain(spec)
     rows = (
-        [c.name, "chosen" if c.name == verdict.chosen else "; ".join(c.reasons) or "could serve"]
+        [c.name, "chosen" if c.name == verdict.chosen else "; ".join(c.reasons) or "ranks lower"]
         for c in verdict.candidates
     )
     title = f"{verdict.chosen or 'Nothing'} serves {spec} on {device}, by {verdict.basis}"

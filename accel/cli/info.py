@@ -64,7 +64,8 @@ def _backend(backend: BackendClass, machine: Machine) -> dict[str, Any]:
     if any(package and package.fault for package in needed):
         state = "installed but broken"
     elif reasons:
-        state = "not for this machine" if all(needed) else "absent"
+        fits = backend.limits.takes_capability(machine.capability)
+        state = "absent" if fits and not all(needed) else "not for this machine"
     else:
         state, reasons = "usable", ["runs only by name"] * backend.limits.by_name_only
     return {"name": backend.name, "state": state, "reasons": reasons}

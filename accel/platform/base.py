@@ -203,9 +203,11 @@ class OmniPlatform(ABC):
         shape: Shape | None = None,
         times: Mapping[str, float] | None = None,
     ) -> Explanation:
-        verdict = choose(spec, machine, cls.attention_order(machine, spec, shape), shape, times)
-        if (forced := cls._named_backend(machine, None, None)) is None:
+        order = cls.attention_order(machine, spec, shape)
+        verdict = choose(spec, machine, order, shape, times)
+        if (named := cls._named_backend(machine, None, None)) is None:
             return verdict
+        forced = next(backend for backend in order if backend.name == named.name)
         reasons = tuple(objections(forced.limits, machine, spec, shape))
         others = (candidate for candidate in verdict.candidates if candidate.name != forced.name)
         return dataclasses.replace(
@@ -293,7 +295,7 @@ class OmniPlatform(ABC):
         name = settings.read(settings.ATTENTION_BACKEND) if from_variable else name
         if name is None:
             return None
-        offered = {backend.name: backend for backend in cls.attention_order(machine)}
+        offered = {backend.name: backend for backend in cls.attention_order(machine, spec)}
         try:
             backend = offered[resolve_name(name, offered, cls.name)]
             if spec and (reasons := objections(backend.limits, machine, spec)):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, cast
 import torch
 
 from accel.attn.backend import AttentionBackend
-from accel.attn.limits import Limits, machine_objections, release
+from accel.attn.limits import Limits, machine_objections, objections, release
 from accel.attn.spec import AttentionSpec
 from accel.machine import Machine
 
@@ -20,7 +20,7 @@ def on_cards(limits: Limits, *capabilities: str, since: str | None = None) -> Li
 
 
 class CardBackend(AttentionBackend):
-    """A backend whose `limits` are the first row of `support` that the machine meets.
+    """A backend whose `limits` are the first row of `support` that the machine and spec meet.
 
     Attributes:
         part: a piece of the package that is probed apart, and listed only if it is broken.
@@ -34,13 +34,14 @@ class CardBackend(AttentionBackend):
             cls.limits = cls.support[0]
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
-        vars(self)["limits"] = self.on(machine).limits
+        vars(self)["limits"] = self.on(machine, spec).limits
         super().__init__(spec, device, machine)
 
     @classmethod
-    def on(cls, machine: Machine) -> type[Self]:
+    def on(cls, machine: Machine, spec: AttentionSpec | None = None) -> type[Self]:
         """The class as choice should see it on this machine."""
-        limits = _best_row(cls.support, machine)
+        able = (row for row in cls.support if spec and not objections(row, machine, spec))
+        limits = next(able, None) or _best_row(cls.support, machine)
         if machine.package(cls.part):
             limits = dataclasses.replace(limits, packages=(*limits.packages, cls.part))
         return cls if limits == cls.limits else _with_limits(cast(type, cls), limits)

@@ -52,6 +52,12 @@ def test_explain_on_a_described_machine(accel_says, machine, chosen):
     assert accel_says(f"{LAYER} --json --device {machine}")["chosen"] == chosen
 
 
+def test_flash_attention_takes_the_version_that_can_serve_the_layer(accel_says):
+    training = f"{LAYER} --layout dense --grad --json --device h100 --with flash-attn-4"
+    assert accel_says(training)["chosen"] == "CUDNN_ATTN"
+    assert accel_says(f"{training},flash-attn-2")["chosen"] == "FLASH_ATTN"
+
+
 def test_explain_follows_the_variable(accel_says, monkeypatch):
     monkeypatch.setenv("ACCEL_ATTENTION_BACKEND", "triton")
     assert (
