@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from accel import integrations, ops
+from accel import distributed, integrations, ops
 from accel.attn.backend import AttentionBackend
 from accel.attn.batch import Batch, Capacity
 from accel.attn.cache import KVCache
 from accel.attn.merge import merge_attention
 from accel.attn.plan import Plan
 from accel.attn.spec import AttentionSpec, AttentionType
+from accel.drop_in import override_sdpa, scaled_dot_product_attention
 from accel.errors import AccelError, InvalidInputError, PlatformError, UnsupportedError
 from accel.functional import attention
 from accel.machine import DeviceCapability
@@ -33,10 +34,13 @@ __all__ = [
     "__version__",
     "attention",
     "current_platform",
+    "distributed",
     "get_platform",
     "integrations",
     "merge_attention",
     "ops",
+    "override_sdpa",
+    "scaled_dot_product_attention",
 ]
 
 if TYPE_CHECKING:

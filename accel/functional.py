@@ -49,10 +49,11 @@ def attention(
         The output, `[batch, queries, heads, value size]`; with `return_lse`, `(output, lse)`.
     """
     if is_dynamo_compiling():  # tracing would bypass every cache, and detect the platform anew
-        options = {"scale": scale, "window": window, "softcap": softcap, "backend": backend}
-        return torch.compiler.disable(attention)(
-            q, k, v, causal=causal, mask=mask, sinks=sinks, return_lse=return_lse, **options
-        )
+        from accel.attn import compiled
+
+        options = causal, scale, window, softcap, return_lse, backend
+        out, lse = compiled.attention(q, k, v, mask, sinks, *options)
+        return (out, lse) if return_lse else out
     try:
         layers = _backend(causal, scale, window, softcap, return_lse, backend, _forced_backend())
     except TypeError as error:

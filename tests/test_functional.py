@@ -127,15 +127,3 @@ def test_what_it_remembers_of_growing_lengths_is_bounded(monkeypatch):
         out = accel.attention(ramp[:, :1], ramp[:, :keys], ramp[:, :keys], scale=0.75)
         assert out.item() == pytest.approx((keys - 1) / 2)
     assert 0 < len(functional._backend(False, 0.75, None, None, False, None, None).calls) <= 4
-
-
-@pytest.mark.filterwarnings("error:Dynamo detected")
-def test_a_compiled_model_calls_it_untraced(inputs):
-    options = {"causal": True, "scale": 0.2, "window": 4, "softcap": 1.0, "return_lse": True}
-    options |= {"mask": torch.arange(9) != 7, "sinks": torch.randn(4), "backend": "reference"}
-
-    def layer(q, k, v):
-        return accel.attention(q + 1, k, v, **options)
-
-    compiled = torch.compile(layer, backend="eager")
-    torch.testing.assert_close(compiled(*inputs), layer(*inputs), atol=0, rtol=0)

@@ -2,8 +2,11 @@
 
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from accel.attn import checks
 from accel.attn.batch import Batch
@@ -18,6 +21,8 @@ from accel.errors import BuildError, InvalidInputError
 if TYPE_CHECKING:
     from accel.attn.backend import AttentionBackend
 
+LIVE_PLANS: "WeakValueDictionary[int, Plan]" = WeakValueDictionary()  # for compiled graphs
+
 
 class Plan:
     """Made by `backend.plan(batch)`. It is a value, and serves one thread at a time."""
@@ -30,6 +35,7 @@ class Plan:
         self._passed: Hashable = None  # the form of the last call, if its checks still hold
         self._indices: dict[str, torch.Tensor] = {}
         self._cache_blocks: int | None = None
+        LIVE_PLANS[id(self)], self._handle = self, torch.from_numpy(np.array(id(self)))
         if step.capacity is not None:  # made now, as their first use may be inside a capture
             self._indices = {"positions": self.positions, "slots": self.slots}
 
@@ -108,6 +114,8 @@ class Plan:
         Returns:
             The output, `[rows of q, heads, value size]`; with `return_lse`, `(output, lse)`.
         """
+        if is_dynamo_compiling():
+            return self._run_traced(q, k, v, cache, sinks, out)
         cache_form = cache._whole_form if isinstance(cache, KVCache) else cache is None
         form = checks.form_of(q, k, v, None, sinks, out), cache_form
         if form != self._passed:
@@ -121,6 +129,18 @@ class Plan:
             self._backend._retire(self._server, error)
         self._servers, self._launches = {}, {}
         return self.run(q, k, v, cache, sinks=sinks, out=out)
+
+    def _run_traced(self, q: Any, k: Any, v: Any, cache: Any, sinks: Any, out: Any) -> Any:
+        from accel.attn import compiled
+
+        spec, stores = self._spec, (None, None) if cache is None else (cache._key, cache._value)
+        checks.check_gradients(spec, out, q, k, v, sinks)
+        form = spec.value_head_size, spec.return_lse
+        result, lse = compiled.run_plan(self._handle, q, k, v, *stores, sinks, *form)
+        if out is not None:
+            checks.check_tensor("out", out, result.shape, "tokens, heads, size", q.dtype, q.device)
+            result = out.copy_(result)
+        return (result, lse) if spec.return_lse else result
 
     def _attend(
         self,
