@@ -1,0 +1,70 @@
+"""Check each usable backend on this device against float64 arithmetic."""
+
+import argparse
+from collections import Counter
+from typing import Any
+
+from tqdm import tqdm
+
+from accel import settings
+from accel.attn.limits import machine_objections
+from accel.attn.names import resolve_name
+from accel.cli.report import Report, printable, table
+from accel.errors import BuildError, UnsupportedError, one_line
+from accel.platform.base import OmniPlatform
+from accel.platform.detection import get_platform
+from accel.testing import Case, cases
+
+VERDICTS = ("passed", "refused", "failed")
+SHOWN_FAILURES = 3  # for each backend
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", help="only this one; also one that runs only by name")
+    parser.add_argument("--thorough", action="store_true", help="about six times as many cases")
+
+
+def run(args: argparse.Namespace) -> Report:
+    platform, suite = get_platform(), list(cases(args.thorough))
+    counts: dict[str, Counter[str]] = {}
+    failures: list[dict[str, str]] = []
+    for name in _backends(platform, args.backend or settings.read(settings.ATTENTION_BACKEND)):
+        counts[name] = tally = Counter[str]()
+        for case in tqdm(suite, name, unit="case", leave=False, disable=None):
+            verdict, why = _verdict(case, name)
+            tally[verdict] += 1
+            if verdict == "failed" and tally[verdict] <= SHOWN_FAILURES:
+                code = f"from accel.testing import Case\n{case!r}.run({name!r})"
+                failures.append({"backend": name, "error": why, "reproduce": code})
+
+    machine, total = platform.get_machine(), sum(counts.values(), Counter[str]())
+    data: dict[str, Any] = {verdict: total[verdict] for verdict in VERDICTS}
+    data |= {"platform": platform.name, "device": machine.device_name}
+    data["libraries"] = {
+        package.name: package.fault or package.version for package in machine.packages
+    }
+    data["backends"] = {name: {v: tally[v] for v in VERDICTS} for name, tally in counts.items()}
+    parts = [f"{f['backend']}: {printable(f['error'])}\n{f['reproduce']}" for f in failures]
+    rows = ([name, *(tally[verdict] for verdict in VERDICTS)] for name, tally in counts.items())
+    parts.append(table(["Backend", *map(str.title, VERDICTS)], rows))
+    return Report(data | {"failures": failures}, "\n\n".join(parts), int(total["failed"] > 0))
+
+
+def _backends(platform: OmniPlatform, asked: str | None) -> list[str]:
+    machine = platform.get_machine()
+    limits = {backend.name: backend.limits for backend in platform.attention_order(machine)}
+    faults = {name: list(machine_objections(each, machine)) for name, each in limits.items()}
+    if asked is None:
+        return [name for name in limits if not faults[name] and not limits[name].by_name_only]
+    if faults[name := resolve_name(asked, limits, platform.name)]:
+        raise UnsupportedError(f"{name} cannot run here: {'; '.join(faults[name])}")
+    return [name]
+
+
+def _verdict(case: Case, backend: str) -> tuple[str, str]:
+    try:
+        case.run(backend)
+    except Exception as error:  # a crash is a failure too, and the other cases still count
+        is_refusal = isinstance(error, UnsupportedError) and not isinstance(error, BuildError)
+        return "refused" if is_refusal else "failed", one_line(error)
+    return "passed", ""

@@ -1,0 +1,120 @@
+"""`accel check` passes on right backends, and catches each planted fault."""
+
+import dataclasses
+import json
+from functools import partial
+
+import pytest
+import torch
+
+from accel.attn.limits import Limits
+from accel.attn.reference import ReferenceBackend
+from accel.cli import check
+from accel.cli.main import main
+from accel.cpu.platform import CpuPlatform
+from accel.cpu.sdpa import CpuSdpaBackend
+from accel.testing import WrongResultError, case, cases
+
+SUITE = [each for each in cases() if each.spec["dtype"] == "bf16"]  # the widest tolerance
+
+
+def other_spec(**changes):
+    class Faulty(CpuSdpaBackend):
+        def __init__(self, spec, *others):
+            changed = {name: change(getattr(spec, name)) for name, change in changes.items()}
+            super().__init__(dataclasses.replace(spec, **changed), *others)
+
+    return Faulty
+
+
+def other_call(change):
+    class Faulty(CpuSdpaBackend):
+        def _bind(self, shape):
+            return partial(change, self._attend, self.spec)
+
+    return Faulty
+
+
+def other_launch(method, replacement):
+    class Faulty(CpuSdpaBackend):
+        def _prepare(self, step):
+            launch = super()._prepare(step)
+            setattr(launch, method, replacement)
+            return launch
+
+    return Faulty
+
+
+def top_left(call, spec, q, k, v, mask, *rest):
+    keys = q.shape[1] if spec.is_causal and mask is None else None
+    return call(q, k[:, :keys], v[:, :keys], mask, *rest)
+
+
+def base_2(call, spec, *inputs):
+    out, lse = call(*inputs)
+    return out, lse if lse is None else lse * 1.4427
+
+
+def nan_when_blind(call, spec, *inputs):
+    out, lse = call(*inputs)
+    return out.masked_fill((out == 0).all(-1, keepdim=True), torch.nan), lse
+
+
+def heads_in_turn(call, spec, q, k, v, *rest):
+    return call(
+        q, *(x.repeat(1, 1, spec.group_size, 1)[:, :, :: spec.group_size] for x in (k, v)), *rest
+    )
+
+
+FAULTS = {
+    "wrong causal corner": other_call(top_left),
+    "window off by one": other_spec(window=lambda window: window and window + 1),
+    "dropped mask": other_call(lambda call, _, q, k, v, mask, *rest: call(q, k, v, None, *rest)),
+    "dropped sinks": other_call(lambda call, _, *inputs: call(*inputs[:4], None, None)),
+    "dropped softcap": other_spec(softcap=lambda _: None),
+    "dropped scale": other_spec(scale=lambda _: None),
+    "base-2 log-sum-exp": other_call(base_2),
+    "wrong head grouping": other_call(heads_in_turn),
+    "NaN without keys": other_call(nan_when_blind),
+    "stale update": other_launch("update", lambda step: None),
+    "lost cache write": other_launch("write", lambda *_: None),
+}
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    def install(backend):
+        faulty = type("Faulty", (backend,), {"name": "FAULTY", "limits": Limits()})
+        order = faulty, CpuSdpaBackend, ReferenceBackend
+        monkeypatch.setattr(CpuPlatform, "attention_order", classmethod(lambda *_: order))
+
+    monkeypatch.setenv("ACCEL_PLATFORM", "cpu")
+    case._backend.cache_clear()
+    yield install
+    case._backend.cache_clear()
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(plant, fault):
+    plant(FAULTS[fault])
+    small = (each for each in SUITE if sum(each.query_lens) < 12)
+    with pytest.raises(WrongResultError):
+        for each in small:
+            each.run("FAULTY")
+
+
+def test_the_report_reproduces_a_failure(plant, monkeypatch, capsys):
+    plant(FAULTS["wrong causal corner"])
+    monkeypatch.setattr(check, "cases", lambda _: SUITE[:4])
+    assert main(["check", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert (report["passed"], report["failed"], report["refused"]) == (6, 2, 0)
+    with pytest.raises(WrongResultError, match="the output is wrong"):
+        exec(report["failures"][0]["reproduce"])
+
+
+def test_the_cpu_passes(monkeypatch, capsys):
+    monkeypatch.setenv("ACCEL_PLATFORM", "cpu")
+    assert main(["check", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["passed"] == len(list(cases())) and not report["refused"]
