@@ -49,7 +49,7 @@ def attention(
         The output, `[batch, queries, heads, value size]`; with `return_lse`, `(output, lse)`.
     """
     if is_dynamo_compiling():  # tracing would bypass every cache, and detect the platform anew
-        from accel.attn import compiled
+        from accel import compiled
 
         options = causal, scale, window, softcap, return_lse, backend
         out, lse = compiled.attention(q, k, v, mask, sinks, *options)

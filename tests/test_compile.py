@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import accel
-from accel.attn import compiled
+from accel import compiled
 from tests.support import assert_same, make_spec, random_cache, random_inputs
 
 

@@ -131,7 +131,7 @@ class Plan:
         return self.run(q, k, v, cache, sinks=sinks, out=out)
 
     def _run_traced(self, q: Any, k: Any, v: Any, cache: Any, sinks: Any, out: Any) -> Any:
-        from accel.attn import compiled
+        from accel import compiled
 
         spec, stores = self._spec, (None, None) if cache is None else (cache._key, cache._value)
         checks.check_gradients(spec, out, q, k, v, sinks)
