@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except AccelError as error:
         print(f"accel: {printable(error)}", file=sys.stderr)
         return 2 if isinstance(error, InvalidInputError) else 1
-    except (OSError, MemoryError, RuntimeError) as error:  # the disk's and the device's faults
+    except (OSError, MemoryError, RuntimeError, ImportError) as error:  # the machine's faults
         print(f"accel: {printable(one_line(error))}", file=sys.stderr)
         return 1
 
@@ -70,4 +70,6 @@ def _print(report: Report, as_json: bool) -> None:
     if simulated := settings.read(settings.SIMULATE):
         data = {**data, "simulated": simulated}
         text += f"\n\nSimulated: ACCEL_SIMULATE={printable(simulated)} is a stand-in, not a device."
+    encoding = sys.stdout.encoding or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
     print(json.dumps(data, indent=2) if as_json else text, flush=True)

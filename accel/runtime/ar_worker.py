@@ -10,7 +10,7 @@ import torch
 import accel
 from accel.attn import scalars
 from accel.runtime.models.decoder import Decoder
-from accel.runtime.models.layers import on_device
+from accel.runtime.models.layers import on_device, refusing_on_failure
 from accel.runtime.models.loading import load_decoder
 from accel.runtime.models.whisper import Whisper
 from accel.runtime.request import Request, Sampling
@@ -74,7 +74,8 @@ class ARWorker(Worker):
 
         loaded = load_decoder(model, dtype, self.platform, self.device)
         kind = Whisper if loaded.config.model_type == "whisper" else Decoder
-        self._model = kind(loaded, self.platform, self._op_priority)
+        with refusing_on_failure(type(loaded).__name__):
+            self._model = kind(loaded, self.platform, self._op_priority)
         del loaded
         self.max_model_len = self._limit_length(max_model_len, self._model.max_len)
         self._block_size = self.platform.get_block_size(self._model.layers.specs)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import accel
 from accel.attn import scalars
 from accel.runtime.models.encoder import Encoder
-from accel.runtime.models.layers import on_device
+from accel.runtime.models.layers import on_device, refusing_on_failure
 from accel.runtime.models.loading import load_encoder
 from accel.runtime.worker import Model, Priority, Worker, checked_ids
 
@@ -44,7 +44,8 @@ class GenerationWorker(Worker):
             raise accel.InvalidInputError(f"pooling is {pooling!r}; use {', '.join(POOLINGS)}")
         self._normalize = scalars.flag("normalize", normalize)
         loaded = load_encoder(model, dtype, self.platform, self.device)
-        self._model = Encoder(loaded, self.platform, self._op_priority)
+        with refusing_on_failure(type(loaded).__name__):
+            self._model = Encoder(loaded, self.platform, self._op_priority)
         self.max_model_len = self._limit_length(max_model_len, self._model.max_len)
         self._model.layers.bind(self._backend_for)
 
@@ -87,6 +88,5 @@ class GenerationWorker(Worker):
         starts = on_device([0, *accumulate(map(len, members))], self.device)
         if self._pooling != "mean":
             return states[starts[:-1] if self._pooling == "first" else starts[1:] - 1].float()
-        rows = torch.arange(len(states), device=self.device)
-        owned = (rows >= starts[:-1, None]) & (rows < starts[1:, None])
-        return owned.float() @ states.float() / starts.diff()[:, None]
+        rows = torch.arange(sum(map(len, members)), device=self.device)
+        return F.embedding_bag(rows, states.float(), starts[:-1], mode="mean")

@@ -1,5 +1,6 @@
 """Stages in a row, from a stage config."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ class Pipeline:
         path = _find(config, Path(platform.get_default_stage_config_path()))
         stages = read_config(path, platform.name)
         for stage in stages:
-            if (folder := path.parent / stage["model"]).is_dir():
+            if os.path.isdir(folder := path.parent / os.path.expanduser(stage["model"])):
                 stage["model"] = str(folder)
             if dtype is not None:
                 stage["dtype"] = parse_dtype(dtype)
@@ -48,7 +49,12 @@ class Pipeline:
             stages[-1]["max_tokens"] = scalars.integer("max_tokens", max_tokens)
         if model is not None:
             _stage_for(str(model), stages)["model"] = str(model)
-        self._stages = [make_stage(stage, platform) for stage in stages]
+        self._stages = []
+        for number, stage in enumerate(stages, 1):
+            try:
+                self._stages.append(make_stage(stage, platform))
+            except accel.AccelError as error:  # some values show as wrong only beside the model
+                raise type(error)(f"{config}, stage {number}: {error}") from error
 
     def run(self, inputs: Iterable[Any], *, progress: bool = False) -> list[Result]:
         """One result per input. An input that is refused gets an error, and the rest go on."""
@@ -67,7 +73,7 @@ def _find(config: str | Path, folder: Path) -> Path:
     built_in = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
     if isinstance(config, str) and (name := config.strip().lower().replace("_", "-")) in built_in:
         return built_in[name]
-    if not isinstance(config, str | Path) or not Path(config).exists():
+    if not isinstance(config, str | Path) or not os.path.exists(config):
         raise accel.InvalidInputError(
             f"{config!r} is neither a file nor a pipeline; there are {', '.join(built_in)}"
         )

@@ -1,5 +1,6 @@
 """A worker with its tokenizer: each stage turns users' inputs into users' outputs."""
 
+import math
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import accel
+from accel.errors import one_line
 from accel.runtime import audio
 from accel.runtime.config import StageConfig
-from accel.runtime.models.loading import pretrained
+from accel.runtime.models.loading import load_tokenizer, pretrained
 from accel.runtime.request import Request
 
 REQUEST_KEYS = ("max_tokens", "temperature", "top_k", "top_p", "seed", "language")
@@ -41,7 +43,7 @@ class Stage:
         is_ar = config["worker"] == "ar"
         path = platform.get_omni_ar_worker_cls if is_ar else platform.get_omni_generation_worker_cls
         settings = {k: v for k, v in config.items() if k not in (*REQUEST_KEYS, *STAGE_KEYS)}
-        self._tokenizer = pretrained("AutoTokenizer", config["model"])
+        self._tokenizer = load_tokenizer(config["model"])
         self._worker = pkgutil.resolve_name(path())(platform=platform, **settings)
         if config.get("warm_up"):
             self._worker.warm_up()
@@ -70,7 +72,12 @@ class TextStage(Stage):
         if not tokenizer.chat_template:
             return [{"prompt": tokenizer(text, verbose=False).input_ids}]
         message = [{"role": "user", "content": text}]
-        prompt = tokenizer.apply_chat_template(message, add_generation_prompt=True, tokenize=False)
+        try:
+            prompt = tokenizer.apply_chat_template(
+                message, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # a template is a program of the model's
+            raise accel.InvalidInputError(f"the chat template failed: {one_line(error)}") from error
         return [{"prompt": tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids}]
 
     def _joined(self, texts: list[str]) -> str:
@@ -78,21 +85,27 @@ class TextStage(Stage):
 
     def run(self, results: list[Result], advance: Callable[[float], Any]) -> None:
         parts: list[list[Request]] = [[] for _ in results]
-        siblings: dict[Request, list[Request]] = {}
+        unfinished: dict[Request, list[Request]] = {}  # each with all those of its input
+
+        def work_until(left: int) -> None:
+            while len(unfinished) > left:
+                for request, _ in self._worker.step():
+                    if request.finish_reason:
+                        advance(1 / len(unfinished.pop(request)))
+
         try:
             for result, requests in zip(results, parts, strict=True):
+                work_until(2 * self._worker._seats)  # a waiting clip holds a megabyte
                 try:
                     for arguments in self._arguments(result.output):
                         requests.append(self._worker.submit(**arguments, **self._options))
-                        siblings[requests[-1]] = requests
+                        unfinished[requests[-1]] = requests
                 except accel.InvalidInputError as error:
                     result.fail(error)
                     advance(1)
-            for request, _ in self._worker.stream():
-                if request.finish_reason:
-                    advance(1 / len(siblings[request]))
+            work_until(0)
         finally:  # an interrupted call leaves nothing for the next
-            for request in siblings:
+            for request in unfinished:
                 self._worker.cancel(request)
         for result, requests in zip(results, parts, strict=True):
             if result.error is None:
@@ -136,6 +149,8 @@ class EmbeddingStage(Stage):
                     result.fail(error)
             for result, embedding in zip(fit, self._worker.embed(sequences).tolist(), strict=True):
                 result.output = embedding
+                if not math.isfinite(sum(embedding)):
+                    result.fail(accel.AccelError("the embedding is not finite; try dtype fp32"))
             advance(len(some))
 
 

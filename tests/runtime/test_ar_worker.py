@@ -11,7 +11,7 @@ import accel
 from accel.runtime import ARWorker
 from accel.runtime.request import Sampling
 from accel.runtime.sampling import sample
-from tests.runtime.tiny import FAMILIES, generated, prompt, tiny
+from tests.runtime.tiny import FAMILIES, generated, prompt, tiny, tiny_whisper
 
 
 def computed_tokens(worker):
@@ -200,3 +200,37 @@ def test_warm_up_leaves_no_trace(make_worker):
     assert request.tokens == generated(model, ids, 5)
     if worker.platform.is_cuda():
         assert sorted(worker._graphs) == [1, 2, 3] and all(worker._graphs.values())
+
+
+@pytest.mark.parametrize(("given", "stops"), [(0, {0}), ([0, 7, 500], {0, 7}), (None, set())])
+def test_the_models_own_stop_tokens(make_worker, given, stops):
+    model = tiny("llama", eos_token_id=given)
+    model.lm_head.weight.data[1:] = 0  # a tie goes to token 0
+    request = (worker := make_worker(model)).submit([3], max_tokens=40)
+    worker.run()
+    assert request._stop_tokens == stops and request.tokens == generated(model, [3], 40)
+    assert request.finish_reason == ("stop" if stops else "length")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"forced_decoder_ids": [[1, None], [2, 93]]},
+        {"language": "hindi"},
+        {"language": "<|hi|>", "task": "translate"},
+        {"task": "translate"},
+        {"forced_decoder_ids": [[1, 92], [2, 94], [3, 95]]},
+    ],
+)
+def test_a_fine_tuned_whisper_keeps_its_language_and_task(make_worker, settings):
+    model, features = tiny_whisper(**settings), torch.randn(2, 8, 40)
+    worker = make_worker(model, token_budget=3)
+    requests = [worker.submit(features=clip, max_tokens=6) for clip in features]
+    worker.run()
+    for clip, request in zip(features, requests, strict=True):
+        made = model.generate(clip[None], max_new_tokens=6, force_unique_generate_call=True)
+        assert request._ids == made[0].tolist()
+    with pytest.raises(accel.InvalidInputError, match="no language ''"):
+        worker.submit(features=features[0], language="")
+    with pytest.raises(accel.InvalidInputError, match="not both"):
+        worker.submit([90], features=features[0], language="en")

@@ -33,7 +33,7 @@ def test_a_long_text_is_refused_and_never_cut(platform):
         worker.embed([[3], prompt(512)])
 
 
-@pytest.mark.parametrize("family", ["mpnet", "t5"])
+@pytest.mark.parametrize("family", ["mpnet", "t5", "ibert"])
 def test_a_model_that_resists_is_refused(platform, family):
     with pytest.raises(accel.UnsupportedError, match="cannot be driven"):
         GenerationWorker(tiny(family, AutoModel), platform=platform)

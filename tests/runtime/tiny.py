@@ -31,6 +31,30 @@ def tiny(family, kind=transformers.AutoModelForCausalLM, **fields):
     return kind.from_config(config, attn_implementation="eager").eval()
 
 
+def tiny_whisper(**settings):
+    """It takes features shaped `[8, 40]`."""
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    tokens = {"decoder_start_token_id": 90, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.WhisperConfig(
+        vocab_size=96,
+        d_model=64,
+        num_mel_bins=8,
+        max_source_positions=20,
+        init_std=0.3,
+        **tokens,
+        **{f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in sizes.items()},
+    )
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.generation_config = transformers.GenerationConfig(
+        lang_to_id={"<|en|>": 91, "<|hi|>": 92},
+        task_to_id={"transcribe": 93, "translate": 94},
+        no_timestamps_token_id=95,
+        suppress_tokens=[2],
+        **tokens | settings,
+    )
+    return model
+
+
 def prompt(length):
     return torch.randint(2, 99, (length,)).tolist()
 

@@ -1,7 +1,7 @@
 """The attention calls of one model. The `i`-th call of a pass is layer `i`, with its own cache."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ class Layers:
             module._accel_layers = self  # some models drop keywords on the way to their layers
 
     def refusal(self, reason: str) -> accel.UnsupportedError:
-        return accel.UnsupportedError(f"{self.name} cannot be driven with packed tokens: {reason}")
+        return _refusal(self.name, reason)
 
     @contextmanager
     def discovering(self, layout: str, type_of: Callable[[Any, bool], str]) -> Iterator[None]:
@@ -73,14 +73,8 @@ class Layers:
         if not self.specs:
             raise self.refusal("it computes attention itself")
 
-    @contextmanager
-    def probing(self) -> Iterator[None]:
-        try:
-            yield
-        except (accel.UnsupportedError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # a model that resists can fail anywhere
-            raise self.refusal(f"a probe failed with {one_line(error)}") from error
+    def probing(self) -> AbstractContextManager[None]:
+        return refusing_on_failure(self.name)
 
     def bind(
         self,
@@ -117,6 +111,20 @@ class Layers:
             yield
         finally:
             self._serve = None
+
+
+def _refusal(model_name: str, reason: str) -> accel.UnsupportedError:
+    return accel.UnsupportedError(f"{model_name} cannot be driven with packed tokens: {reason}")
+
+
+@contextmanager
+def refusing_on_failure(model_name: str) -> Iterator[None]:
+    try:
+        yield
+    except (accel.UnsupportedError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a model that resists can fail anywhere
+        raise _refusal(model_name, f"a probe failed with {one_line(error)}") from error
 
 
 def padded_ids(ids: torch.Tensor, plans: Plans) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Getting a model that is ours to change."""
 
 import copy
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,17 @@ def load_encoder(model: Any, *where: Any) -> Any:
     return _load("AutoModel", model, *where).base_model
 
 
+def load_tokenizer(name: str) -> Any:
+    """Without its files, transformers makes up one to which every word is unknown."""
+    tokenizer = pretrained("AutoTokenizer", name)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        raise accel.InvalidInputError(f"{name} has no tokenizer; save one beside the model")
+    return tokenizer
+
+
 def pretrained(kind: str, name: str | Path, **options: Any) -> Any:
+    if str(name).startswith((".", "/", "~")) and not os.path.isdir(name):  # no hub id starts so
+        raise accel.InvalidInputError(f"cannot load {name}: there is no such folder")
     try:
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
     except torch.OutOfMemoryError:

@@ -25,6 +25,7 @@ class Whisper(Decoder):
         self._clip_shape = (model.config.num_mel_bins, 2 * self.encoder_len)
         self._settings = model.generation_config
         self._languages: dict[str, int] = getattr(self._settings, "lang_to_id", None) or {}
+        self._task = getattr(self._settings, "task", None) or "transcribe"
         super().__init__(model, *others)
 
     def _probe_features(self) -> torch.Tensor:
@@ -55,19 +56,30 @@ class Whisper(Decoder):
                 f"features must be a tensor shaped {list(self._clip_shape)}, got {given}"
             )
         features = features.detach().to(self._model.dtype, copy=True)
-        if prompt is not None:
-            return *super().start(prompt, None, language)[:2], features
-        ids = [self._model.config.decoder_start_token_id]
-        if self._languages and language is None:
-            return ids, 3, features  # the model names the language
-        name = str(language or "en").strip().lower()
-        token = f"<|{TO_LANGUAGE_CODE.get(name, name)}|>"
-        if token not in (self._languages or ["<|en|>"]):
-            raise accel.InvalidInputError(f"this model has no language {language!r}; try 'en'")
-        if self._languages:
-            ids += [self._languages[token], self._settings.task_to_id["transcribe"]]
-        last = getattr(self._settings, "no_timestamps_token_id", None)
-        return ids + [last] * (last is not None), 0, features
+        if prompt is None:
+            return *self._own_prompt(language), features
+        if language is not None:
+            raise accel.InvalidInputError("give prompt or language, not both")
+        return *super().start(prompt, None, None)[:2], features
+
+    def _own_prompt(self, language: str | None) -> tuple[list[int], int]:
+        """A fine-tuned model's settings may fix its language and task, in one of two ways."""
+        settings, ids = self._settings, [self._model.config.decoder_start_token_id]
+        language = getattr(settings, "language", None) if language is None else language
+        forced = [token for _, token in getattr(settings, "forced_decoder_ids", None) or ()]
+        if language is not None:
+            name = str(language).strip("<|> ").lower()
+            token = f"<|{TO_LANGUAGE_CODE.get(name, name)}|>"
+            if token not in (self._languages or ["<|en|>"]):
+                raise accel.InvalidInputError(f"this model has no language {language!r}; try 'en'")
+            if self._languages:
+                ids += [self._languages[token], settings.task_to_id[self._task]]
+        elif forced and None not in forced and not getattr(settings, "task", None):
+            ids += forced
+        elif self._languages:
+            return ids, 3  # the model names the language
+        last = getattr(settings, "no_timestamps_token_id", None)
+        return ids if last in (None, ids[-1]) else [*ids, last], 0
 
     def batches(self, chunks: Chunks, tables: Any) -> dict[bool, accel.Batch]:
         width = -(-self.encoder_len // self._block_size)
@@ -119,7 +131,7 @@ class Whisper(Decoder):
         if self._languages:
             biases[LANGUAGE:] = -torch.inf
             biases[LANGUAGE, list(self._languages.values())] = 0
-            biases[TASK, settings.task_to_id["transcribe"]] = 0
+            biases[TASK, settings.task_to_id[self._task]] = 0
             biases[NO_TIMESTAMPS, settings.no_timestamps_token_id] = 0
         return biases.to(self.device)
 

@@ -1,0 +1,92 @@
+"""Pipelines of tiny models in local folders."""
+
+import io
+import sys
+
+import pytest
+import torch
+import transformers
+
+import accel
+from accel.cli.main import main
+from accel.runtime import Pipeline, Result
+from tests.runtime.tiny import generated, tiny
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{i}" for i in range(94))]
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setenv("ACCEL_PLATFORM", "cpu")
+
+
+@pytest.fixture
+def tokenizer():
+    return transformers.BertTokenizer(vocab={word: i for i, word in enumerate(WORDS)})
+
+
+def config_of(folder, parts, keys):
+    for part in parts:
+        part.save_pretrained(folder / "model")
+    (folder / "mine.yaml").write_text(f"version: 1\nstages:\n  - {{model: model, {keys}}}")
+    return folder / "mine.yaml"
+
+
+def test_many_inputs_keep_their_order_and_few_wait(tmp_path, tokenizer):
+    model, keys = tiny("llama"), "worker: ar, max_sequences: 2, max_tokens: 3"
+    pipeline = Pipeline(config_of(tmp_path, (model, tokenizer), keys))
+    worker, waiting = pipeline._stages[0]._worker, []
+    step = worker.step
+    worker.step = lambda: waiting.append(len(worker._scheduler.waiting)) or step()
+    texts = WORDS[5:25]
+    results = pipeline.run([*texts[:9], None, *texts[9:]])
+    assert "takes text" in results.pop(9).error and max(waiting) == 5
+    expected = [generated(model, tokenizer(text).input_ids, 3) for text in texts]
+    assert [r.output for r in results] == tokenizer.batch_decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(("family", "worker"), [("bert", "generation"), ("gpt2", "ar")])
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path, family, worker):
+    with pytest.raises(accel.InvalidInputError, match="has no tokenizer"):
+        Pipeline(config_of(tmp_path, [tiny(family)], f"worker: {worker}"))
+
+
+def test_a_folder_that_is_absent(tmp_path):
+    with pytest.raises(accel.InvalidInputError, match="no such folder"):
+        Pipeline("chat", model=tmp_path / "absent")
+
+
+def test_a_value_that_does_not_fit_the_model_is_reported_with_its_stage(tmp_path, tokenizer):
+    config = config_of(tmp_path, (tiny("llama"), tokenizer), "worker: ar, max_model_len: 513")
+    with pytest.raises(accel.InvalidInputError, match=r"mine\.yaml, stage 1: max_model_len is 513"):
+        Pipeline(config)
+
+
+def test_a_chat_template_that_refuses_a_message(tmp_path, tokenizer):
+    tokenizer.chat_template = "{{ messages[0].content or raise_exception('say something') }}"
+    config = config_of(tmp_path, (tiny("llama"), tokenizer), "worker: ar, max_tokens: 1")
+    refused, served = Pipeline(config).run(["", "w1"])
+    assert "say something" in refused.error and served.error is None
+
+
+def test_an_embedding_that_overflows_is_an_error(tmp_path, tokenizer):
+    model = tiny("bert", transformers.AutoModel)
+    model.embeddings.word_embeddings.weight.data[-1] = torch.inf
+    pipeline = Pipeline(config_of(tmp_path, (model, tokenizer), "worker: generation"))
+    (refused,) = pipeline.run([WORDS[-1]])
+    assert refused.output is None and "not finite" in refused.error
+
+
+@pytest.mark.parametrize(
+    ("encoding", "shown"),
+    [
+        ("utf-8", "👩\u200d🔬\xa0\\x1b[0m\n"),
+        ("ascii", r"\U0001f469\u200d\U0001f52c\xa0\x1b[0m" "\n"),
+    ],
+)
+def test_a_reply_is_printed_as_text(tmp_path, tokenizer, monkeypatch, encoding, shown):
+    config = config_of(tmp_path, (tiny("llama"), tokenizer), "worker: ar")
+    monkeypatch.setattr(Pipeline, "run", lambda _, texts, **__: list(map(Result, texts)))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
+    assert main(["run", str(config), "👩\u200d🔬\xa0\x1b[0m"]) == 0
+    assert sys.stdout.buffer.getvalue().decode() == shown
