@@ -39,10 +39,7 @@ class Problem:
         self.key_starts = [0, *accumulate(workload.kv_lens)]
         self.tables: list[list[int]] = []
         key_rows: tuple[int, ...] = (self.key_starts[-1],)
-        if (needed := self.bytes_held) > platform.get_free_memory() * MEMORY_SHARE:
-            raise InvalidInputError(
-                f"{workload.name} needs {needed / 2**30:.1f} GiB, too much for the free memory"
-            )
+        check_fits(workload, platform)
         generator = torch.Generator().manual_seed(0)
         if spec.layout is Layout.PAGED:
             self.block_size = size = platform.get_block_size([spec])
@@ -133,10 +130,6 @@ class Problem:
         ends = (positions + (1 if spec.is_causal else reach)).clip(0, valid)
         return (positions - reach + 1).clip(0, ends), ends
 
-    @property
-    def bytes_held(self) -> int:
-        return self._bytes(sum(self.workload.kv_lens))
-
     def least_work(self) -> tuple[int, int]:
         """The arithmetic, and the bytes read or written, that no kernel can avoid."""
         spans = [self._visible(i) for i in range(len(self.workload.kv_lens))]
@@ -147,9 +140,21 @@ class Problem:
         )
         spec = self.spec
         flops = 2 * spec.num_heads * (spec.head_size + spec.value_head_size) * scores
-        return flops, self._bytes(keys - shared)
+        return flops, _bytes(self.workload, keys - shared)
 
-    def _bytes(self, keys: int) -> int:
-        spec = self.spec
-        rows = self.query_starts[-1] * spec.num_heads + keys * spec.num_kv_heads
-        return rows * (spec.head_size + spec.value_head_size) * spec.dtype.itemsize
+
+def check_fits(workload: Workload, platform: OmniPlatform) -> None:
+    spec = workload.spec
+    size = platform.get_block_size([spec]) if spec.layout is Layout.PAGED else 1
+    shared = workload.shared_prefix // size
+    blocks = shared + sum(-(-keys // size) - shared for keys in workload.kv_lens)
+    if (needed := _bytes(workload, blocks * size)) > platform.get_free_memory() * MEMORY_SHARE:
+        raise InvalidInputError(
+            f"{workload.name} needs {needed / 2**30:.1f} GiB, too much for the free memory"
+        )
+
+
+def _bytes(workload: Workload, keys: int) -> int:
+    spec = workload.spec
+    rows = sum(workload.query_lens) * spec.num_heads + keys * spec.num_kv_heads
+    return rows * (spec.head_size + spec.value_head_size) * spec.dtype.itemsize

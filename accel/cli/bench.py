@@ -13,6 +13,7 @@ from accel import files
 from accel.bench import chart
 from accel.bench.compare import compare, measure_ceilings
 from accel.bench.portable import bench_for
+from accel.bench.problem import check_fits
 from accel.bench.workloads import built_in_workloads, read_workloads
 from accel.cli.options import names
 from accel.cli.report import Report, printable, table
@@ -45,22 +46,28 @@ def run(args: argparse.Namespace) -> Report:
         chart.check_can_draw(args.chart)
     for path in filter(None, (args.output, args.chart)):
         _check_writable(path, args.workloads)
+    if args.output and args.chart and args.output.resolve() == args.chart.resolve():
+        raise InvalidInputError(f"--output and --chart are both {args.output}")
+    for workload in workloads:
+        check_fits(workload, platform)
+        platform.get_attn_backend(workload.spec)  # one named by the environment may refuse
 
-    ceilings = measure_ceilings(bench, workloads[0].spec.dtype)
+    dtypes = dict.fromkeys(workload.spec.dtype for workload in workloads)
+    ceilings = {dtype: measure_ceilings(bench, dtype) for dtype in dtypes}
     progress = tqdm(workloads, "accel bench", unit="workload", leave=False, disable=None)
-    rows = [compare(platform, bench, workload, peers, ceilings) for workload in progress]
+    rows = [compare(platform, bench, w, peers, ceilings[w.spec.dtype]) for w in progress]
     leads = [row["lead"] for row in rows if row["lead"]]
     machine = platform.get_machine()
     data = {
         "version": FORMAT_VERSION,
         "device": machine.device_name,
         "libraries": {p.name: p.version for p in machine.packages if not p.fault},
-        "ceilings": ceilings._asdict(),
+        "ceilings": ceilings[workloads[0].spec.dtype]._asdict(),
         "geometric_mean_lead": statistics.geometric_mean(leads) if leads else None,
         "rows": rows,
     }
     if args.output:
-        files.write_atomically(args.output, json.dumps(data, indent=1).encode())
+        files.write_atomically(args.output.resolve(), json.dumps(data, indent=1).encode())
     if args.chart:
         chart.draw(data, args.chart)
     has_failed = any("failed" in row["accel"] for row in rows)
@@ -72,7 +79,8 @@ def _check_writable(path: Path, inputs: list[Path]) -> None:
     if path.resolve() in [given.resolve() for given in inputs]:
         raise InvalidInputError(f"{path} is a workload file; write the results elsewhere")
     folder = next(parent for parent in path.resolve().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+    is_special = path.exists() and not path.is_file()  # a device would be replaced, not written
+    if is_special or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InvalidInputError(f"cannot write a file at {path}")
 
 

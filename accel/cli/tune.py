@@ -14,7 +14,7 @@ from accel.attn.spec import AttentionSpec, Layout
 from accel.attn.tuning import load_timings, save_timings, shape_class, tuning_path
 from accel.bench.compare import measure
 from accel.bench.portable import bench_for
-from accel.bench.problem import Problem
+from accel.bench.problem import Problem, check_fits
 from accel.bench.workloads import Workload
 from accel.cli.options import add_spec_arguments, spec_of
 from accel.cli.report import Report, printable, table
@@ -39,6 +39,8 @@ def run(args: argparse.Namespace) -> Report:
         raise InvalidInputError("accel tune times the forward pass alone; leave out --grad")
     machine, bench = platform.get_machine(), bench_for(platform)
     workloads = list(_workloads(spec, args, bench.is_accelerator))
+    for workload in workloads:
+        check_fits(workload, platform)
     candidates = choose(spec, machine, platform.attention_order(machine, spec)).candidates
     backends = {
         c.name: platform.get_attn_backend(spec, c.name) for c in candidates if not c.reasons
@@ -85,15 +87,19 @@ def _sizes(text: str) -> list[int]:
 
 
 def _workloads(spec: AttentionSpec, args: argparse.Namespace, is_big: bool) -> Iterator[Workload]:
-    """Large shapes are left out, unless both their sequences and their keys were asked for."""
+    """Large shapes are left out, but each size that was asked for has at least its smallest."""
     most_keys, most_scores = ACCELERATOR_LIMITS if is_big else HOST_LIMITS
     counts = args.sequences or [1 << power for power in range(9)]
     kv_lens = args.kv_lens or [256 << power for power in range(8)]
     decodes = (spec.is_causal or spec.is_cross) and spec.layout is not Layout.PACKED
-    for count, keys in itertools.product(counts, kv_lens):
-        for queries in args.query_lens or [1] * decodes + [keys]:
-            is_small = count * keys <= most_keys and count * keys * queries <= most_scores
-            is_least = (count, keys) == (min(counts), min(kv_lens))
-            if is_small or is_least or (args.sequences and args.kv_lens):
-                valid = (keys - keys // 4,) * count if spec.has_mask else None
-                yield Workload("tuning", spec, (queries,) * count, (keys,) * count, valid)
+    shapes = []
+    for count, listed in itertools.product(counts, kv_lens):
+        is_asked = (args.sequences or count == counts[0]) and (args.kv_lens or listed == kv_lens[0])
+        for queries in args.query_lens or [1] * decodes + [listed]:
+            keys = listed if args.kv_lens or spec.is_cross else max(listed, queries)
+            if is_asked or (count * keys <= most_keys and count * keys * queries <= most_scores):
+                shapes.append((count, queries, keys))
+    for count, queries, keys in dict.fromkeys(shapes):
+        valid = (keys - keys // 4,) * count if spec.has_mask else None
+        name = f"the shape of {count} sequences with {keys} keys"
+        yield Workload(name, spec, (queries,) * count, (keys,) * count, valid)

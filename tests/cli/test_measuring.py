@@ -1,6 +1,7 @@
 """`accel bench` and `accel tune`. No test looks at how long anything took."""
 
 import json
+import os
 from xml.etree import ElementTree
 
 import pytest
@@ -105,6 +106,26 @@ def test_bench_refuses_before_it_measures(accel_refuses, workloads, tmp_path):
     assert "workload file" in accel_refuses("bench", workloads, "--output", workloads)
     assert "cannot write" in accel_refuses("bench", workloads, "--output", tmp_path)
     assert "cannot read" in accel_refuses("bench", tmp_path / "absent.jsonl")
+    chart = tmp_path / "a.svg"
+    assert "both" in accel_refuses("bench", workloads, "--output", chart, "--chart", chart)
+    os.mkfifo(tmp_path / "pipe")
+    assert "cannot write" in accel_refuses("bench", workloads, "--output", tmp_path / "pipe")
+
+
+@pytest.mark.parametrize("change", [{"num_heads": 1 << 40}, {"block_size": 10**9}])
+def test_a_workload_too_large_is_refused_first(accel_refuses, workloads, monkeypatch, change):
+    workloads.write_text(f"{json.dumps(DECODE)}\n{json.dumps(DECODE | change)}")
+    monkeypatch.setattr(Bench, "device_us", lambda *_: pytest.fail("it measured"))
+    assert "line 2 needs" in accel_refuses("bench", workloads)
+
+
+def test_each_dtype_has_its_own_floor(accel_says, workloads, monkeypatch):
+    workloads.write_text(f"{json.dumps(DECODE)}\n{json.dumps(DECODE | {'dtype': 'fp64'})}")
+    monkeypatch.setattr(
+        "accel.cli.bench.measure_ceilings", lambda _, d: compare.Ceilings(1 / d.itemsize, 1e9)
+    )
+    single, double = accel_says("bench --json", workloads)["rows"]
+    assert double["floor_us"] == 2 * single["floor_us"]
 
 
 def test_choice_follows_what_tune_stored(accel_says, monkeypatch):
@@ -137,3 +158,16 @@ def test_choice_follows_what_tune_stored(accel_says, monkeypatch):
 
 def test_tune_refuses_bad_sizes(accel_refuses):
     assert "--kv-lens" in accel_refuses(f"{TUNE} --kv-lens 5,-1")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shape"),
+    [
+        ("--query-lens 1 --kv-lens 4096,8192", "sequences=1 queries=1 keys=8192"),
+        ("--query-lens 1 --sequences 16,32", "sequences=32 queries=1 keys=256"),
+        ("--query-lens 2048", "sequences=1 queries=2048 keys=2048"),
+    ],
+)
+def test_tune_measures_each_size_that_was_asked_for(accel_says, monkeypatch, sizes, shape):
+    monkeypatch.setattr(Bench, "repeats", 1)
+    assert f"{shape} mask=none" in accel_says(f"{TUNE} {sizes} --json")["timings"]
