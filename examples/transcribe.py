@@ -29,6 +29,8 @@ def transcribe(model: Any, processor: Any, audio: Any, language: str | None) -> 
 
 def run(paths: list[Path], model_name: str, language: str | None) -> None:
     clips = [read_audio(path, SAMPLE_RATE) for path in paths]
+    if transformers.AutoConfig.from_pretrained(model_name).model_type != "whisper":
+        raise accel.InvalidInputError(f"{model_name} is not a Whisper model")
     platform = accel.current_platform
     accel.integrations.transformers.register()
     model = transformers.WhisperForConditionalGeneration.from_pretrained(

@@ -11,6 +11,7 @@ import accel
 
 MAX_SECONDS = 6 * 3600
 PAUSE_SECONDS = 0.2
+SILENCE = 1e-4  # -80 dB: the dither of 16-bit sound
 
 
 def read_audio(path: str | Path, rate: int) -> Any:
@@ -89,3 +90,7 @@ def cut_into_clips(samples: Any, rate: int, most: int) -> list[Any]:
         clips.append(samples[:end])
         samples = samples[end:]
     return [*clips, samples]
+
+
+def is_silent(clip: Any) -> bool:
+    return bool(np.abs(clip).max() < SILENCE)

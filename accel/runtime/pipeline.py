@@ -13,6 +13,7 @@ from accel.attn import scalars
 from accel.attn.spec import parse_dtype
 from accel.runtime.config import StageConfig, read_config
 from accel.runtime.stages import Result, make_stage, takes_audio
+from accel.runtime.worker import checked_platform
 
 PROGRESS_FORMAT = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}<{remaining}]"
 
@@ -35,7 +36,7 @@ class Pipeline:
         model: str | Path | None = None,
         platform: accel.OmniPlatform | None = None,
     ) -> None:
-        platform = platform or accel.current_platform
+        platform = checked_platform(platform)
         path = _find(config, Path(platform.get_default_stage_config_path()))
         stages = read_config(path, platform.name)
         for stage in stages:

@@ -102,6 +102,7 @@ class TextStage(Stage):
                         unfinished[requests[-1]] = requests
                 except accel.InvalidInputError as error:
                     result.fail(error)
+                if not requests:
                     advance(1)
             work_until(0)
         finally:  # an interrupted call leaves nothing for the next
@@ -109,8 +110,9 @@ class TextStage(Stage):
                 self._worker.cancel(request)
         for result, requests in zip(results, parts, strict=True):
             if result.error is None:
-                tokens = [request.tokens for request in requests]
-                texts = self._tokenizer.batch_decode(tokens, skip_special_tokens=True)
+                texts = [
+                    self._tokenizer.decode(r.tokens, skip_special_tokens=True) for r in requests
+                ]
                 result.output = self._joined(texts)
                 result.is_cut |= any(request.finish_reason == "length" for request in requests)
 
@@ -127,6 +129,7 @@ class SpeechStage(TextStage):
             raise accel.InvalidInputError(f"{self.name} takes a path, got {type(given).__name__}")
         extract, rate = self._extractor, self._extractor.sampling_rate
         clips = audio.cut_into_clips(audio.read_audio(given, rate), rate, extract.n_samples)
+        clips = [clip for clip in clips if not audio.is_silent(clip)]  # Whisper would hear words
         features = (extract(clip, sampling_rate=rate, return_tensors="pt") for clip in clips)
         return [{"features": each.input_features[0]} for each in features]
 

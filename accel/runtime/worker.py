@@ -23,7 +23,7 @@ class Worker:
         token_budget: int,
         op_priority: Priority | None,
     ) -> None:
-        self.platform = platform or accel.current_platform
+        self.platform = checked_platform(platform)
         if device is not None:
             self.platform.set_device(device)
         self.device = self.platform.get_torch_device(device)
@@ -40,6 +40,14 @@ class Worker:
 
     def _limit_length(self, asked: int | None, most: int) -> int:
         return most if asked is None else scalars.integer("max_model_len", asked, most=most)
+
+
+def checked_platform(platform: object) -> accel.OmniPlatform:
+    if platform is None:
+        return accel.get_platform()
+    if not isinstance(platform, accel.OmniPlatform):
+        raise accel.InvalidInputError(f"platform must be from accel.get_platform, got {platform!r}")
+    return platform
 
 
 def checked_ids(name: str, ids: Any, vocabulary: int) -> list[int]:

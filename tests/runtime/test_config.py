@@ -78,3 +78,5 @@ def test_arguments_that_cannot_be_honoured_are_refused():
         Pipeline("chatter")
     with pytest.raises(accel.InvalidInputError, match="generates no tokens"):
         Pipeline("embed", max_tokens=3)
+    with pytest.raises(accel.InvalidInputError, match="get_platform, got 'cpu'"):
+        Pipeline("embed", platform="cpu")

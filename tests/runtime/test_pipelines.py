@@ -93,3 +93,12 @@ def test_embed():
 def test_a_model_of_the_wrong_kind_is_refused():
     with pytest.raises(accel.InvalidInputError, match="takes audio"):
         Pipeline("chat", model=WHISPER)
+
+
+def test_silence_has_no_words(tmp_path):
+    soundfile = pytest.importorskip("soundfile")
+    speech, rate = soundfile.read(SAMPLE)
+    soundfile.write(tmp_path / "padded.wav", np.pad(speech, (0, 40 * rate)), rate)
+    soundfile.write(tmp_path / "silent.wav", np.zeros(rate), rate)
+    results = Pipeline("transcribe").run([tmp_path / "padded.wav", tmp_path / "silent.wav"])
+    assert [result.output for result in results] == [SPOKEN, ""]
