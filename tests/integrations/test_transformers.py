@@ -166,3 +166,13 @@ def test_a_model_that_knows_only_additive_masks():
     model = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="accel")
     ids = torch.randint(3, 99, (1, 6))
     assert_like_eager(model.eval(), lambda: model(ids, decoder_input_ids=ids).logits)
+
+
+def test_a_switch_reaches_parts_that_copied_the_config():
+    config = transformers.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1)
+    model, ids = transformers.T5Model(config).eval(), torch.ones(1, 2, dtype=torch.int64)
+    for name, layers in (("accel", 3), ("eager", 0)):
+        model.set_attn_implementation(name)
+        with integration.record() as calls:
+            model(ids, decoder_input_ids=ids)
+        assert len(calls) == layers

@@ -43,10 +43,23 @@ def install() -> None:
         for part in model.modules():
             if isinstance(part, PreTrainedModel) and id(part.config) in asked:
                 _admit(part)
-        return at_switch(model, attn_implementation, *args, **kwargs)
+        result = at_switch(model, attn_implementation, *args, **kwargs)
+        _switch_copies(model)
+        return result
 
     PreTrainedModel.get_correct_attn_implementation = checked_load
     PreTrainedModel.set_attn_implementation = checked_switch
+
+
+def _switch_copies(model: Any) -> None:
+    """transformers 5.17 passes over the parts that hold a copy of the config, as T5's stacks do."""
+    wanted = model.config._attn_implementation
+    named = [getattr(model.config, key, None) for key in model.config.sub_configs]
+    for part in model.modules():
+        is_copy = isinstance(part, PreTrainedModel) and type(part.config) is type(model.config)
+        is_ours = is_copy and NAME in (wanted, part.config._attn_implementation)
+        if is_ours and not any(part.config is config for config in named):
+            part.config._attn_implementation_internal = wanted
 
 
 def _configs_asked(config: Any, request: Any) -> Iterator[int]:

@@ -34,7 +34,7 @@ class Decoder:
             raise accel.UnsupportedError(f"{name} is neither a decoder-only model nor Whisper")
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
         self.max_len = getattr(config, "max_target_positions", None) or probe.max_length(config)
-        stops = getattr(getattr(model, "generation_config", config), "eos_token_id", None)
+        stops: Any = getattr(getattr(model, "generation_config", config), "eos_token_id", None)
         self.stop_tokens = [t for t in np.ravel(stops).tolist() if t in range(self.vocabulary)]
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._has_experts = any("expert" in name for name, _ in model.named_parameters())
