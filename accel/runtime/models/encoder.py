@@ -10,7 +10,7 @@ import torch
 import accel
 from accel.runtime.models import probe
 from accel.runtime.models.fusing import fuse
-from accel.runtime.models.layers import Layers, on_device, padded_ids
+from accel.runtime.models.layers import Layers, on_device
 
 
 class Encoder:
@@ -56,7 +56,11 @@ class Encoder:
         """Each token's last state, then any padding."""
         batch = accel.Batch(query_lens=[len(ids) for ids in sequences])
         plans = {spec: backend.plan(batch) for spec, backend in self.layers.backends.items()}
-        ids = padded_ids(on_device(list(chain(*sequences)), self.device), plans)
+        listed = list(chain(*sequences))
+        rows, *others = {plan.num_tokens for plan in plans.values()}
+        if not others:  # padded here, as on a device of static shapes each length would compile
+            listed += [0] * (rows - len(listed))
+        ids = on_device(listed, self.device)
         with self.layers.running(plans):
             return self._forward(ids, plans[self.layers.specs[0]].positions[: len(ids)])
 
