@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import permutations
+from typing import ClassVar
 
 import torch
 
@@ -25,6 +26,7 @@ logger = logging.getLogger("accel")
 class NpuPlatform(OmniPlatform):
     name = "npu"
     dist_backend = "hccl"
+    _op_providers: ClassVar[Mapping[str, str]] = {"ascend": "accel_npu.ops"}
 
     def __init__(self) -> None:
         library = vendor.torch_npu()
@@ -117,6 +119,11 @@ class NpuPlatform(OmniPlatform):
     @classmethod
     def described_machines(cls) -> Mapping[str, Machine]:
         return {"ascend-a2": described("Ascend910B3"), "ascend-a3": described("Ascend910_9391")}
+
+    # Runtime
+
+    def get_omni_ar_worker_cls(self) -> str:
+        return "accel_npu.worker.NpuARWorker"
 
     def _kernel_packages(self) -> tuple[Package, ...]:
         return self._packages

@@ -15,12 +15,14 @@ from accel_npu.standin.runtime import Stream
 
 
 class NPUGraph:
+    @logged
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._steps: list[Callable[[], object]] | None = None
 
+    @logged
     def replay(self) -> None:
         require(self._steps is not None, "the graph has not been captured")
         with torch.inference_mode():

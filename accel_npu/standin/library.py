@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from accel_npu.standin import atb, cache, device, fia, fusion, graphs, runtime
+from accel_npu.standin import atb, cache, device, fia, fusion, graphs, layers, runtime
 from accel_npu.standin.meter import logged
 from accel_npu.standin.operator import Operator
 
@@ -52,7 +52,12 @@ def remove() -> None:
 
 
 def _operators(machine: device.Device) -> dict[str, Any]:
-    kernels: list[Any] = [*atb.KERNELS, *cache.KERNELS, fusion.npu_fusion_attention]
+    kernels: list[Any] = [
+        *atb.KERNELS,
+        *cache.KERNELS,
+        *layers.KERNELS,
+        fusion.npu_fusion_attention,
+    ]
     operators = {kernel.__name__: Operator(kernel.__name__, kernel) for kernel in kernels}
     for name, kernel in fia.KERNELS.items():
         if machine.has_cann(8, 3) or not name.endswith("_v2"):

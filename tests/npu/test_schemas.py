@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import accel_npu
+from accel import ops
 from accel_npu import standin, vendor
 from accel_npu.platform import NpuPlatform
 from accel_npu.standin.operator import Operator
@@ -49,6 +50,23 @@ def attend_in_every_way(platform):
             plan.update(batch)
 
 
+def use_every_layer_operator():
+    for dtype in (torch.float16, torch.bfloat16, torch.float32):
+        x = torch.randn(5, 3, 16).to(dtype)
+        ops.rms_norm(x, x[0, 0]), ops.fused_add_rms_norm(x, x, x[0, 0]), ops.silu_and_mul(x)
+        for width in (8, 16):
+            ops.rotary_embedding(x, x[:, :1], x[:, 0, :width], x[:, 1, :width])
+
+
+def decode_in_a_graph(platform):
+    pytest.importorskip("transformers")
+    from tests.npu.test_worker import llama, worker_on
+
+    worker = worker_on(platform, llama())
+    worker.submit([3], max_tokens=2)
+    worker.run()
+
+
 def ask_everything(platform):
     NpuPlatform.__init__(platform)
     torch.version.cann = None
@@ -66,6 +84,8 @@ def made():
     for cann in ("8.2.RC1", "8.3.RC1", "9.0.0"):
         with simulated(cann, devices=2) as platform, standin.watch() as usage:
             attend_in_every_way(platform)
+            use_every_layer_operator()
+            decode_in_a_graph(platform)
             ask_everything(platform)
             offered = [x for x in vars(vendor.torch_npu()).values() if isinstance(x, Operator)]
         calls += usage.calls
@@ -119,9 +139,11 @@ def test_every_operator_call_fits_its_schema_and_shape_function(made, call_real)
         if (expected := call_real(name, args, kwargs)) is not None:
             assert forms(result) == forms(expected), name
             with_shapes.add(name)
-    assert offered <= {call.name for call in calls} and len(offered) == 13
+    assert offered <= {call.name for call in calls} and len(offered) == 17
     fia = "npu_fused_infer_attention_score"
-    assert with_shapes == {fia, f"{fia}.out", f"{fia}_v2", f"{fia}_v2.out", "npu_fusion_attention"}
+    attention = {fia, f"{fia}.out", f"{fia}_v2", f"{fia}_v2.out", "npu_fusion_attention"}
+    layers = {"npu_rms_norm", "npu_add_rms_norm", "npu_swiglu", "npu_rotary_mul"}
+    assert with_shapes == attention | layers
 
 
 @pytest.mark.parametrize(
@@ -138,8 +160,10 @@ def test_the_real_schema_rejects_a_faulty_call(made, call_real, fault):
 def test_every_runtime_call_fits_its_signature(made, real):
     calls, offered = made
     signatures = wheel.runtime_signatures(real)
-    runtime = [call for call in calls if call.name not in offered and call.name != "graph"]
+    runtime = [call for call in calls if call.name not in offered]
     for name, args, kwargs, _ in runtime:
+        if name == "graph":  # a class in the real library
+            name, args = "graph.__init__", (None, *args)
         signatures[name].bind(*args, **kwargs)
     # So that a call added to the package cannot escape this test.
     folder = Path(accel_npu.__file__).parent
