@@ -3,6 +3,7 @@
 import importlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
 import torch
 
@@ -22,6 +23,7 @@ from accel_hpu.backends.plain import HostReference, HpuSdpa
 class HpuPlatform(OmniPlatform):
     name = "hpu"
     dist_backend = "hccl"
+    _op_providers: ClassVar[Mapping[str, str]] = {"habana": "accel_hpu.ops"}
 
     def __init__(
         self, found: Sequence[cards.Card] | None = None, tensor_device: str = "hpu:0"
@@ -129,6 +131,16 @@ class HpuPlatform(OmniPlatform):
 
     def supports_float64(self) -> bool:
         return False
+
+    def get_omni_ar_worker_cls(self) -> str:
+        return "accel_hpu.worker.HpuARWorker"
+
+    def get_omni_generation_worker_cls(self) -> str:
+        return "accel_hpu.worker.HpuGenerationWorker"
+
+    def get_default_ir_op_priority(self) -> dict[str, list[str]]:
+        """The bridge has no kernel for the gate."""
+        return super().get_default_ir_op_priority() | {"silu_and_mul": ["native"]}
 
     def _kernel_packages(self) -> tuple[Package, ...]:
         return (Package(bridge.DISTRIBUTION, bridge.version() or "unknown"),)

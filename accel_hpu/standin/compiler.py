@@ -23,6 +23,8 @@ class Compiler(TorchFunctionMode):
         if getattr(func, "__self__", None) is torch.Tensor.is_cpu:
             return False  # so that what is counted is the card's path, not a shortcut for the host
         result = func(*args, **(kwargs or {}))
+        if func is torch.tensor and "device" not in (kwargs or {}):
+            return result  # made on the host; its copy to the card is counted
         if isinstance(result, torch.Tensor) or func is torch.Tensor.__setitem__:
             self.note(func.__name__, args, kwargs)
         return result

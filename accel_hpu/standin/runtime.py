@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+from accel_hpu.standin import layers
 from accel_hpu.standin.compiler import Compiler
 from accel_hpu.standin.fused_sdpa import FusedSDPA
 
@@ -71,7 +72,14 @@ class Runtime:
             ".hpu": hpu,
             ".hpu.metrics": {"metric_localcontext": self._metric},
             ".hpex": {},
-            ".hpex.kernels": {"FusedSDPA": self.kernel},
+            ".hpex.kernels": {
+                "FusedSDPA": self.kernel,
+                "apply_rotary_pos_emb": layers.Kernel("RoPE", layers.rotary, self.compiler).apply,
+                "RotaryPosEmbeddingMode": layers.RotaryPosEmbeddingMode,
+            },
+            ".hpex.normalization": {
+                "FusedRMSNorm": layers.Kernel("FusedRMSNorm", layers.rms_norm, self.compiler)
+            },
             ".utils": {},
             ".utils.internal": {"is_lazy": lambda: self._is_lazy},
         }
