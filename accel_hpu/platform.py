@@ -9,7 +9,7 @@ import torch
 
 from accel.attn.automatic import AutomaticBackend
 from accel.attn.backend import AttentionBackend
-from accel.attn.selection import BackendClass
+from accel.attn.selection import BackendClass, Explanation
 from accel.attn.shape import Shape
 from accel.attn.spec import AttentionSpec, Layout
 from accel.errors import InvalidInputError, PlatformError, one_line
@@ -60,6 +60,18 @@ class HpuPlatform(OmniPlatform):
             # Choosing anew for each plan would leave the buckets that were warmed up.
             return backend._members[backend.name]
         return backend
+
+    @classmethod
+    def _explain_on(
+        cls,
+        machine: Machine,
+        spec: AttentionSpec,
+        shape: Shape | None = None,
+        times: Mapping[str, float] | None = None,
+    ) -> Explanation:
+        """As in `get_attn_backend`, measurements steer dense calls only."""
+        is_dense = spec.layout is Layout.DENSE
+        return super()._explain_on(machine, spec, shape, times if is_dense else None)
 
     def get_torch_device(self, device: Device = None) -> torch.device:
         self._check_is_own(device)

@@ -3,6 +3,7 @@ import pkgutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -239,3 +240,13 @@ def test_bucketing_needs_only_the_standard_library():
     root = Path(accel_hpu.__file__).parents[1]
     printed = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=root, text=True)
     assert printed == "Bucket(batch=1, query=256, context=0)\n"
+
+
+@pytest.mark.parametrize(("layout", "wanted"), [("packed", "HPU_ATTN"), ("dense", "TORCH_SDPA")])
+def test_explain_follows_measurements_only_where_choice_does(platform, monkeypatch, layout, wanted):
+    timings = mock.Mock(get=lambda _: {"TORCH_SDPA": 1.0, "HPU_ATTN": 2.0})
+    monkeypatch.setattr("accel.platform.base.load_timings", lambda *_: timings)
+    spec, batch = make_spec(layout), accel.Batch(query_lens=[4])
+    assert platform.explain(spec, batch).chosen == wanted
+    if layout == "packed":
+        assert platform.get_attn_backend(spec).plan(batch).backend_name == wanted
