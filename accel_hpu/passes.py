@@ -51,7 +51,8 @@ class Planner:
                 self._announced.add(bucket)
                 logger.warning(
                     "accel compiles the shape %s, which no bucket holds; to have it warmed up, "
-                    "raise ACCEL_HPU_MAX_TOKENS or ACCEL_HPU_MAX_MODEL_LEN, or add a bucket",
+                    "add a bucket or, outside a worker, raise ACCEL_HPU_MAX_TOKENS or "
+                    "ACCEL_HPU_MAX_MODEL_LEN",
                     tuple(bucket),
                 )
         return passes

@@ -132,9 +132,11 @@ class HpuGenerationWorker(GenerationWorker):
     def _pool(self, states: torch.Tensor, members: list[list[int]]) -> torch.Tensor:
         if not (backends := _bucketed(self._model.layers)):
             return super()._pool(states, members)
-        # The empty sequences lead, where their first and last rows exist.
-        padding = max(backends[0].settings.max_prompts - len(members), 0)
-        return super()._pool(states, [[]] * padding + members).cpu()[padding:]
+        # The padding is one more sequence. Empty ones lead, where their first and last rows exist.
+        padding = len(states) - sum(map(len, members))
+        filled = [*members, [0] * padding] if padding else members
+        empty = max(backends[0].settings.max_prompts + 1 - len(filled), 0)
+        return super()._pool(states, [[]] * empty + filled).cpu()[empty : empty + len(members)]
 
     @torch.inference_mode()
     def warm_up(self) -> None:

@@ -63,7 +63,7 @@ def check_whisper(worker, model):
     for ids, clip, request in requests:
         # Whisper's own `generate` would add its prompt and cut the audio into windows.
         given = {"decoder_input_ids": torch.tensor([ids]), "max_new_tokens": 10}
-        tokens = transformers.GenerationMixin.generate(model, clip[None], eos_token_id=-1, **given)
+        tokens = transformers.GenerationMixin.generate(model, clip[None], eos_token_id=[], **given)
         assert request.tokens == tokens[0, len(ids) :].tolist()
     assert set_aside
 
