@@ -3,12 +3,13 @@
 import importlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
 import torch
 
 from accel.attn.automatic import AutomaticBackend
 from accel.attn.backend import AttentionBackend
-from accel.attn.selection import BackendClass
+from accel.attn.selection import BackendClass, Explanation
 from accel.attn.shape import Shape
 from accel.attn.spec import AttentionSpec, Layout
 from accel.errors import InvalidInputError, PlatformError, one_line
@@ -22,6 +23,7 @@ from accel_hpu.backends.plain import HostReference, HpuSdpa
 class HpuPlatform(OmniPlatform):
     name = "hpu"
     dist_backend = "hccl"
+    _op_providers: ClassVar[Mapping[str, str]] = {"habana": "accel_hpu.ops"}
 
     def __init__(
         self, found: Sequence[cards.Card] | None = None, tensor_device: str = "hpu:0"
@@ -58,6 +60,18 @@ class HpuPlatform(OmniPlatform):
             # Choosing anew for each plan would leave the buckets that were warmed up.
             return backend._members[backend.name]
         return backend
+
+    @classmethod
+    def _explain_on(
+        cls,
+        machine: Machine,
+        spec: AttentionSpec,
+        shape: Shape | None = None,
+        times: Mapping[str, float] | None = None,
+    ) -> Explanation:
+        """As in `get_attn_backend`, measurements steer dense calls only."""
+        is_dense = spec.layout is Layout.DENSE
+        return super()._explain_on(machine, spec, shape, times if is_dense else None)
 
     def get_torch_device(self, device: Device = None) -> torch.device:
         self._check_is_own(device)
@@ -129,6 +143,16 @@ class HpuPlatform(OmniPlatform):
 
     def supports_float64(self) -> bool:
         return False
+
+    def get_omni_ar_worker_cls(self) -> str:
+        return "accel_hpu.worker.HpuARWorker"
+
+    def get_omni_generation_worker_cls(self) -> str:
+        return "accel_hpu.worker.HpuGenerationWorker"
+
+    def get_default_ir_op_priority(self) -> dict[str, list[str]]:
+        """The bridge has no kernel for the gate."""
+        return super().get_default_ir_op_priority() | {"silu_and_mul": ["native"]}
 
     def _kernel_packages(self) -> tuple[Package, ...]:
         return (Package(bridge.DISTRIBUTION, bridge.version() or "unknown"),)
