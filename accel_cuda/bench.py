@@ -30,6 +30,7 @@ class CudaBench(Bench):
             peers |= {
                 "flashinfer-decode": _flashinfer_decode,
                 "flashinfer-mixed": _flashinfer_mixed,
+                "flashinfer-cascade": _flashinfer_cascade,
             }
         return peers
 
@@ -97,11 +98,11 @@ def _workspace() -> torch.Tensor:
     return torch.empty(1 << 29, dtype=torch.uint8, device="cuda")
 
 
-def _pages(problem: Problem) -> list[torch.Tensor]:
+def _pages(problem: Problem, skipped: int = 0) -> list[torch.Tensor]:
     """Where each table starts, all the tables, and how full each last block is."""
-    tables, lens = problem.tables, problem.workload.kv_lens
+    tables = [table[skipped:] for table in problem.tables]
     starts = _int32(accumulate(map(len, tables), initial=0))
-    fills = _int32(n - (len(t) - 1) * problem.block_size for t, n in zip(tables, lens, strict=True))
+    fills = _int32((keys - 1) % problem.block_size + 1 for keys in problem.workload.kv_lens)
     return [starts, _int32(chain(*tables), problem.device), fills]
 
 
@@ -153,4 +154,21 @@ def _flashinfer_mixed(problem: Problem) -> Contender | None:
     options = {"causal": spec.is_causal, "kv_data_type": spec.dtype}
     return _planned(
         flashinfer.BatchAttention(), problem, *(x.to(device) for x in lists), *sizes, **options
+    )
+
+
+def _flashinfer_cascade(problem: Problem) -> Contender | None:
+    """It must be told where the shared prefix ends."""
+    import flashinfer
+
+    if not problem.workload.shared_prefix or problem.spec.window:
+        return None
+    size, rows = problem.block_size, problem.query_starts
+    shared = problem.tables[0][: problem.workload.shared_prefix // size]
+    common = map(_int32, ([0, rows[-1]], [0, len(shared)], shared, [size]))
+    pairs = zip(common, [_int32(rows), *_pages(problem, len(shared))], strict=True)
+    levels = [[part.to(problem.device) for part in pair] for pair in pairs]
+    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _workspace())
+    return _planned(
+        wrapper, problem, *levels, *_heads(problem), size, causal=problem.spec.is_causal
     )
