@@ -1,18 +1,38 @@
 """The environment variables that accel reads. An empty one counts as unset."""
 
+import difflib
+import logging
 import os
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 PLATFORM = "ACCEL_PLATFORM"
 ATTENTION_BACKEND = "ACCEL_ATTENTION_BACKEND"
 SIMULATE = "ACCEL_SIMULATE"
 CACHE_DIR = "ACCEL_CACHE_DIR"
+GAUDI = (
+    "MERGED_PREFILL",
+    *(f"HPU_MAX_{x}" for x in ("PROMPTS", "TOKENS", "MODEL_LEN", "SEQUENCES")),
+)
+KNOWN = (PLATFORM, ATTENTION_BACKEND, SIMULATE, CACHE_DIR, *(f"ACCEL_{name}" for name in GAUDI))
 
 
 def read(variable: str) -> str | None:
     return os.environ.get(variable, "").strip() or None
+
+
+@cache
+def warn_of_misspellings() -> None:
+    """Once a process. A name that is near none of ours may be a plugin's."""
+    stems = {name.removeprefix("ACCEL_"): name for name in KNOWN}
+    for name in os.environ:
+        if name.upper().startswith("ACCEL_") and name not in KNOWN:
+            stem = name.upper().removeprefix("ACCEL_")
+            for near in difflib.get_close_matches(stem, stems, n=1, cutoff=0.55):
+                logging.getLogger("accel").warning(
+                    "accel ignores %r; did you mean %s?", name, stems[near]
+                )
 
 
 def watcher(variable: str) -> Callable[[], Hashable]:

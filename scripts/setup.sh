@@ -1,6 +1,6 @@
 # Sourced by the other scripts: makes .venv on first use and puts it on the PATH.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-venv=${ACCEL_VENV:-$root/.venv}
+venv=$root/.venv
 
 # install NAME PIP_ARGUMENTS...: runs pip again only when the project's requirements have changed.
 install() {

@@ -120,7 +120,8 @@ def _read(path: Path) -> list[dict[str, Any]]:
             raise ValueError("unexpected content")
         return list(document["machines"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise InvalidInputError(f"{path} is damaged ({type(error).__name__}: {error})") from error
+        cause = error if isinstance(error, json.JSONDecodeError) else "it does not hold timings"
+        raise InvalidInputError(f"{path} is damaged: {cause}") from error
 
 
 def _is_sound(record: dict[str, Any]) -> bool:

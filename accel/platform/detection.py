@@ -134,6 +134,7 @@ def _detect() -> str:
 
 @cache
 def _load(name: str) -> OmniPlatform:
+    settings.warn_of_misspellings()
     finding = find(name)
     if finding.class_path is None:
         raise PlatformError(f"the {name} platform is not available: {finding.reason}")

@@ -173,3 +173,17 @@ print([name for name in vendors if name in sys.modules], accel.get_platform("acm
     root = Path(accel.__file__).parents[1]
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True)
     assert printed.strip() == "[] <acme platform>"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("ACCEL_PLATFROM", "PLATFORM"),
+        ("accel_simulate", "SIMULATE"),
+        ("ACCEL_BACKEND", "ATTENTION"),
+    ],
+)
+def test_a_misspelt_variable_is_named_with_the_nearest(monkeypatch, caplog, typed, meant):
+    monkeypatch.setenv(typed, "x")
+    accel.settings.warn_of_misspellings.__wrapped__()
+    assert f"{typed!r}; did you mean ACCEL_{meant}" in caplog.text
