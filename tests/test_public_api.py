@@ -1,4 +1,4 @@
-"""Programs written against a release keep working. Run this file to record additions."""
+"""Programs written against a release keep working. Run this as a module to record additions."""
 
 import importlib
 import inspect
