@@ -18,6 +18,7 @@ HEAD_START_CYCLES = 1_000_000  # the GPU idles this long, so that the host's tim
 
 class CudaBench(Bench):
     repeats = 21
+    rounds = 1
     is_accelerator = True
 
     def peers(self) -> Mapping[str, Peer]:

@@ -61,10 +61,13 @@ def compare(
     ceilings: Ceilings,
 ) -> dict[str, Any]:
     problem, backend = Problem(workload, platform), platform.get_attn_backend(workload.spec)
-    ours = measure(bench, problem, partial(Problem.through, backend=backend))
-    theirs = {
-        name: result for name, peer in peers.items() if (result := measure(bench, problem, peer))
-    }
+    everyone: dict[str, Peer] = {"": partial(Problem.through, backend=backend), **peers}
+    results: dict[str, dict[str, Any]] = {}
+    for name in [*everyone] * bench.rounds:  # in turns, so that a slow spell hits all alike
+        result = measure(bench, problem, everyone[name])
+        results[name] = min(results.get(name, result), result, key=lambda each: each.get("us", 0))
+    ours = results.pop("")
+    theirs = {name: result for name, result in results.items() if result}
     best = min((result["us"] for result in theirs.values() if "us" in result), default=None)
     served = None
     if "us" in ours:

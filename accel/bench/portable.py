@@ -21,7 +21,8 @@ MAX_PADDED_ELEMENTS = 1 << 29
 class Bench:
     """A platform's way to time a call, and its peers. A vendor's subclass adds its own."""
 
-    repeats = 7
+    repeats = 5
+    rounds = 3  # the best of which counts
     is_accelerator = False
 
     def __init__(self, platform: OmniPlatform) -> None:

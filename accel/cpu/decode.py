@@ -10,6 +10,7 @@ from accel.attn.merge import add_sinks
 from accel.attn.portable.ragged import Group, PagedLaunch, Results
 from accel.attn.spec import AttentionSpec
 from accel.attn.tensors import Result
+from accel.cpu import pieces
 
 DTYPES = (torch.float32, torch.float64)  # those of torch's sampled product
 MAX_GROUP_SIZE = 4  # with more heads to a key, a matrix product repays the copy
@@ -35,11 +36,18 @@ class CpuPagedLaunch(PagedLaunch):
             and not torch.sparse.check_sparse_tensor_invariants.is_enabled()
             and self.step.max_kv_len <= k.shape[0] * k.shape[1]
         )
-        others = []
+        others, piece_keys = [], max(self._keys_at_once, pieces.MAX_QUERIES)
+        gathers = None
         for group in groups:
             if is_readable and group.rows.shape[1] == 1:
                 rows = group.rows.view(-1)
                 results.put(rows, _decode(spec, group, q.index_select(0, rows), k, v, sinks))
+            elif group.slots.shape[1] > piece_keys and pieces.can_cut(spec, group):
+                gathers = gathers or (self._gatherer(k, piece_keys), self._gatherer(v, piece_keys))
+                result = pieces.attend_in_pieces(
+                    spec, group, q[group.rows], gathers, piece_keys, sinks
+                )
+                results.put(group.rows.view(-1), result)
             else:
                 others.append(group)
         super()._attend_groups(others, results, q, k, v, sinks)

@@ -5,6 +5,8 @@ import torch
 
 import accel
 from accel.attn.portable.ragged import PagedLaunch
+from accel.cpu import pieces
+from accel.cpu.sdpa import CpuSdpaBackend
 from tests.backends.helpers import expected_for
 from tests.support import assert_same, check_paged, make_spec, random_cache, random_inputs
 
@@ -28,3 +30,16 @@ def test_a_table_that_repeats_a_block_more_often_than_the_cache_has_slots(backen
 def test_a_program_that_checks_its_own_sparse_tensors(backend):
     with torch.sparse.check_sparse_tensor_invariants():
         check_paged(backend, [1, 1], [100, 90])
+
+
+@pytest.mark.parametrize("attn_type", ["decoder", "encoder"])
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_long_cache_is_gathered_in_pieces(monkeypatch, attn_type, window, dtype):
+    monkeypatch.setattr(CpuSdpaBackend, "gather_bytes", 1 << 14)
+    cut, attend = [], pieces.attend_in_pieces
+    monkeypatch.setattr(pieces, "attend_in_pieces", lambda *a: cut.append(1) or attend(*a))
+    options = {"window": window, "dtype": dtype, "has_sinks": True, "return_lse": True}
+    spec = make_spec("paged", attn_type, num_heads=10, **options)
+    check_paged(accel.get_platform("cpu").get_attn_backend(spec), [1, 16, 3, 40], [200, 65, 97, 99])
+    assert len(cut) == (1 if window else 3)
