@@ -14,7 +14,8 @@ struct Warpgroup {
   Cursor<Q_STAGES> q;
   Cursor<KV_STAGES> k, v;
 
-  // The groups pass a token around, so that their products reach the tensor cores in turn.
+  // Three groups pass a token around, so that their products reach the tensor cores in turn.
+  // Two fall into turns by themselves.
   DEVICE void take_turn() { asm volatile("bar.sync %0, 256;" ::"r"(1 + index) : "memory"); }
   DEVICE void pass_turn() {
     asm volatile("bar.arrive %0, 256;" ::"r"(index + 1 == WARPGROUPS ? 1 : index + 2) : "memory");

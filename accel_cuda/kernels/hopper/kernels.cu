@@ -104,7 +104,8 @@ extern "C" __global__ void __launch_bounds__(256) write(const __grid_constant__ 
     int head = i / CHUNKS, chunk = i % CHUNKS;
     const Rows& r = chunk < KEY_CHUNKS ? w.keys : w.values;
     int column = 8 * (chunk < KEY_CHUNKS ? chunk : chunk - KEY_CHUNKS);
-    *(uint4*)(r.cache + block * r.cache_block + token * r.cache_token + head * r.cache_head + column) =
+    u16* to = r.cache + block * r.cache_block + token * r.cache_token + head * r.cache_head;
+    *(uint4*)(to + column) =
         *(const uint4*)(r.from + blockIdx.x * r.from_token + head * r.from_head + column);
   }
 }

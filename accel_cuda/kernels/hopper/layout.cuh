@@ -89,7 +89,9 @@ DEVICE u32 chunk_address(u32 tile, int panel_bytes, int row, int chunk) {
   return tile + chunk / 8 * panel_bytes + row * 128 + ((chunk ^ row) & 7) * 16;
 }
 
-DEVICE const Merge* merges_of(const Call& call) { return (const Merge*)(call.work + call.merges_at); }
+DEVICE const Merge* merges_of(const Call& call) {
+  return (const Merge*)(call.work + call.merges_at);
+}
 
 // In base 2.
 DEVICE float sink_of(const Call& call, int head) {

@@ -1,5 +1,6 @@
 // The three warps that bring queries, keys and values into shared memory.
 
+constexpr int CLAIM_STEPS_AHEAD = 2;          // enough to hide the claim's trips to memory
 constexpr int BOXES = TILE_KEYS / BOX_KEYS;  // each lane copies one
 constexpr int BOX_BYTES = BOX_KEYS * 128;    // per panel
 
@@ -16,7 +17,8 @@ DEVICE void load_queries(const Params& p, Shared& shared) {
     const bool gathers = PAGED && item.first_token < 0;
     const u32 tile = address(shared.q[cursor.stage]), tokens = item.steps ? item.tokens : 0;
     const u32 rows = tokens * GROUP;
-    const u32 boxes = gathers ? 0 : min((tokens + BOX_TOKENS - 1) / BOX_TOKENS, TILE_ROWS / BOX_ROWS);
+    const u32 boxes =
+        gathers ? 0 : min((tokens + BOX_TOKENS - 1) / BOX_TOKENS, TILE_ROWS / BOX_ROWS);
     const int outer = DENSE ? item.source : 0, first = item.first_token - outer * p.call.queries;
     Barrier& full = shared.q_ring.full[cursor.stage];
     cursor.wait_empty(shared.q_ring);
@@ -25,7 +27,8 @@ DEVICE void load_queries(const Params& p, Shared& shared) {
       full.expect(K_PANELS * BOX_ROWS * 128);
       UNROLL for (int panel = 0; panel < K_PANELS; ++panel) {
         u32 to = tile + panel * Q_PANEL_BYTES + lane * BOX_ROWS * 128;
-        copy_box(to, p.q_map, full, panel * 64, item.head * GROUP, first + lane * BOX_TOKENS, outer);
+        copy_box(to, p.q_map, full, panel * 64, item.head * GROUP, first + lane * BOX_TOKENS,
+                 outer);
       }
     }
     const u16* q = p.call.q + outer * p.q_outer + item.head * GROUP * p.q_head;
@@ -45,7 +48,9 @@ DEVICE void load_queries(const Params& p, Shared& shared) {
         UNROLL for (int panel = 0; panel < K_PANELS; ++panel) {
           u32 chunk = panel * 8 + lane % 8, to = chunk_address(tile, Q_PANEL_BYTES, row, chunk);
           bool is_real = chunk * 8 < HEAD;
-          if (row < rows && row >= boxes * BOX_ROWS) copy_16_bytes(to, from + is_real * chunk * 8, is_real);
+          if (row < rows && row >= boxes * BOX_ROWS) {
+            copy_16_bytes(to, from + is_real * chunk * 8, is_real);
+          }
         }
       }
     }

@@ -60,7 +60,8 @@ struct Limits {
 
   DEVICE void hide(float* strip, int key) const {
     u32 shown = WHOLE_WARP;
-    if (mask) shown = __ballot_sync(WHOLE_WARP, key + lane_id() < item_end && mask[key + lane_id()]);
+    const int own = key + lane_id();
+    if (mask) shown = __ballot_sync(WHOLE_WARP, own < item_end && mask[own]);
     auto before = [&](int limit) { return __funnelshift_lc(WHOLE_WARP, 0, max(limit - key, 0)); };
     UNROLL for (int r = 0; r < 2; ++r) {
       u32 seen = shown & before(end[r]);
@@ -92,7 +93,7 @@ struct Softmax {
   // For a tile that hides nothing. False if the weights came out too large to keep.
   DEVICE bool weigh_quickly(const Scores& scores, Weights& weights, float scale) {
     float part[4] = {};
-    UNROLL for (int strip = 0; strip < STRIPS; ++strip) weigh_strip(scores, weights, part, scale, strip);
+    UNROLL for (int i = 0; i < STRIPS; ++i) weigh_strip(scores, weights, part, scale, i);
     float first = part[0] + part[1], second = part[2] + part[3];
     if (__any_sync(WHOLE_WARP, fmaxf(first, second) > 1 << HEADROOM - 1)) return false;
     sum[0] += first, sum[1] += second;
@@ -113,7 +114,9 @@ struct Softmax {
       const Limits limits(p, item, sight.row);
       UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
         if (key + 32 * strip >= sight.end) break;
-        if (!sight.is_clear(key + 32 * strip, 32)) limits.hide(scores + 16 * strip, key + 32 * strip);
+        if (!sight.is_clear(key + 32 * strip, 32)) {
+          limits.hide(scores + 16 * strip, key + 32 * strip);
+        }
         scan_strip(strip);
       }
     }
@@ -128,7 +131,7 @@ struct Softmax {
       sum[0] *= shrink[0], sum[1] *= shrink[1];
     }
     if (key + TILE_KEYS - 32 < sight.end) {
-      UNROLL for (int strip = 0; strip < STRIPS; ++strip) weigh_strip(scores, weights, part, p.scale, strip);
+      UNROLL for (int i = 0; i < STRIPS; ++i) weigh_strip(scores, weights, part, p.scale, i);
     } else {
       UNROLL for (int i = 0; i < SCORES / 2; ++i) weights[i] = 0;
       UNROLL for (int strip = 0; strip < STRIPS - 1; ++strip) {
@@ -139,7 +142,7 @@ struct Softmax {
     sum[0] += part[0] + part[1], sum[1] += part[2] + part[3];
   }
 
-  // Leaves the row's log-sum-exp, in base 2, in `top`, and in `sum` what to multiply its outputs by.
+  // Leaves the row's log-sum-exp, in base 2, in `top`, and its outputs' factor in `sum`.
   DEVICE void finish(int r, float sink) {
     float total = across_row(sum[r], false), kept = 1.f;
     if (SINKS) {

@@ -24,7 +24,8 @@ DEVICE void store_output(const Call& call, const Item& item, const Outputs& outp
   }
   UNROLL for (int i = 0; i < 4; ++i) {
     u32 row = warp_row + 4 * i + lane / 8;
-    uint4* to = (uint4*)(call.out + first * VALUE_HEAD) + (place(row) * (VALUE_HEAD / 8) + lane % 8);
+    uint4* to =
+        (uint4*)(call.out + first * VALUE_HEAD) + (place(row) * (VALUE_HEAD / 8) + lane % 8);
     UNROLL for (int panel = 0; panel < V_PANELS; ++panel) {
       if (row < rows && panel * 8 + lane % 8 < VALUE_HEAD / 8) to[panel * 8] = chunks[i][panel];
     }

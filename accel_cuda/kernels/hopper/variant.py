@@ -31,7 +31,6 @@ class Variant:
     tile_keys: int
     q_stages: int
     takes_turns: bool
-    claim_steps_ahead: int = 2
 
     @classmethod
     def of(cls, spec: AttentionSpec, block_size: int, masked: bool = False) -> "Variant":
