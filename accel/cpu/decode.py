@@ -95,7 +95,8 @@ def _key_heads(heads: int, group_size: int) -> torch.Tensor:
 
 @cache
 def _start_sparse() -> None:
-    """torch warns once that this layout is in beta, which is no concern of our caller's."""
+    """torch warns once that this layout is in beta and unchecked, which is not our caller's concern."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.zeros(1, 1, device="cpu").to_sparse_csr()
+        one = torch.zeros(1, 1, device="cpu").to_sparse_csr()
+        torch.sparse_csr_tensor(one.crow_indices(), one.col_indices(), one.values(), one.shape)
