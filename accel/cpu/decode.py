@@ -95,7 +95,7 @@ def _key_heads(heads: int, group_size: int) -> torch.Tensor:
 
 @cache
 def _start_sparse() -> None:
-    """torch warns once that this layout is in beta and unchecked, which is not our caller's concern."""
+    """torch warns once that this layout is in beta and unchecked. Our caller need not hear."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         one = torch.zeros(1, 1, device="cpu").to_sparse_csr()
