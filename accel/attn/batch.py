@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from accel.attn.tables import INDEX_DTYPES, BlockTables, Ints, host_integers, la
 from accel.errors import InvalidInputError
 
 MAX_TOKENS = 2**27  # in one sequence, and in the tensors of one step
+MAX_REMEMBERED = 1024  # sequences of a batch of which anything is kept for later ones
 Lengths = Sequence[int] | Ints | torch.Tensor
 
 
@@ -21,8 +23,16 @@ class Counts:
 
     __slots__ = ("array", "most", "total", "values")
 
-    def __init__(self, name: str, given: Lengths) -> None:
-        self.values = values = tuple(host_integers(name, given))
+    @staticmethod
+    def of(name: str, given: Lengths) -> "Counts":
+        values = host_integers(name, given)
+        count = len(values)
+        if 0 < count <= MAX_REMEMBERED and values[0] == values[-1] and values == values[:1] * count:
+            return _all_equal(name, values[0], count)
+        return Counts(name, tuple(values))
+
+    def __init__(self, name: str, values: tuple[int, ...]) -> None:
+        self.values = values
         try:  # packed as unsigned, which refuses negative values on the way
             packed = struct.pack(f"{len(values)}I", *values)
             self.array: Ints = np.frombuffer(packed, np.uint32).astype(np.int64)
@@ -35,6 +45,12 @@ class Counts:
                 f"{name}[{index}] is {values[index]}; lengths run from 0 to {MAX_TOKENS}"
             )
         self.total = sum(values)
+
+
+@lru_cache(256)
+def _all_equal(name: str, length: int, count: int) -> Counts:
+    """A decode step has the query lengths of the one before."""
+    return Counts(name, (length,) * count)
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -70,9 +86,9 @@ class Batch:
             raise InvalidInputError(
                 "device_kv_lens must be a 1-D int32 or int64 tensor; give host values as kv_lens"
             )
-        queries = Counts("query_lens", query_lens)
-        keys = None if kv_lens is None else Counts("kv_lens", kv_lens)
-        new_keys = None if new_kv_lens is None else Counts("new_kv_lens", new_kv_lens)
+        queries = Counts.of("query_lens", query_lens)
+        keys = None if kv_lens is None else Counts.of("kv_lens", kv_lens)
+        new_keys = None if new_kv_lens is None else Counts.of("new_kv_lens", new_kv_lens)
         values: dict[str, Any] = {
             "query_lens": queries.values,
             "kv_lens": keys and keys.values,

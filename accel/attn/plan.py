@@ -37,7 +37,8 @@ class Plan:
         self._cache_blocks: int | None = None
         LIVE_PLANS[id(self)], self._handle = self, torch.from_numpy(np.array(id(self)))
         if step.capacity is not None:  # made now, as their first use may be inside a capture
-            self._indices = {"positions": self.positions, "slots": self.slots}
+            self._both_indices = both = step.indices()
+            self._indices = {"positions": both[: step.num_tokens], "slots": both[step.num_tokens :]}
 
     @property
     def spec(self) -> AttentionSpec:
@@ -87,8 +88,7 @@ class Plan:
         with torch.inference_mode():
             for launch in set(self._launches.values()):
                 launch.update(step)
-            for name, buffer in self._indices.items():
-                buffer.copy_(getattr(step, name))
+            self._both_indices.copy_(step.indices())
         self._step, self._passed = step, None
 
     def run(
@@ -251,7 +251,9 @@ class Plan:
 
     @staticmethod
     def _check_blocks(step: Step, num_blocks: int | None) -> None:
-        if num_blocks is not None and step.last_block >= num_blocks:
+        if num_blocks is None or step.block_bound < num_blocks:
+            return
+        if step.last_block >= num_blocks:
             raise InvalidInputError(
                 f"block_tables names block {step.last_block}, but the cache has {num_blocks} blocks"
             )

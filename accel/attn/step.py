@@ -10,7 +10,7 @@ from accel.attn.cache import check_distinct
 from accel.attn.checks import check_is_tensor
 from accel.attn.shape import MaskKind, Shape
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.tables import BlockTables, Ints, largest, offsets, ranges
+from accel.attn.tables import MAX_SLOTS, BlockTables, Ints, largest, offsets, ranges
 from accel.attn.tensors import upload
 from accel.errors import InvalidInputError
 
@@ -23,10 +23,8 @@ class Step:
         total_queries, total_new_keys: their sums, which are the exact row counts of `run`.
         num_tokens, num_kv_tokens: those row counts as a capacity rounds them up.
         tables: the block tables, if paged.
-        first_blocks, end_blocks: the range of each table that attention may read. With device
-            values nobody has checked it, and it may hold -1 behind a window.
         device_kv_lens: the exact lengths, if only the device knows them.
-        last_block: the largest block id in use, or -1 if none is or the host cannot know.
+        block_bound: `last_block` or more. It is quicker to find, as it may count padding.
     """
 
     def __init__(
@@ -60,7 +58,7 @@ class Step:
             # Clamping makes the copy that a plan owns, and keeps kernels inside the tables.
             exact = batch.device_kv_lens.clamp(min=0)
             self.device_kv_lens = torch.minimum(exact, upload(self.kv_lens, device))
-        self.last_block = -1
+        self.block_bound = -1
         self.has_device_values = self.device_kv_lens is not None
         if spec.layout is Layout.PAGED:
             self._take_tables(batch.block_tables or BlockTables.of([]))
@@ -111,11 +109,8 @@ class Step:
         return capacity.tokens, fixed_kv_rows
 
     def _take_tables(self, tables: BlockTables) -> None:
-        self.end_blocks = (self.kv_lens + (self.block_size - 1)) // self.block_size
-        self.first_blocks = self.first_keys
-        if self.spec.window is not None:
-            self.first_blocks //= self.block_size
-        if (i := _first(self.end_blocks > tables.widths)) is not None:
+        may_be_short = self.max_kv_len > tables.least_width * self.block_size
+        if may_be_short and (i := _first(self.end_blocks > tables.widths)) is not None:
             raise InvalidInputError(
                 f"block_tables[{i}] has {tables.widths[i]} blocks, but kv_lens[{i}] = "
                 f"{self.kv_lens[i]} needs {self.end_blocks[i]} blocks of {self.block_size}"
@@ -127,13 +122,41 @@ class Step:
             self.tables = BlockTables(ids.view(-1), tables.starts, tables.widths)
             self.has_device_values = True
             return
-        if self.device_kv_lens is None:
-            self.last_block = self._largest_block_read(tables.ids, self.first_blocks)
-            if self.total_new_keys:
-                self._check_writes()
-        else:  # a length below its bound moves the window back, onto blocks that may not be -1
-            self._largest_block_read(tables.ids, self._window_starts() // self.block_size)
-            self.last_block = self._largest_block_read(tables.ids.clip(min=0), self.first_blocks)
+        # Seen as unsigned, a negative id is the largest, so one pass checks both limits.
+        if len(tables.ids):
+            self.block_bound = largest(tables.ids.view(np.uint32))
+        if self.block_bound > MAX_SLOTS:
+            self.block_bound = self.last_block
+        if self.total_new_keys and self.device_kv_lens is None:
+            written = self.host_slots
+            if self.spec.window is not None:
+                written = written[written >= 0]
+            check_distinct("block_tables (as cache slots)", written)
+
+    @cached_property
+    def end_blocks(self) -> Ints:
+        return (self.kv_lens + (self.block_size - 1)) // self.block_size
+
+    @cached_property
+    def first_blocks(self) -> Ints:
+        """Attention may read each table from here to `end_blocks`.
+
+        With device values nobody has checked that range, and it may hold -1 behind a window.
+        """
+        return self.first_keys // self.block_size
+
+    @cached_property
+    def last_block(self) -> int:
+        """The largest block id in use, or -1 if none is or the host cannot know."""
+        if self.block_bound < 0 or not isinstance(ids := self.tables.ids, np.ndarray):
+            return -1
+        read = self._largest_block_read(ids, self._window_starts() // self.block_size)
+        if self.device_kv_lens is not None:
+            # A length below its bound moves the window back, onto blocks that may not be -1.
+            return self._largest_block_read(ids.clip(min=0), self.first_blocks)
+        if self.total_new_keys and self.spec.window is not None:  # it may be written, and not read
+            return max(read, int(self.host_slots.max()) // self.block_size)
+        return read
 
     def _largest_block_read(self, ids: Ints, first_blocks: Ints) -> int:
         if not self.max_kv_len:
@@ -146,10 +169,9 @@ class Step:
             bounds = bounds[is_read]
         if not len(edges := bounds.ravel()):
             return -1
-        # Seen as unsigned, a negative id is the largest, so one pass checks both limits.
         unsigned = ids[: edges[-1]].view(np.uint32)
         block = largest(np.maximum.reduceat(unsigned, edges[:-1])[::2])
-        if block < 2**31:
+        if block <= MAX_SLOTS:
             return block
         at = next(at for at in ranges(begins, ends - begins) if ids[at] < 0)
         i = int(np.searchsorted(ends, at, side="right"))
@@ -157,13 +179,6 @@ class Step:
             f"block_tables[{i}][{at - self.tables.starts[i]}] is {ids[at]}, but kv_lens[{i}] = "
             f"{self.kv_lens[i]} reads that block; only blocks that are never read may be -1"
         )
-
-    def _check_writes(self) -> None:
-        written = self.host_slots
-        if self.spec.window is not None:  # only then can a block be written and not read
-            written = written[written >= 0]
-            self.last_block = max(self.last_block, int(written.max(initial=-1)) // self.block_size)
-        check_distinct("block_tables (as cache slots)", written)
 
     @property
     def shape(self) -> Shape:
@@ -225,6 +240,19 @@ class Step:
         slots = blocks * self.block_size + keys % self.block_size
         return _pad(torch.where((keys >= 0) & (blocks >= 0), slots, -1), self.num_kv_tokens, -1)
 
+    def indices(self) -> torch.Tensor:
+        """`positions` and then `slots`. Host values go to the device in one copy."""
+        if self.has_device_values:
+            return torch.cat([self.positions, self.slots])
+        rows, queries = self.num_tokens, self.query_lens
+        both, firsts = np.zeros(rows + self.num_kv_tokens, np.int64), self.kv_lens - queries
+        is_one_each = self.max_query_len == 1 and self.total_queries == len(queries)
+        both[: self.total_queries] = firsts if is_one_each else ranges(firsts, queries)
+        both[rows:] = -1
+        if self.spec.layout is Layout.PAGED and self.total_new_keys:
+            both[rows : rows + self.total_new_keys] = self.host_slots
+        return upload(both, self.device)
+
     def _last_indices(self, counts: Ints) -> torch.Tensor:
         """The indices of each sequence's last `count` keys, end to end."""
         if self.device_kv_lens is None:
@@ -255,7 +283,7 @@ def _exact_lens(exact: torch.Tensor, bounds: Counts) -> Counts:
             raise InvalidInputError(
                 f"device_kv_lens[{i}] is {length}; it must lie from 0 to kv_lens[{i}] = {bound}"
             )
-    return Counts("device_kv_lens", lens)
+    return Counts.of("device_kv_lens", lens)
 
 
 def _first(faults: Ints) -> int | None:

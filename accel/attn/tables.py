@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import countOf
 from typing import Any
 
@@ -14,6 +15,7 @@ from accel.errors import InvalidInputError
 
 Ints = npt.NDArray[Any]
 MAX_SLOTS = 2**31 - 1  # kernels count cache slots in 32 bits
+INT32 = np.dtype(np.int32)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
@@ -64,6 +66,7 @@ class BlockTables:
     ids: Ints | torch.Tensor
     starts: Ints
     widths: Ints
+    least_width: int = 0  # no table is narrower
 
     @classmethod
     def of(cls, tables: Any) -> "BlockTables":
@@ -97,7 +100,7 @@ class BlockTables:
             )
         rows, width = table.shape
         ids = _narrow(table).ravel() if isinstance(table, np.ndarray) else table
-        return cls(ids, np.arange(rows) * width, np.array([width]).repeat(rows))
+        return cls(ids, *_even_rows(rows, width), width)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -108,6 +111,11 @@ class BlockTables:
 
     def __iter__(self) -> Iterator[list[int]]:
         return (self[sequence] for sequence in range(len(self)))
+
+
+@lru_cache(16)
+def _even_rows(rows: int, width: int) -> tuple[Ints, Ints]:
+    return np.arange(rows) * width, np.array([width]).repeat(rows)
 
 
 def _packed_row(index: int, row: Any) -> bytes:
@@ -125,7 +133,9 @@ def _packed_row(index: int, row: Any) -> bytes:
 
 def _narrow(ids: Ints) -> Ints:
     """An int32 copy in which an id that does not fit stays invalid, rather than wrap around."""
-    may_not_fit = ids.size and ids.itemsize >= 4 and ids.dtype != np.int32
+    if ids.dtype is INT32:
+        return ids.copy()
+    may_not_fit = ids.size and ids.itemsize >= 4
     if may_not_fit and not -MAX_SLOTS <= int(ids.min()) <= int(ids.max()) <= MAX_SLOTS:
         ids = np.clip(ids.astype(np.int64, copy=False), -MAX_SLOTS, MAX_SLOTS)
     return ids.astype(np.int32, order="C")

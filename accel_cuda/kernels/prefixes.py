@@ -27,7 +27,7 @@ def find_shared_prefixes(step: Step, max_query_len: int) -> list[SharedPrefix]:
     probe = (MIN_SHARED_KEYS - 1) // size
     if len(starts) < 2 or step.max_kv_len < MIN_SHARED_KEYS:
         return []
-    probed = ids.take((starts + probe)[step.end_blocks > probe]).tolist()
+    probed = ids.take((starts + probe)[step.kv_lens > probe * size]).tolist()
     if len(set(probed)) == len(probed):
         return []
 

@@ -8,11 +8,12 @@ An entry whose `PIECE` is -1 writes the output. Any other writes, for its token 
 result to slot `merges[MERGE + t].first_slot + PIECE`, and a second kernel joins each merge's slots.
 """
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
-from accel.attn.batch import MAX_TOKENS, Capacity
+from accel.attn.batch import MAX_REMEMBERED, MAX_TOKENS, Capacity
 from accel.attn.spec import AttentionSpec
 from accel.attn.step import Step
 from accel.attn.tables import Ints, ranges
@@ -58,6 +59,8 @@ class Schedule(NamedTuple):
 
 
 NO_MERGES = np.zeros((0, MERGE_INTS), np.int64)
+REMEMBERED_DECODES = 16
+_decodes: dict[Hashable, Schedule] = {}
 
 
 def reach(spec: AttentionSpec) -> tuple[int, int]:
@@ -69,18 +72,46 @@ def reach(spec: AttentionSpec) -> tuple[int, int]:
 def schedule(step: Step, geometry: Geometry, key_sources: Ints) -> Schedule:
     """Every row of q, padding too, is written exactly once per head.
 
-    This runs at every step of a server, and its cost is the number of calls into numpy.
+    This runs at every step of a server, and its cost is the number of calls into numpy. So a
+    decode step takes the cuts of an earlier one, until some sequence grows into another tile.
     """
-    spec, heads = step.spec, step.spec.num_kv_heads
-    tile_tokens, tile_keys, workers = geometry
-    tiles = _tiles(step, tile_tokens, key_sources)
-    if not tiles.shape[1]:
-        return Schedule(tiles, NO_MERGES, 0, heads)
-    sharing = None
+    heads, (tile_tokens, tile_keys, workers) = step.spec.num_kv_heads, geometry
     if prefixes := find_shared_prefixes(step, tile_tokens // 2):
         saved = sum((len(members) - 1) * keys for members, keys in prefixes) // tile_keys
         if saved * heads > MERGE_STEPS * workers:
-            tiles, sharing = _share(tiles, prefixes, step, tile_tokens)
+            return _new_schedule(step, geometry, key_sources, prefixes)
+    queries, keys = step.query_lens, step.kv_lens
+    is_decode = 0 < step.max_query_len <= tile_tokens and len(queries) <= MAX_REMEMBERED
+    if not is_decode or step.spec.window is not None:
+        return _new_schedule(step, geometry, key_sources, [])
+    negated_steps = keys // -tile_keys
+    key = geometry, heads, step.num_tokens, queries.tobytes(), negated_steps.tobytes()
+    if (earlier := _decodes.get(key)) is None:
+        earlier = _new_schedule(step, geometry, key_sources, [])
+        if len(_decodes) >= REMEMBERED_DECODES:
+            _decodes.clear()
+        whole_tiles = earlier.entries.copy()
+        whole_tiles[KEY_END] = whole_tiles[KEY_END] // -tile_keys * -tile_keys
+        _decodes[key] = Schedule(whole_tiles, *earlier[1:])
+        return earlier
+    entries = earlier.entries.copy()
+    owners, ends = entries[SEQUENCE], entries[KEY_END]  # padding is clipped, and has no keys
+    np.minimum(ends, keys.take(owners, mode="clip"), out=ends)
+    (keys - queries).take(owners, out=entries[POSITION], mode="clip")
+    key_sources.take(owners, out=entries[KEY_SOURCE], mode="clip")
+    return Schedule(entries, *earlier[1:])
+
+
+def _new_schedule(
+    step: Step, geometry: Geometry, key_sources: Ints, prefixes: list[SharedPrefix]
+) -> Schedule:
+    spec, heads = step.spec, step.spec.num_kv_heads
+    tile_tokens, tile_keys, workers = geometry
+    tiles, sharing = _tiles(step, tile_tokens, key_sources), None
+    if not tiles.shape[1]:
+        return Schedule(tiles, NO_MERGES, 0, heads)
+    if prefixes:
+        tiles, sharing = _share(tiles, prefixes, step, tile_tokens)
 
     steps = (tiles[KEY_END] - tiles[KEY_BEGIN] + (tile_keys - 1)) // tile_keys
     if sharing is None:

@@ -75,6 +75,26 @@ def test_each_key_is_seen_once(seed):
     assert planned.entries.shape[1] <= most_entries and planned.slots <= most_slots
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_a_decode_that_takes_earlier_cuts_follows_its_own_lengths_and_tables(seed):
+    rng = random.Random(seed)
+    spec = make_spec("paged", rng.choice(["decoder", "encoder"]))
+    geometry = Geometry(8, 32, rng.choice([3, 16, 132]))
+    query_lens = [1] + [rng.choice([0, 1, 1, 4]) for _ in range(rng.randrange(5))]
+    tiles = [rng.choice([0, 1, rng.randint(2, 30)]) for _ in query_lens]
+    room = accel.Capacity(sequences=5, tokens=40, max_query_len=4, max_kv_len=1000)
+    merges = []
+    for _ in range(3):
+        kv_lens = [max(32 * count - rng.randrange(32), 0) for count in tiles]
+        tables, _ = shuffled_tables(kv_lens, 16)
+        step = step_of(spec, query_lens, kv_lens, tables, room if seed % 2 else None)
+        planned = schedule(step, geometry, step.tables.starts)
+        seen = slots_seen(step, planned)[: sum(query_lens)]
+        assert seen == list(slots_visible(spec, query_lens, kv_lens, tables))
+        merges.append(planned.merges)
+    assert merges[1] is merges[2]
+
+
 def test_a_shared_prefix_is_read_once():
     kv_lens = [4096 + 20] * 16
     step = step_of(make_spec("paged"), [1] * 16, kv_lens, shuffled_tables(kv_lens, 16, 256)[0])
