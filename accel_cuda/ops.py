@@ -1,4 +1,4 @@
-"""The provider `triton`: each layer operator in one kernel."""
+"""The provider `triton`, with each layer operator in one kernel; and a linear layer for one row."""
 
 import logging
 from collections.abc import Callable
@@ -11,7 +11,8 @@ from accel.attn.notice import compiling
 from accel.errors import BuildError
 
 BLOCK = 1024
-MAX_NORM_SIZE, MAX_BLOCKS = 1 << 15, (1 << 16) - 1
+MAX_ROW_SIZE, MAX_BLOCKS = 1 << 15, (1 << 16) - 1
+WEIGHTS_A_PROGRAM, WEIGHTS_A_WARP = 1 << 14, 1 << 11
 Pair = tuple[torch.Tensor, torch.Tensor]
 logger = logging.getLogger("accel")
 
@@ -25,11 +26,18 @@ def _kernels() -> Any:
 
             if torch.cuda.is_available():
                 row = torch.zeros(2, device="cuda")
-                layers.gate_rows[1, 1](row, row, 1, BLOCK)
+                layers.gate_rows[1, 1](row, row, 1, BLOCK, False)
         return layers
     except BuildError as error:
         logger.warning("accel uses plain torch for the layer operators: %s", error)
         return None
+
+
+@cache
+def _overlap(device: torch.device) -> dict[str, bool]:
+    """From Hopper on, a kernel can start while the one before it runs."""
+    can = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    return {"OVERLAPS": True, "launch_pdl": True} if can else {"OVERLAPS": False}
 
 
 def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,13 +53,13 @@ def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _norm(x: torch.Tensor, residual: Any, weight: torch.Tensor, eps: float) -> Any:
     rows, size = x.shape
-    if size > MAX_NORM_SIZE:
+    if size > MAX_ROW_SIZE:
         return None
     out, width = x.new_empty(rows, size), 1 << (size - 1).bit_length()
     total = None if residual is None else torch.empty_like(out)
     inputs = x.contiguous(), residual, weight.contiguous()
-    warps = min(max(width // 256, 1), 16)
-    _kernels().norm_rows[(rows,)](*inputs, out, total, eps, size, width, num_warps=warps)
+    options = {"num_warps": min(max(width // 256, 1), 16), **_overlap(x.device)}
+    _kernels().norm_rows[(rows,)](*inputs, out, total, eps, size, width, **options)
     return out if total is None else (out, total)
 
 
@@ -78,7 +86,8 @@ def rotary_embedding(
     q, k = (x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q, k))
     outs = q.new_empty(q.shape), k.new_empty(k.shape)
     sizes = q.stride(0), k.stride(0), heads, kv_heads, size, cos.shape[1] // 2, BLOCK
-    _kernels().rotate_heads[tokens, blocks](q, k, cos.contiguous(), sin.contiguous(), *outs, *sizes)
+    inputs = q, k, cos.contiguous(), sin.contiguous()
+    _kernels().rotate_heads[tokens, blocks](*inputs, *outs, *sizes, **_overlap(q.device))
     return outs
 
 
@@ -88,5 +97,30 @@ def silu_and_mul(x: torch.Tensor) -> torch.Tensor | None:
     if (blocks := -(-size // BLOCK)) > MAX_BLOCKS:
         return None
     out = x.new_empty(rows, size)
-    _kernels().gate_rows[rows, blocks](x.contiguous(), out, size, BLOCK)
+    _kernels().gate_rows[rows, blocks](x.contiguous(), out, size, BLOCK, **_overlap(x.device))
+    return out
+
+
+def one_row_linear(x: torch.Tensor, weight: torch.Tensor, bias: Any, residual: Any) -> Any:
+    """`None` unless `x` is one row. The weight must be a constant, as it is read early."""
+    outputs, size = weight.shape
+    shape = (*x.shape[:-1], outputs)
+    if not x.numel() == x.shape[-1] == size <= MAX_ROW_SIZE or not weight.numel():
+        return None
+    tensors = [each for each in (x, weight, bias, residual) if each is not None]
+    if any(each.dtype is not x.dtype or not each.is_contiguous() for each in tensors):
+        return None
+    if residual is not None and residual.shape != shape:
+        return None
+    return _multiply(x, weight, bias, residual, shape)
+
+
+@_operator
+def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: Any, residual: Any, shape: Any) -> Any:
+    (outputs, size), out = weight.shape, x.new_empty(shape)
+    width = 1 << (size - 1).bit_length()
+    rows = min(max(WEIGHTS_A_PROGRAM // width, 1), 16)
+    options = {"num_warps": max(rows * width // WEIGHTS_A_WARP, 1), **_overlap(x.device)}
+    multiply = _kernels().multiply_row[(-(-outputs // rows),)]
+    multiply(x, weight, bias, residual, out, outputs, size, rows, width, **options)
     return out

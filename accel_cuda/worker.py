@@ -9,10 +9,17 @@ import torch
 
 from accel.runtime import Request
 from accel.runtime.graphs import GraphedARWorker, Replay
+from accel.runtime.models.fusing import plain_linear
+from accel_cuda.ops import one_row_linear
 
 
 class CudaARWorker(GraphedARWorker):
     _reads_later = True
+
+    @staticmethod
+    def _linear(x: Any, weight: Any, bias: Any, residual: Any = None) -> Any:
+        result = one_row_linear(x, weight, bias, residual)
+        return plain_linear(x, weight, bias, residual) if result is None else result
 
     @cached_property
     def _pool_and_stream(self) -> tuple[Any, torch.cuda.Stream]:

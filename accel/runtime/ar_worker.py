@@ -10,6 +10,7 @@ import torch
 import accel
 from accel.attn import scalars
 from accel.runtime.models.decoder import Decoder
+from accel.runtime.models.fusing import operators_for, plain_linear
 from accel.runtime.models.layers import on_device, refusing_on_failure
 from accel.runtime.models.loading import load_decoder
 from accel.runtime.models.whisper import Whisper
@@ -47,6 +48,7 @@ class ARWorker(Worker):
 
     _default_memory_share = 0.1  # a host's memory has other users
     _reads_later = False  # whether a copy to the host may be queued, and waited for by an event
+    _linear = staticmethod(plain_linear)
 
     def __init__(
         self,
@@ -75,7 +77,9 @@ class ARWorker(Worker):
         loaded = load_decoder(model, dtype, self.platform, self.device)
         kind = Whisper if loaded.config.model_type == "whisper" else Decoder
         with refusing_on_failure(type(loaded).__name__):
-            self._model = kind(loaded, self.platform, self._op_priority)
+            self._model = kind(
+                loaded, self.platform, operators_for(self._op_priority, self._linear)
+            )
         del loaded
         self.max_model_len = self._limit_length(max_model_len, self._model.max_len)
         self._block_size = self.platform.get_block_size(self._model.layers.specs)
@@ -220,10 +224,13 @@ class ARWorker(Worker):
 
     def _input_ids(self, group: list[Chunk]) -> torch.Tensor:
         listed = [i for r, count in group for i in r._ids[r._cached - count : r._cached]]
-        ids = on_device(listed, self.device)
         if self._in_flight is None or min(listed) >= 0:
-            return ids
-        return torch.where(ids < 0, self._in_flight.on_device[(~ids).clamp(min=0)], ids)
+            return on_device(listed, self.device)
+        latest = self._in_flight.on_device
+        if listed == [~row for row in range(len(latest))]:  # the same requests go on
+            return latest
+        ids = on_device(listed, self.device)
+        return torch.where(ids < 0, latest[(~ids).clamp(min=0)], ids)
 
     def _collect(self, step: _InFlight) -> list[tuple[Request, int]]:
         produced = []

@@ -9,6 +9,7 @@ import torch
 
 import accel
 from accel import ops
+from accel_cuda.ops import one_row_linear
 from tests.support import assert_same
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -63,6 +64,19 @@ def test_silu_and_mul(randn, place, size):
     x = randn(2, 3, 2 * size)
     gate, up = x.double().chunk(2, -1)
     assert_same(ops.silu_and_mul(x, providers=place[1]), (gate / (1 + (-gate).exp()) * up).to(x))
+
+
+@pytest.mark.parametrize(("outputs", "size"), [(5, 3), (70, 576), (16, 2048), (3, 8192), (9, 9000)])
+def test_the_cuda_workers_product_of_one_row(randn, place, outputs, size):
+    if not place[1]:
+        pytest.skip("needs a GPU or the interpreter")
+    x, weight = randn(1, 1, size), randn(outputs, size) / size**0.5
+    bias, residual = randn(outputs), randn(1, 1, outputs)
+    product = x.double() @ weight.double().T
+    assert_same(one_row_linear(x, weight, None, None), product.to(x))
+    assert_same(one_row_linear(x, weight, bias, residual), (product + bias + residual).to(x))
+    assert one_row_linear(randn(2, size), weight, None, None) is None
+    assert one_row_linear(x, weight.T.contiguous().T, None, None) is None
 
 
 def test_gradients_and_empty_inputs_go_to_plain_torch(place):

@@ -24,9 +24,7 @@ class Decoder:
     encoder_len = 0
 
     @torch.no_grad()
-    def __init__(
-        self, model: Any, platform: accel.OmniPlatform, priority: Mapping[str, Sequence[str]]
-    ) -> None:
+    def __init__(self, model: Any, platform: accel.OmniPlatform, operators: Any) -> None:
         self._model, self._platform, self.device = model, platform, model.device
         config, name = model.config.get_text_config(decoder=True), type(model).__name__
         is_whisper = config.model_type == "whisper"
@@ -44,7 +42,7 @@ class Decoder:
         self.layers = self._discover()
         probe.check_config(self.layers, config)
         with self.layers.probing():
-            self._fuse(priority)
+            self._fuse(operators)
             self._check(sequences, expected)
 
     def _plain_logits(self, ids: torch.Tensor) -> Any:
@@ -74,8 +72,8 @@ class Decoder:
             raise layers.refusal("it ignores position_ids")
         return layers
 
-    def _fuse(self, priority: Mapping[str, Sequence[str]]) -> None:
-        fuse(self._model, priority)
+    def _fuse(self, operators: Any) -> None:
+        fuse(self._model, operators)
 
     def _check(self, sequences: list[list[int]], expected: list[torch.Tensor]) -> None:
         """Two sequences in two steps, so that the second reads the cache."""

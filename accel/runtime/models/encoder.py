@@ -9,7 +9,7 @@ import torch
 
 import accel
 from accel.runtime.models import probe
-from accel.runtime.models.fusing import fuse
+from accel.runtime.models.fusing import fuse, operators_for
 from accel.runtime.models.layers import Layers, on_device
 
 
@@ -46,7 +46,7 @@ class Encoder:
             self._forward(*on_device([[0, 0], [0, 1]], self.device))
         probe.check_config(self.layers, config)
         with self.layers.probing():
-            fuse(model, priority)
+            fuse(model, operators_for(priority))
             self.layers.bind(lambda spec: platform.get_attn_backend(spec, device=self.device))
             actual = self.run(sequences)[: len(expected)]
             for rows in (slice(len(sequences[0])), slice(len(sequences[0]), None)):

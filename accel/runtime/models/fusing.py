@@ -18,21 +18,32 @@ from transformers.models.llama import modeling_llama as llama
 from accel import ops
 
 
-def fuse(model: nn.Module, priority: Mapping[str, Sequence[str]]) -> None:
-    operators = types.SimpleNamespace(
-        **{name: partial(getattr(ops, name), providers=priority.get(name)) for name in ops.__all__}
+def plain_linear(x: Any, weight: Any, bias: Any, residual: Any = None) -> Any:
+    product = F.linear(x, weight, bias)
+    return product if residual is None else residual + product
+
+
+def operators_for(priority: Mapping[str, Sequence[str]], linear: Any = plain_linear) -> Any:
+    """accel's operators, each with its providers, and a function like `plain_linear`."""
+    return types.SimpleNamespace(
+        linear=linear,
+        **{name: partial(getattr(ops, name), providers=priority.get(name)) for name in ops.__all__},
     )
-    for module in list(model.modules()):
+
+
+def fuse(model: nn.Module, operators: Any) -> None:
+    modules: list[Any] = list(model.modules())  # parents first, so each sees untouched children
+    for module in modules:
         if _is_norm(module):
             module.forward = partial(_norm, operators, module)
-        elif _is_like(module, llama.LlamaMLP) and type(module.act_fn) in (nn.SiLU, SiLUActivation):
-            if (both := _joined(module, "gate_proj", "up_proj")) is not None:
-                module.forward = partial(_mlp, operators, both, module.down_proj)
+        elif _is_linear(module):
+            module.forward = partial(operators.linear, weight=module.weight, bias=module.bias)
         elif _is_like(module, llama.LlamaDecoderLayer):
             if _is_norm(module.post_attention_layernorm):
-                module.forward = partial(_decoder_layer, operators, module)
-        else:
-            _share_one_product(module)
+                adds = _swap_mlp(operators, module.mlp)
+                module.forward = partial(_decoder_layer, operators, module, adds)
+        elif not _swap_mlp(operators, module):
+            _share_one_product(operators, module)
             _swap_rotary(operators, module)
 
 
@@ -58,30 +69,50 @@ def _is_norm(module: Any) -> bool:
     return _is_like(module, llama.LlamaRMSNorm) and module.weight.ndim == 1
 
 
+def _is_linear(module: Any) -> bool:
+    return type(module) is nn.Linear and _is_like(module, nn.Linear)
+
+
 def _norm(operators: Any, norm: Any, x: torch.Tensor) -> Any:
     if x.dtype is not norm.weight.dtype:
         return type(norm).forward(norm, x)
     return operators.rms_norm(x, norm.weight, norm.variance_epsilon)
 
 
-def _mlp(operators: Any, both: Callable[..., Any], down: Any, x: torch.Tensor) -> Any:
-    return down(operators.silu_and_mul(both(x)))
+def _swap_mlp(operators: Any, mlp: Any) -> bool:
+    """Whether it did. The new `forward` can also add a residual."""
+    if not (_is_like(mlp, llama.LlamaMLP) and type(mlp.act_fn) in (nn.SiLU, SiLUActivation)):
+        return False
+    down = mlp.down_proj
+    if not _is_linear(down) or (both := _joined(operators, mlp, "gate_proj", "up_proj")) is None:
+        return False
+
+    def forward(x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+        return operators.linear(operators.silu_and_mul(both(x)), down.weight, down.bias, residual)
+
+    mlp.forward = forward
+    return True
 
 
 def _decoder_layer(
-    operators: Any, layer: Any, hidden_states: torch.Tensor, attention_mask: Any = None, **rest: Any
+    operators: Any,
+    layer: Any,
+    mlp_adds: bool,
+    hidden_states: torch.Tensor,
+    attention_mask: Any = None,
+    **rest: Any,
 ) -> Any:
     normed, norm = layer.input_layernorm(hidden_states), layer.post_attention_layernorm
     attended, _ = layer.self_attn(hidden_states=normed, attention_mask=attention_mask, **rest)
     terms = attended, hidden_states, norm.weight, norm.variance_epsilon
     normed, residual = operators.fused_add_rms_norm(*terms)
-    return residual + layer.mlp(normed)
+    return layer.mlp(normed, residual) if mlp_adds else residual + layer.mlp(normed)
 
 
-def _joined(module: nn.Module, *names: str) -> Callable[[torch.Tensor], torch.Tensor] | None:
+def _joined(operators: Any, module: nn.Module, *names: str) -> Callable[..., Any] | None:
     """One product for several linear layers of one input. Their weights become its slices."""
     parts: list[Any] = [getattr(module, name, None) for name in names]
-    if not all(type(part) is nn.Linear and _is_like(part, nn.Linear) for part in parts):
+    if not all(map(_is_linear, parts)):
         return None
     if len({(part.in_features, part.weight.dtype, part.bias is None) for part in parts}) > 1:
         return None
@@ -89,18 +120,18 @@ def _joined(module: nn.Module, *names: str) -> Callable[[torch.Tensor], torch.Te
     bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
     for part, own in zip(parts, weight.split([part.out_features for part in parts]), strict=True):
         part.weight = nn.Parameter(own, requires_grad=False)
-    return partial(F.linear, weight=weight, bias=bias)
+    return partial(operators.linear, weight=weight, bias=bias)
 
 
-def _share_one_product(module: Any) -> None:
+def _share_one_product(operators: Any, module: Any) -> None:
     """The query's projection makes all three. The others take theirs if their input is the same."""
     names = "q_proj", "k_proj", "v_proj"
-    if (together := _joined(module, *names)) is None:
+    if (together := _joined(operators, module, *names)) is None:
         return
     parts = [getattr(module, name) for name in names]
     made: dict[nn.Module, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def query(x: torch.Tensor) -> torch.Tensor:
+    def query(x: torch.Tensor) -> Any:
         q, k, v = together(x).split([part.out_features for part in parts], -1)
         made.update({parts[1]: (x, k), parts[2]: (x, v)})
         return q

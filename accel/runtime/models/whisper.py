@@ -1,6 +1,6 @@
 """Whisper: a decoder whose requests each bring one clip, encoded once into a cache of its own."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -44,7 +44,7 @@ class Whisper(Decoder):
             self._plain_logits(on_device([[0, 0]], self.device))
         return layers
 
-    def _fuse(self, priority: Mapping[str, Sequence[str]]) -> None:
+    def _fuse(self, operators: Any) -> None:
         """It has none of our operators' layers."""
 
     def start(

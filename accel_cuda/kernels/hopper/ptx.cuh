@@ -41,8 +41,8 @@ DEVICE float widen(u16 element) {
 
 // Our kernels may start before the one ahead of them ends, and touch no global memory until this.
 DEVICE void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 struct Barrier {

@@ -2,6 +2,15 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def _await_inputs(OVERLAPS: tl.constexpr) -> None:
+    """Lets the next kernel start, and waits until those before this one have ended."""
+    if OVERLAPS:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 @triton.jit
@@ -14,8 +23,10 @@ def norm_rows(
     eps: tl.tensor,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """One program per row. It rounds where the plain operator does."""
+    _await_inputs(OVERLAPS)
     columns = tl.arange(0, WIDTH)
     places, exists = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
     row, scales = tl.load(x + places, exists, 0), tl.load(weight + columns, exists, 0)
@@ -42,8 +53,10 @@ def rotate_heads(
     SIZE: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """One program per token and block of its columns."""
+    _await_inputs(OVERLAPS)
     token = tl.program_id(0).to(tl.int64)
     places = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     columns = places % SIZE
@@ -62,10 +75,43 @@ def rotate_heads(
 
 
 @triton.jit
-def gate_rows(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def gate_rows(
+    x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr
+) -> None:
     """One program per row and block of its `SIZE` output columns."""
+    _await_inputs(OVERLAPS)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x + row * 2 * SIZE + columns, columns < SIZE, 0).to(tl.float32)
     up = tl.load(x + row * 2 * SIZE + SIZE + columns, columns < SIZE, 0).to(tl.float32)
     tl.store(out + row * SIZE + columns, gate * tl.sigmoid(gate) * up, columns < SIZE)
+
+
+@triton.jit
+def multiply_row(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """One program per `ROWS` outputs. Its weights load while earlier kernels still run."""
+    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    weights = weight + tl.minimum(rows, OUTPUTS - 1).to(tl.int64)[:, None] * SIZE + columns
+    tile = tl.load(weights, columns[None, :] < SIZE, 0, eviction_policy="evict_first")
+    _await_inputs(OVERLAPS)
+    exists = rows < OUTPUTS
+    if residual is not None:
+        before = tl.load(residual + rows, exists, 0)
+    terms = tile.to(tl.float32) * tl.load(x + columns[None, :], columns[None, :] < SIZE, 0)
+    total = tl.sum(terms, 1)
+    if bias is not None:
+        total += tl.load(bias + rows, exists, 0)
+    if residual is not None:
+        total = total.to(before.dtype).to(tl.float32) + before
+    tl.store(out + rows, total, exists)
