@@ -15,7 +15,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)  # `py`
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = [
     "errors version settings",
-    "files machine",
+    "files host machine",
     "attn",
     "platform",
     "cpu functional ops",

@@ -20,6 +20,7 @@ from accel.attn.step import Step
 from accel.attn.tensors import Result
 from accel.attn.warmup import run_samples
 from accel.errors import BuildError, InvalidInputError, UnsupportedError
+from accel.host import host_memory
 from accel.machine import Machine
 
 DEFAULT_BLOCK_SIZE = 16
@@ -102,6 +103,13 @@ class AttentionBackend:
         num_blocks = scalars.integer("num_blocks", num_blocks, least=0)
         check_cache_size(num_blocks, self.block_size)
         rows = (num_blocks, self.block_size, spec.num_kv_heads)
+        needed = math.prod(rows) * (spec.head_size + spec.value_head_size) * spec.dtype.itemsize
+        # A device refuses by itself. A host would promise the memory, and then kill the process.
+        if needed > 1 << 30 and self.device.type == "cpu" and needed > (total := host_memory()[1]):
+            raise InvalidInputError(
+                f"a cache of {num_blocks} blocks takes {needed >> 20} MiB, but this machine has "
+                f"{total >> 20} MiB"
+            )
         key, value = (
             torch.zeros(*rows, size, dtype=spec.dtype, device=self.device)
             for size in (spec.head_size, spec.value_head_size)

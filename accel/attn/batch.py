@@ -14,6 +14,7 @@ from accel.attn.tables import INDEX_DTYPES, BlockTables, Ints, host_integers, la
 from accel.errors import InvalidInputError
 
 MAX_TOKENS = 2**27  # in one sequence, and in the tensors of one step
+MAX_SEQUENCES = 2**20
 MAX_REMEMBERED = 1024  # sequences of a batch of which anything is kept for later ones
 Lengths = Sequence[int] | Ints | torch.Tensor
 
@@ -25,7 +26,7 @@ class Counts:
 
     @staticmethod
     def of(name: str, given: Lengths) -> "Counts":
-        values = host_integers(name, given)
+        values = host_integers(name, given, MAX_SEQUENCES)
         count = len(values)
         if 0 < count <= MAX_REMEMBERED and values[0] == values[-1] and values == values[:1] * count:
             return _all_equal(name, values[0], count)
@@ -117,7 +118,8 @@ class Capacity:
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):
-            vars(self)[name] = scalars.integer(name, getattr(self, name), most=MAX_TOKENS)
+            most = MAX_SEQUENCES if name == "sequences" else MAX_TOKENS
+            vars(self)[name] = scalars.integer(name, getattr(self, name), most=most)
 
 
 def _is_index_vector(value: object) -> bool:

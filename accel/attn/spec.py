@@ -14,6 +14,7 @@ DTYPES = {
     "fp32": torch.float32,
     "fp64": torch.float64,
 }
+MAX_SIZE = 2**20  # of a head, of a block, and of the count of heads
 
 
 class AttentionType(enum.StrEnum):
@@ -80,10 +81,10 @@ class AttentionSpec:
         block_size: int | None = None,
     ) -> None:
         def size(name: str, value: int | None, default: int | None = None) -> int | None:
-            return default if value is None else scalars.integer(name, value)
+            return default if value is None else scalars.integer(name, value, most=MAX_SIZE)
 
-        num_heads = scalars.integer("num_heads", num_heads)
-        head_size = scalars.integer("head_size", head_size)
+        num_heads = scalars.integer("num_heads", num_heads, most=MAX_SIZE)
+        head_size = scalars.integer("head_size", head_size, most=MAX_SIZE)
         vars(self).update(
             attn_type=scalars.member("attn_type", attn_type, AttentionType),
             layout=scalars.member("layout", layout, Layout),
@@ -93,7 +94,7 @@ class AttentionSpec:
             value_head_size=size("value_head_size", value_head_size, head_size),
             dtype=dtype,
             scale=head_size**-0.5 if scale is None else scalars.real("scale", scale),
-            window=size("window", window),
+            window=None if window is None else scalars.integer("window", window),
             softcap=None if softcap is None else scalars.real("softcap", softcap, positive=True),
             has_mask=scalars.flag("has_mask", has_mask),
             has_sinks=scalars.flag("has_sinks", has_sinks),

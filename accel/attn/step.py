@@ -10,7 +10,16 @@ from accel.attn.cache import check_distinct
 from accel.attn.checks import check_is_tensor
 from accel.attn.shape import MaskKind, Shape
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.tables import MAX_SLOTS, BlockTables, Ints, largest, offsets, ranges
+from accel.attn.tables import (
+    MAX_ENTRIES,
+    MAX_SLOTS,
+    BlockTables,
+    Ints,
+    check_count,
+    largest,
+    offsets,
+    ranges,
+)
 from accel.attn.tensors import upload
 from accel.errors import InvalidInputError
 
@@ -92,6 +101,9 @@ class Step:
         if capacity is None:
             return queries, keys
         if fixed_kv_rows is None:
+            if self.spec.layout is Layout.PAGED:
+                entries = capacity.sequences * -(-capacity.max_kv_len // self.block_size)
+                check_count("a block table of this capacity", entries, MAX_ENTRIES)
             one_key_per_query = not self.spec.is_cross and keys <= queries
             most_keys = min(capacity.sequences * capacity.max_kv_len, MAX_TOKENS)
             fixed_kv_rows = capacity.tokens if one_key_per_query else most_keys

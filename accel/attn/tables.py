@@ -1,5 +1,6 @@
 """Block tables in one form, whether they came ragged, padded or on the device."""
 
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from accel.errors import InvalidInputError
 
 Ints = npt.NDArray[Any]
 MAX_SLOTS = 2**31 - 1  # kernels count cache slots in 32 bits
+MAX_ENTRIES = 2**28  # in all the tables of a batch, padding included
 INT32 = np.dtype(np.int32)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -37,9 +39,24 @@ def largest(values: Ints) -> int:
     return int(values[values.argmax()])
 
 
-def host_integers(name: str, values: Any) -> list[int]:
-    """A list, 1-D array or 1-D CPU tensor of integers, as a new list."""
+def check_count(name: str, count: int, most: int) -> None:
+    if count > most:
+        raise InvalidInputError(f"{name} has {count} entries, past the limit of {most}")
+
+
+def count_of(values: Any) -> int:
+    """The length of a list or the size of an array, found without reading it; else 0."""
+    if isinstance(values, (list, tuple)):
+        return len(values)
+    if isinstance(values, range):  # whose `len` may overflow
+        return max(-((values.start - values.stop) // values.step), 0)
+    return math.prod(values.shape) if isinstance(values, np.ndarray | torch.Tensor) else 0
+
+
+def host_integers(name: str, values: Any, most: int = MAX_ENTRIES) -> list[int]:
+    """A list, 1-D array or 1-D CPU tensor of `most` integers or fewer, as a new list."""
     items: Any = values
+    check_count(name, count_of(values), most)
     if not isinstance(values, (list, tuple, range)):
         if isinstance(values, torch.Tensor) and not values.is_cpu:
             raise InvalidInputError(
@@ -81,10 +98,11 @@ class BlockTables:
             tables = tables.numpy()
         if isinstance(tables, np.ndarray) and tables.dtype != object:
             return cls._padded(tables, tables.dtype.kind in "iu" or not tables.size)
-        if not isinstance(tables, Sequence | np.ndarray) or isinstance(tables, str):
+        if not isinstance(tables, Sequence | np.ndarray) or isinstance(tables, str | range):
             raise InvalidInputError(
                 f"block_tables must be a list of lists or a 2-D array, got {tables!r}"
             )
+        check_count("block_tables", sum(map(count_of, tables)), MAX_ENTRIES)
         rows = [_packed_row(i, row) for i, row in enumerate(tables)]
         widths = np.fromiter(map(len, rows), np.int64, len(rows)) // 4
         return cls(np.frombuffer(bytearray().join(rows), np.int32), offsets(widths)[:-1], widths)
@@ -99,6 +117,7 @@ class BlockTables:
                 f"got {table.dtype} shaped {list(table.shape)}"
             )
         rows, width = table.shape
+        check_count("block_tables", rows * max(width, 1), MAX_ENTRIES)
         ids = _narrow(table).ravel() if isinstance(table, np.ndarray) else table
         return cls(ids, *_even_rows(rows, width), width)
 

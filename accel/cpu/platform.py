@@ -3,7 +3,6 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-import psutil
 import torch
 
 from accel.attn.reference import ReferenceBackend
@@ -11,15 +10,9 @@ from accel.attn.selection import BackendClass
 from accel.attn.shape import Shape
 from accel.attn.spec import AttentionSpec
 from accel.cpu.sdpa import CpuSdpaBackend
+from accel.host import host_memory
 from accel.machine import Machine
 from accel.platform.base import Device, DeviceEvent, OmniPlatform
-
-# A container's memory limit and use, under versions 2 and 1 of control groups.
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
-)
 
 
 class CpuPlatform(OmniPlatform):
@@ -48,9 +41,7 @@ class CpuPlatform(OmniPlatform):
 
     def get_device_memory(self, device: Device = None) -> tuple[int, int]:
         self._device_index(device)
-        memory = psutil.virtual_memory()
-        free, total = _container_memory() or (memory.available, memory.total)
-        return min(free, memory.available), min(total, memory.total)
+        return host_memory()
 
     def empty_cache(self) -> None:
         """torch keeps no freed memory on the CPU."""
@@ -71,15 +62,3 @@ def _processor_name() -> str:
         lines = []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, "") or platform.processor() or platform.machine()
-
-
-def _container_memory() -> tuple[int, int] | None:
-    for names in CGROUP_FILES:
-        try:
-            limit, used, statistics = ((CGROUP_ROOT / name).read_text() for name in names)
-            counters = dict(line.split() for line in statistics.splitlines())
-            reclaimable = int(counters.get("inactive_file", 0))
-            return max(0, int(limit) - int(used) + reclaimable), int(limit)
-        except (OSError, ValueError):  # no such group, or its limit is "max"
-            continue
-    return None

@@ -1,25 +1,40 @@
 """What must hold for any batch, whatever the right values are."""
 
+import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import accel
+from tests.backends.drawn import check_drawn_call, seeded, specs
+from tests.backends.helpers import each_kind, each_layout
 from tests.support import assert_same, random_cache, random_inputs, shuffled_tables
 
-quickly = settings(
-    max_examples=15,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+quickly = seeded(15)
 lengths = st.lists(st.integers(1, 150), min_size=1, max_size=4)
 
 
 def run(backend, query_lens, kv_lens, tables, *tensors):
     batch = accel.Batch(query_lens=query_lens, kv_lens=kv_lens, block_tables=tables)
     return backend.plan(batch).run(*tensors)
+
+
+@seeded(120)
+@given(fields=specs(), data=st.data())
+def test_any_call_on_any_spec_equals_the_reference(make, fields, data):
+    backend = make(**fields)
+    if backend.device.type == "cuda":
+        pytest.skip("each spec would be a compile; the next test draws calls for a GPU")
+    check_drawn_call(backend, data.draw, longest=300)
+
+
+@pytest.mark.gpu
+@each_layout
+@each_kind()
+@seeded(50)
+@given(data=st.data())
+def test_any_call_equals_the_reference(make, layout, kind, data):
+    check_drawn_call(make(layout, **kind), data.draw, longest=2000)
 
 
 @quickly

@@ -112,7 +112,10 @@ def test_bench_refuses_before_it_measures(accel_refuses, workloads, tmp_path):
     assert "cannot write" in accel_refuses("bench", workloads, "--output", tmp_path / "pipe")
 
 
-@pytest.mark.parametrize("change", [{"num_heads": 1 << 40}, {"block_size": 10**9}])
+@pytest.mark.parametrize(
+    "change",
+    [{"num_heads": 1 << 20, "head_size": 1 << 20}, {"block_size": 1 << 20, "head_size": 1 << 20}],
+)
 def test_a_workload_too_large_is_refused_first(accel_refuses, workloads, monkeypatch, change):
     workloads.write_text(f"{json.dumps(DECODE)}\n{json.dumps(DECODE | change)}")
     monkeypatch.setattr(Bench, "device_us", lambda *_: pytest.fail("it measured"))

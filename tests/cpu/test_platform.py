@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import accel
-from accel.cpu import platform as module
+from accel import host as host_module
 from tests.support import make_spec
 
 CPU = accel.get_platform("cpu")
@@ -40,14 +40,14 @@ def test_every_query_refuses_a_device_that_is_not_there(device):
             query(device)
 
 
-@pytest.mark.parametrize("names", module.CGROUP_FILES, ids=["cgroup2", "cgroup1"])
+@pytest.mark.parametrize("names", host_module.CGROUP_FILES, ids=["cgroup2", "cgroup1"])
 @pytest.mark.parametrize(
     ("limit", "expected"), [(8 * GIB, (3, 8)), ("max", (40, 64)), (2**63 - 4096, (40, 64))]
 )
 def test_memory_respects_a_containers_limit(monkeypatch, tmp_path, names, limit, expected):
     host = psutil.virtual_memory()._replace(available=40 * GIB, total=64 * GIB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
-    monkeypatch.setattr(module, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(host_module, "CGROUP_ROOT", tmp_path)
     (tmp_path / "memory").mkdir()
     for name, text in zip(names, (limit, 6 * GIB, f"anon 5\ninactive_file {GIB}"), strict=True):
         (tmp_path / name).write_text(f"{text}\n")

@@ -4,6 +4,7 @@ import pytest
 
 from tests.backends.test_capacity import *  # noqa: F403
 from tests.backends.test_known_values import *  # noqa: F403
+from tests.backends.test_laws import *  # noqa: F403
 from tests.backends.test_layouts import *  # noqa: F403
 from tests.backends.test_masks import *  # noqa: F403
 from tests.backends.test_memory_layout import *  # noqa: F403

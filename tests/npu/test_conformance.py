@@ -10,6 +10,7 @@ import accel
 from tests.backends import (
     test_capacity,
     test_known_values,
+    test_laws,
     test_layouts,
     test_masks,
     test_memory_layout,
@@ -19,6 +20,7 @@ from tests.npu.machines import HAS_DEVICE, under_test
 from tests.support import make_spec
 
 SUITE = test_capacity, test_known_values, test_layouts, test_masks, test_memory_layout, test_paged
+SUITE += (test_laws,)
 NAMES = "ASCEND_FIA", "ASCEND_ATB", "ASCEND_FUSION", "TORCH_SDPA"
 # A release, a backend's name or automatic choice, and the parts of the suite to run.
 ON_A_DEVICE = [("device", name, SUITE) for name in (None, *NAMES)]

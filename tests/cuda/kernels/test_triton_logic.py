@@ -14,10 +14,14 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import accel
 from accel.machine import DeviceCapability, Machine, Package
 from accel_cuda.backends.triton import TritonBackend
+from tests.backends import test_laws as laws
+from tests.backends.drawn import check_drawn_call, seeded, specs
 from tests.support import (
     assert_same,
     check_dense,
@@ -163,6 +167,33 @@ def test_paged(kind):
     backend = make("paged", **kind)
     check_paged(backend, [1, 1, 0, 2], [600, 0, 9, 65])
     check_paged(backend, [40, 1, 5], [260, 130, 2])
+
+
+@interpreted
+def test_any_call_on_any_spec_equals_the_reference():
+    @seeded(25)
+    @given(fields=specs(), data=st.data())
+    def check(fields, data):
+        check_drawn_call(make(**fields), data.draw, longest=200)
+
+    check()
+
+
+@interpreted
+def test_the_laws():
+    small = functools.partial(make, return_lse=False, num_heads=2, num_kv_heads=1)
+
+    @seeded(5)
+    @given(lengths=laws.lengths, number=st.integers(1, 30))
+    def check(lengths, number):  # the number is a window, or a count of queries
+        for law in (
+            laws.test_chunked_prefill_equals_whole_prefill,
+            laws.test_neither_the_batch_nor_the_place_of_its_blocks_changes_a_request,
+            laws.test_merged_parts_equal_the_whole,
+        ):
+            law.hypothesis.inner_test(small, lengths, number)
+
+    check()
 
 
 @pytest.mark.parametrize("window", [None, 200])
