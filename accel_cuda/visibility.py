@@ -22,7 +22,7 @@ def visible_cards(
     for entry in (entry.strip() for entry in entries):
         if entry.startswith("MIG-GPU-"):  # an old form, which names a slice by its instances
             return None
-        if number := re.match(r"\+?[0-9]+", entry):
+        if number := re.match(r"\+?[0-9]{1,100}", entry):
             matches = list(cards[int(number[0]) :][:1])
         else:
             matches = _with_uuid(cards, entry)

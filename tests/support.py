@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from itertools import accumulate, pairwise
+from pathlib import Path
 
 import torch
 
@@ -10,6 +11,11 @@ import accel
 
 # Of outputs near 1. Each is a few roundings of the dtype; a key seen wrongly costs far more.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 3e-5, torch.float64: 1e-6}
+
+
+def stored(name):
+    """A sample of a released format. It never changes, and must open for good."""
+    return (Path(__file__).parent / "formats" / name).read_text()
 
 
 def make_spec(layout, attn_type="decoder", **fields):

@@ -1,9 +1,8 @@
 """Backend names, as people type them."""
 
-import difflib
 from collections.abc import Collection
 
-from accel.errors import InvalidInputError, UnsupportedError
+from accel.errors import InvalidInputError, UnsupportedError, did_you_mean
 
 # Reserved, so that another platform's backend is refused as unsupported and not as a typo.
 KNOWN_NAMES = (
@@ -34,8 +33,7 @@ def resolve_name(text: object, offered: Collection[str], platform: str) -> str:
     names = {_stem(name): name for name in (*KNOWN_NAMES, *offered)}
     name = names.get(_stem(text))
     if name is None:
-        close = difflib.get_close_matches(_stem(text), names, n=1)
-        hint = f" (did you mean {names[close[0]]}?)" if close else ""
+        hint = did_you_mean(_stem(text), names)
         raise InvalidInputError(f"unknown attention backend {text!r}{hint}; {choices}")
     if name not in offered:
         raise UnsupportedError(f"{name} is not available here; {choices}")

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from accel.errors import InvalidInputError
+from accel.errors import InvalidInputError, did_you_mean
 
 Choice = TypeVar("Choice", bound=enum.StrEnum)
 
@@ -44,4 +44,5 @@ def member(name: str, value: object, choices: type[Choice]) -> Choice:
         for choice in choices:
             if choice == value.strip().lower().replace("-", "_"):
                 return choice
-    raise InvalidInputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+    hint = did_you_mean(str(value).lower(), choices)
+    raise InvalidInputError(f"{name} must be one of {', '.join(choices)}, got {value!r}{hint}")

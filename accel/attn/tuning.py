@@ -76,6 +76,8 @@ def _add(path: Path, machine: Machine, specs: Mapping[str, Timings]) -> None:
     for spec, timings in specs.items():
         record["specs"].setdefault(spec, {}).update(timings)
     document = {"version": FORMAT_VERSION, "machines": records}
+    for draft in path.parent.glob(f".{path.name}.*"):  # a killed writer's, as we hold the lock
+        draft.unlink()
     files.write_atomically(path, json.dumps(document, indent=1).encode())
 
 

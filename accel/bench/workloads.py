@@ -14,7 +14,7 @@ from accel.attn import scalars
 from accel.attn.batch import MAX_TOKENS, Batch
 from accel.attn.shape import MaskKind, Shape
 from accel.attn.spec import AttentionSpec, Layout, parse_dtype
-from accel.errors import InvalidInputError
+from accel.errors import InvalidInputError, did_you_mean
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 16 << 20
@@ -83,10 +83,13 @@ def read_workloads(path: Path) -> list[Workload]:
     workloads = []
     text = files.read_text(path, MAX_FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n")
     for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
+        if _is_blank(line := line.replace("\ufeff", "").strip()):  # joined files keep their marks
             continue
         try:
-            workloads.append(_parse(json.loads(line), f"line {number}"))
+            record, end = json.JSONDecoder(object_pairs_hook=_fields).raw_decode(line)
+            if not _is_blank(line[end:].lstrip(" \t,;")):
+                raise ValueError(f"more follows the object, at column {end + 1}")
+            workloads.append(_parse(record, f"line {number}"))
         except InvalidInputError as error:
             raise InvalidInputError(f"{path}, line {number}: {error}") from None
         except (ValueError, RecursionError) as error:
@@ -98,14 +101,28 @@ def read_workloads(path: Path) -> list[Workload]:
     return workloads
 
 
+def _is_blank(text: str) -> bool:
+    return not text or text.startswith(("#", "//"))
+
+
+def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for text, value in pairs:
+        if (key := text.strip().lower()) in fields:
+            raise InvalidInputError(f"{key!r} is given twice")
+        fields[key] = value
+    return fields
+
+
 def _parse(record: Any, default_name: str) -> Workload:
     if not isinstance(record, dict):
         raise InvalidInputError("expected a JSON object, one per line")
-    given = {key.strip().lower(): value for key, value in record.items() if value is not None}
+    given = {key: value for key, value in record.items() if value is not None}
     if given.get("version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InvalidInputError(f"version is {given['version']!r}; this accel reads version 1")
     if unknown := [key for key in given if key not in KEYS]:
-        raise InvalidInputError(f"unknown key {unknown[0]!r}; the keys are {', '.join(KEYS)}")
+        hint = did_you_mean(unknown[0], KEYS) or f"; the keys are {', '.join(KEYS)}"
+        raise InvalidInputError(f"unknown key {unknown[0]!r}{hint}")
     if missing := [key for key in REQUIRED_KEYS if key not in given]:
         raise InvalidInputError(f"{', '.join(missing)} must be given")
     spec = AttentionSpec(

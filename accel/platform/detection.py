@@ -5,7 +5,6 @@ path of a platform class, or `None` if its device is not here. Its module may al
 `why_absent() -> str`, for messages, and `PLATFORM_CLASS`, for described machines.
 """
 
-import difflib
 import logging
 import pkgutil
 import sys
@@ -16,7 +15,7 @@ from importlib.metadata import EntryPoint, entry_points
 import torch
 
 from accel import settings
-from accel.errors import InvalidInputError, PlatformError, one_line
+from accel.errors import InvalidInputError, PlatformError, did_you_mean, one_line
 from accel.platform.base import OmniPlatform
 
 GROUP = "accel.platforms"
@@ -99,8 +98,7 @@ def _entry_points() -> dict[str, EntryPoint]:
 def _known_name(text: str, source: str) -> str:
     name, names = text.strip().lower(), platform_names()
     if name not in names:
-        close = difflib.get_close_matches(name, names, n=1)
-        hint = f" (did you mean {close[0]}?)" if close else ""
+        hint = did_you_mean(name, names)
         raise InvalidInputError(f"unknown {source} {text!r}{hint}; use one of {', '.join(names)}")
     return name
 
@@ -112,7 +110,8 @@ def _candidates() -> list[str]:
     name = simulated.partition(":")[0].strip().lower()
     if name not in STAND_INS:
         raise InvalidInputError(
-            f"{settings.SIMULATE}={simulated!r} names no stand-in; use {' or '.join(STAND_INS)}"
+            f"{settings.SIMULATE}={simulated!r} names no stand-in{did_you_mean(name, STAND_INS)}; "
+            f"use {' or '.join(STAND_INS)}"
         )
     return [name]
 

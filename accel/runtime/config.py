@@ -1,6 +1,5 @@
 """Stage configs. docs/runtime.md gives the format."""
 
-import difflib
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import accel
 from accel import files
 from accel.attn import scalars
 from accel.attn.spec import parse_dtype
+from accel.errors import did_you_mean
 from accel.ops import __all__ as OPERATORS
 from accel.platform.detection import platform_names
 from accel.runtime.generation_worker import POOLINGS
@@ -30,7 +30,10 @@ def _text(name: str, value: Any) -> str:
 def _one_of(*choices: str) -> Check:
     def check(name: str, value: Any) -> str:
         if (choice := str(value).strip().lower()) not in choices:
-            raise accel.InvalidInputError(f"{name} must be {' or '.join(choices)}, got {value!r}")
+            raise accel.InvalidInputError(
+                f"{name} must be {' or '.join(choices)}, got {value!r}"
+                + did_you_mean(choice, choices)
+            )
         return choice
 
     return check
@@ -152,9 +155,8 @@ class _Reader:
             if key in found:
                 raise self._error(key_node, f"{key} is given twice")
             if keys is not None and key not in keys:
-                close = difflib.get_close_matches(key, keys, n=1)
-                hint = f"did you mean {close[0]}?" if close else f"here there are {', '.join(keys)}"
-                raise self._error(key_node, f"unknown key {key!r}; {hint}")
+                hint = did_you_mean(key, keys) or f"; here there are {', '.join(keys)}"
+                raise self._error(key_node, f"unknown key {key!r}{hint}")
             found[key] = value
         if missing := [key for key in required if key not in found]:
             raise self._error(node, f"{missing[0]} is missing")
@@ -171,7 +173,7 @@ class _Reader:
             return check(name, float(value) if is_exponent else value)
         except accel.InvalidInputError as error:
             raise self._error(node, str(error)) from None
-        except (yaml.YAMLError, ValueError):
+        except (yaml.YAMLError, ValueError, LookupError, AttributeError):  # as under a wrong tag
             raise self._error(node, f"{name} cannot be {node.value!r}") from None
 
     def _error(self, node: yaml.Node, message: str) -> accel.InvalidInputError:

@@ -1,5 +1,6 @@
 """All that shapes the buckets and the packs, as one frozen value."""
 
+import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -75,5 +76,9 @@ def parse_size(name: str, text: str, least: int = 1) -> int:
 
 def parse_switch(name: str, text: str) -> bool:
     if text.lower() not in YES + NO:
-        raise BucketError(f"{name} must be 1 or 0 (or true, false, on, off), got {quoted(text)}")
+        close = difflib.get_close_matches(text.lower()[:60], YES + NO, n=1)
+        hint = f" (did you mean {close[0]}?)" if close else ""
+        raise BucketError(
+            f"{name} must be 1 or 0 (or true, false, on, off), got {quoted(text)}{hint}"
+        )
     return text.lower() in YES

@@ -1,9 +1,13 @@
 """The file of measurements."""
 
 import dataclasses
+import itertools
 import json
 import math
 import multiprocessing
+import os
+import signal
+import sys
 
 import pytest
 
@@ -12,19 +16,12 @@ from accel.attn import tuning
 from accel.attn.shape import Shape
 from accel.machine import Machine, Package
 from tests.attn.fakes import fake_backend, fake_platform
-from tests.support import make_spec
+from tests.support import make_spec, stored
 
 SPEC = make_spec("packed")
 MACHINE = Machine(platform="cuda", device_name="Card", packages=(Package("torch", "2.11"),))
 TIMINGS = {"sequences=4 queries=1 keys=1024 mask=none": {"A": 20.5, "B": 12}}
-# As the first release wrote it. It must open for good.
-VERSION_1 = """{
- "version": 1,
- "machines": [{"device": "Card", "libraries": {"torch": "2.11"}, "specs": {
-  "packed decoder float32 heads=4/2 head_size=64":
-   {"sequences=4 queries=1 keys=1024 mask=none": {"A": 20.5, "B": 12}}}}]
-}
-"""
+VERSION_1 = stored("tuning-1.json")
 
 
 @pytest.fixture(autouse=True)
@@ -128,6 +125,33 @@ def test_several_processes_lose_nothing(path, caplog):
     assert len(tuning.load_timings(MACHINE, SPEC)) == 40
     assert not caplog.messages
     assert not list(path.parent.glob(".tuning*"))
+
+
+def save_until_killed(calls):
+    """Dies as the saving code makes its call of that number into C, as all file operations are."""
+    left = itertools.count(calls, -1)
+
+    def watch(frame, event, _):
+        is_ours = frame.f_code.co_filename in (tuning.__file__, tuning.files.__file__)
+        if is_ours and event == "c_call" and not next(left):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.setprofile(watch)
+    tuning.save_timings(MACHINE, {SPEC: {"new": {"A": 1}}})
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_writer_killed_at_any_moment_leaves_the_earlier_results(path, caplog):
+    tuning.save_timings(MACHINE, {SPEC: TIMINGS})
+    for calls in itertools.count():
+        writer = multiprocessing.get_context("fork").Process(target=save_until_killed, args=[calls])
+        writer.start()
+        writer.join()
+        assert tuning.load_timings(MACHINE, SPEC).items() >= TIMINGS.items()
+        if writer.exitcode != -signal.SIGKILL:
+            break
+    assert calls > 10 and "new" in tuning.load_timings(MACHINE, SPEC)
+    assert not caplog.messages and not list(path.parent.glob(".tuning*"))
 
 
 def test_measurements_steer_plans_of_their_shape_only():

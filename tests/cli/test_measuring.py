@@ -5,6 +5,7 @@ import os
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 import accel
 from accel.attn.limits import Limits
@@ -12,10 +13,10 @@ from accel.attn.reference import ReferenceBackend
 from accel.bench import compare
 from accel.bench.portable import Bench
 from accel.bench.problem import Contender, Problem
-from accel.bench.workloads import built_in_workloads, read_workloads
+from accel.bench.workloads import Workload, built_in_workloads, read_workloads
 from accel.cpu.platform import CpuPlatform
 from accel.cpu.sdpa import CpuSdpaBackend
-from tests.support import make_spec
+from tests.support import make_spec, stored
 
 LAYER = {"num_heads": 4, "num_kv_heads": 2, "head_size": 16, "dtype": "fp32"}
 DECODE = {**LAYER, "layout": "paged", "attn_type": "decoder", "query_lens": [1, 3]}
@@ -52,6 +53,27 @@ def test_bench_writes_a_table_json_and_a_chart(accel_says, workloads, tmp_path):
     assert "$<b>&$" in [element.text for element in ElementTree.parse(chart).iter()]
 
 
+def test_workloads_of_version_1(workloads):
+    workloads.write_text(stored("workloads-1.jsonl"))
+    paged = make_spec("paged", num_heads=8, dtype=torch.float16, window=40, block_size=32)
+    sizes = {"num_kv_heads": 4, "head_size": 32, "dtype": torch.bfloat16}
+    dense = make_spec("dense", "encoder", **sizes, has_mask=True)
+    assert read_workloads(workloads) == [
+        Workload("decode", paged, [1, 3], [90, 70], shared_prefix=64),
+        Workload("line 2", dense, [8, 8], [8, 8], valid_keys=[3, 8]),
+    ]
+
+
+def test_results_keep_the_fields_of_version_1(accel_says, workloads):
+    def form(value):
+        if isinstance(value, dict):
+            return {key: form(item) for key, item in value.items() if key != "libraries"}
+        return form(value[0]) if isinstance(value, list) else type(value)
+
+    workloads.write_text(json.dumps(DECODE))
+    assert form(accel_says("bench --json", workloads)) == form(json.loads(stored("bench-1.json")))
+
+
 def test_a_wrong_result_is_not_timed(workloads):
     platform = accel.get_platform("cpu")
     problem = Problem(read_workloads(workloads)[0], platform)
@@ -80,10 +102,24 @@ def test_a_file_as_people_save_it(workloads, encoding):
     assert read_workloads(workloads) == clean
 
 
+def test_comments_and_separators_between_workloads(workloads):
+    first, second = (json.dumps(row | {"name": "a # b"}) for row in ROWS[:2])
+    workloads.write_text(f"{first}\n{second}")
+    clean = read_workloads(workloads)
+    workloads.write_text(f"# mine\n{first},  // the first\n\ufeff  // more\n{second} # last")
+    assert read_workloads(workloads) == clean and clean[0].name == "a # b"
+    workloads.write_text(f"{first}, {second}")
+    with pytest.raises(accel.InvalidInputError, match=r"line 1: .*more follows the object"):
+        read_workloads(workloads)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         ({"softcap": 1}, "unknown key 'softcap'"),
+        ({"windw": 1}, "did you mean window?"),
+        ({"layout": "pagd"}, "did you mean paged?"),
+        ({"Layout": "dense"}, "'layout' is given twice"),
         ({"version": 2}, "version"),
         ({"num_heads": None}, "num_heads must be given"),
         ({"query_lens": 3}, "query_lens"),

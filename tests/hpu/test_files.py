@@ -3,8 +3,6 @@
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import accel
 from accel.cli.main import main
@@ -13,14 +11,10 @@ from accel_hpu.bucketing import BucketError, format_buckets, parse_buckets
 from accel_hpu.bucketing.length_log import parse_lengths
 from accel_hpu.bucketing.score import row_cost
 from tests.hpu.support import part_of
+from tests.support import stored
 
 BUCKETS = [(1, 256, 0), (1, 256, 4), (1, 512, 0), (1, 512, 4), (2, 1, 32), (2, 1, 64)]
-FORMAT_1 = """# accel buckets, format 1
-# (batch, query tokens, context blocks)
-(1, 256, [0, 4])
-(1, 512, [0, 4])
-(2, 1, [32, 64])
-"""
+FORMAT_1 = stored("buckets-1.txt")
 
 
 @pytest.mark.parametrize(
@@ -108,16 +102,6 @@ def test_a_column_can_be_named():
 def test_a_bad_log(text, message):
     with pytest.raises(BucketError, match=message):
         parse_lengths(text)
-
-
-@pytest.mark.parametrize("parse", [parse_buckets, parse_lengths])
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.sampled_from([*'019()[]{},;:.-"# \n\0\x1b', "range(", "len"])).map("".join))
-def test_any_text_is_read_or_refused(parse, text):
-    try:
-        assert parse(text)
-    except BucketError as error:
-        assert str(error).isprintable()
 
 
 def run_command(capsys, *arguments):

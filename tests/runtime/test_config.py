@@ -8,19 +8,9 @@ import torch
 import accel
 from accel.runtime import Pipeline
 from accel.runtime.config import read_config
+from tests.support import stored
 
-CONFIG = """version: 1
-stages:
-  - model: some/model
-    worker: ar
-    input: audio
-    language: no
-    memory_share: 5e-1
-    op_priority: {rms_norm: [native]}
-    platforms:
-      npu:
-        dtype: fp16
-"""
+CONFIG = stored("stages-1.yaml")
 STAGE = {
     "model": "some/model",
     "worker": "ar",
@@ -46,10 +36,14 @@ def test_version_1_as_people_save_it(tmp_path, encoding):
     [
         ("version: 1", "version: 2", "line 1: version is 2"),
         ("version: 1", "", "version is missing"),
-        ("memory_share", "memory_shares", "line 7: unknown key .* did you mean memory_share"),
+        ("memory_share", "memory_shares", "line 7: unknown key .*did you mean memory_share"),
         ("5e-1", "50", "line 7: memory_share must be above 0 and up to 1"),
         ("5e-1", "[1]", "line 7: memory_share must be a single value"),
         ("5e-1", "!!python/name:os.system ''", "line 7"),
+        ("5e-1", "!!bool x", "line 7: memory_share cannot be 'x'"),
+        ("5e-1", "!!timestamp x", "line 7: memory_share cannot be 'x'"),
+        ("5e-1", "!!int ''", "line 7: memory_share cannot be ''"),
+        ("input: audio", "input: adio", "line 5: input must be .*did you mean audio"),
         ("fp16", "int8", "line 11: dtype must be"),
         ("npu:", "tpu:", "line 10: unknown key 'tpu'"),
         ("input: audio", "pooling: mean", "line 5: unknown key 'pooling'"),
