@@ -45,7 +45,7 @@ def check(problem: Problem, out: torch.Tensor) -> None:
 
 
 def costs(backend: accel.AttentionBackend, lengths: Lengths) -> dict[str, float]:
-    problem = Problem(Workload("step", SPEC, *map(list, lengths)), platform)
+    problem = Problem(Workload("step", SPEC, list(lengths[0]), list(lengths[1])), platform)
     run, plan = problem.through(backend)
     assert plan is not None
     plan()

@@ -113,12 +113,20 @@ def many_requests() -> None:
     padded(256, tokens=2)
     rates["generate"] = max(rate(partial(padded, size)) for size in (128, 256))
     report("256 requests, tokens/s", **rates, lead=rates["accel"] / rates["generate"])
-    settings = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, eos_token_id=-1)
-    done: dict[str, Any] = {}
-    batched = rate(lambda: done.update(model.generate_batch(prompts, settings, progress_bar=False)))
-    if sum(len(output.generated_tokens) for output in done.values()) != 256 * NEW_TOKENS:
-        raise SystemExit("generate_batch did not finish its requests")
+    batched = 256 * NEW_TOKENS / generate_batch_seconds(model, prompts)
     report("256 requests, tokens/s", generate_batch=batched, lead=rates["accel"] / batched)
+
+
+def generate_batch_seconds(model: Any, prompts: list[list[int]]) -> float:
+    """From the first request's start to the last one's end, which leaves out its set-up."""
+    platform.empty_cache()
+    settings = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, eos_token_id=-1)
+    room = transformers.ContinuousBatchingConfig(max_memory_percent=0.5)
+    done = model.generate_batch(prompts, settings, room, progress_bar=False).values()
+    if sum(len(output.generated_tokens) for output in done) != len(prompts) * NEW_TOKENS:
+        raise SystemExit("generate_batch did not finish its requests")
+    starts, ends = zip(*(output.lifespan for output in done), strict=True)
+    return float(max(ends) - min(starts))
 
 
 def one_request() -> None:

@@ -1,0 +1,53 @@
+"""Launches each of our kernels on edge shapes, for compute-sanitizer to watch (.ci/hardware).
+
+python -m tests.cuda.kernels.exercise HOPPER_ATTN
+"""
+
+import sys
+
+import torch
+
+import accel
+from accel import ops
+from accel_cuda.ops import one_row_linear
+from tests.support import assert_same, check_dense, check_packed, check_paged, make_spec
+
+
+def attention(name):
+    def make(layout, attn_type="decoder", **fields):
+        usual = {"num_heads": 8, "head_size": 128, "dtype": torch.bfloat16}
+        spec = make_spec(layout, attn_type, **usual | fields)
+        return accel.get_platform("cuda").get_attn_backend(spec, name)
+
+    paged, room = make("paged"), {"max_query_len": 8, "max_kv_len": 700}
+    check_paged(paged, [1, 1, 0, 1], [1500, 17, 5, 1])  # cut and merged
+    check_paged(paged, [70, 1, 3], [333, 130, 2])
+    check_paged(paged, [1] * 90, [*range(1, 91)])  # more items than blocks
+    check_paged(paged, [1] * 30, [*range(1030, 1060)], shared_blocks=64)
+    check_paged(paged, [2, 1], [700, 9], capacity=accel.Capacity(sequences=3, tokens=9, **room))
+    small = {"num_heads": 6, "head_size": 64}
+    varied = make("paged", **small, window=50, softcap=2.0, has_sinks=True, return_lse=True)
+    check_paged(varied, [130, 1], [301, 77])
+    check_packed(make("packed", "encoder", **small), [200, 1, 0, 33], [270, 3, 4, 0])
+    dense = make("dense", has_mask=True)
+    check_dense(dense, 2, 77, 301, torch.rand(2, 1, 1, 301, device="cuda") > 0.3)
+    check_dense(dense, 1, 1, 1500, torch.arange(1500, device="cuda") < 1203)
+
+
+def layers():
+    def check(operator, *shapes):
+        inputs = [torch.randn(shape).cuda() for shape in shapes]
+        assert_same(*(operator(*inputs, providers=[name]) for name in ("triton", "native")))
+
+    check(ops.rms_norm, (3, 1100), (1100,))
+    check(ops.fused_add_rms_norm, (3, 1100), (3, 1100), (1100,))
+    check(ops.silu_and_mul, (3, 2200))
+    check(ops.rotary_embedding, (5, 9, 120), (5, 2, 120), (5, 48), (5, 48))
+    x, weight, bias = torch.randn(1, 1100), torch.randn(37, 1100) / 33, torch.randn(37)
+    product = one_row_linear(x.cuda(), weight.cuda(), bias.cuda(), bias[None].cuda())
+    assert_same(product.cpu(), x @ weight.T + 2 * bias)
+
+
+if __name__ == "__main__":
+    layers() if sys.argv[1] == "layers" else attention(sys.argv[1])
+    print(f"{sys.argv[1]}: every result is right")
