@@ -93,8 +93,9 @@ def read_workloads(path: Path) -> list[Workload]:
         except InvalidInputError as error:
             raise InvalidInputError(f"{path}, line {number}: {error}") from None
         except (ValueError, RecursionError) as error:
+            cause = str(error).replace("line 1 column", "column")
             raise InvalidInputError(
-                f"{path}, line {number}: not JSON ({error}); give one object per line"
+                f"{path}, line {number}: not JSON ({cause}); give one object per line"
             ) from None
     if not workloads:
         raise InvalidInputError(f"{path} holds no workload")

@@ -87,7 +87,8 @@ class _HopperLaunch(Launch):
         entries, merges = listed.max_entries, listed.max_merges
         known = (0, 0) if step.capacity else (entries, listed.section_heads)
         items = entries * step.spec.num_kv_heads
-        self._work = Work(items, *known, merges, listed.max_slots, (1, 0, merges, 0), listed)
+        sizes = 1, 0, merges, listed.size
+        self._work = Work(items, *known, merges, listed.max_slots, sizes, listed)
 
     def update(self, step: Step) -> None:
         self._listed.update(step)

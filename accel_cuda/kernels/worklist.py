@@ -25,6 +25,7 @@ class WorkList:
     Attributes:
         max_entries, max_merges, max_slots: enough to size grids and scratch memory by.
         merges_at, slots_at, blocks_at: where those parts begin, in ints.
+        size: where the last ends.
     """
 
     def __init__(self, step: Step, geometry: Geometry) -> None:
@@ -65,11 +66,11 @@ class WorkList:
 
         stream = current_stream(step.device) if self._is_gpu else 0
         staged = torch.from_numpy(host) if staged is None else staged
-        if used == self._size and not self._is_laid_out:
+        if used == self.size and not self._is_laid_out:
             self.buffer = staged.to(step.device, non_blocking=True)
         else:
             if not self._is_laid_out:
-                self.buffer = torch.empty(self._size, dtype=torch.int32, device=step.device)
+                self.buffer = torch.empty(self.size, dtype=torch.int32, device=step.device)
             for other in self._streams - {stream}:  # the copy must not overtake their runs
                 torch.cuda.current_stream(step.device).wait_stream(_stream(other, step.device))
             self.buffer[:used].copy_(staged, non_blocking=True)
@@ -99,7 +100,7 @@ class WorkList:
         self.merges_at = HEADER_INTS + entries * ENTRY_INTS
         self.slots_at = self.merges_at + merges * MERGE_INTS
         self.blocks_at = self.slots_at + step.num_kv_tokens * is_paged
-        self._size = self.blocks_at + ids
+        self.size = self.blocks_at + ids
 
     def _add_device_values(self, step: Step, ids: Ints | torch.Tensor, sequences: Ints) -> None:
         if isinstance(ids, torch.Tensor):

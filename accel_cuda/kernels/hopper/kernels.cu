@@ -23,6 +23,7 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
     if (warp == 3) prefetch(p.q_map), shared.q_ring.init(1, WARPS);
     fence_for_tensor_cores();
   }
+  if (!DENSE && warp == 4) prefetch_work(p.call);
   __syncthreads();
   wait_for_previous_kernel();
   if (warp < 4) {
@@ -47,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(128) merge(const __grid_constant__ 
   for (int index = blockIdx.x;; index += gridDim.x) {
     Merge merge = {index, index * call.pieces, call.pieces};
     // Read beside the count and not after it, which saves a trip to memory.
-    if (!DENSE) *(int4*)&merge = ((const int4*)merges_of(call))[min(index, call.keys - 1)];
+    if (!DENSE) *(int4*)&merge = ((const int4*)merges_of(call))[min(index, call.max_merges - 1)];
     if (index >= (DENSE ? call.batch * call.queries : call.work[1])) return;
     const float* lses = call.partial_lses + (i64)merge.first_slot * heads + head;
     const float4* parts = (const float4*)call.partials + (i64)merge.first_slot * per_token + within;

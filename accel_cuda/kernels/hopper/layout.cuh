@@ -22,7 +22,15 @@ struct Call {
   const int* work;      // see worklist.py; null if dense
   int merges_at, blocks_at;
   int kv_heads, sinks_are_wide;
-  int batch, queries, keys, pieces;  // if not dense: 1, 0, room for merges, 0
+  int batch, queries;  // if not dense: 1 and 0
+  union {
+    int keys;        // if dense
+    int max_merges;  // if not
+  };
+  union {
+    int pieces;
+    int work_ints;
+  };
 };
 
 struct Params {

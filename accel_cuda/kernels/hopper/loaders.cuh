@@ -1,6 +1,7 @@
 // The three warps that bring queries, keys and values into shared memory.
 
 constexpr int CLAIM_STEPS_AHEAD = 2;          // enough to hide the claim's trips to memory
+constexpr int DECODE_TOKENS = 4;              // up to which no other item reads the same keys
 constexpr int BOXES = TILE_KEYS / BOX_KEYS;  // each lane copies one
 constexpr int BOX_BYTES = BOX_KEYS * 128;    // per panel
 
@@ -88,6 +89,7 @@ DEVICE void load_tiles(const Params& p, Shared& shared) {
     const Item& item = shared.items[items.stage];
     if (!item.tokens) break;
     const int end = item.end, source = item.source;
+    const bool is_decode = item.tokens <= DECODE_TOKENS && item.tokens < TILE_TOKENS;
     auto outer_of = [&](int key) {
       if (!has_box || key >= end) return -1;
       if (PAGED) return p.call.work[p.call.blocks_at + source + (u32)key / BLOCK_SIZE];
@@ -122,7 +124,8 @@ DEVICE void load_tiles(const Params& p, Shared& shared) {
       if (is_copied) {
         UNROLL for (int panel = 0; panel < PANELS; ++panel) {
           u32 to = tile + panel * KV_PANEL_BYTES + lane_id() * BOX_BYTES;
-          copy_box(to, map, full, panel * 64, token, item.head, outer);
+          if (PAGED) copy_box(to, map, full, panel * 64, token, item.head, outer, is_decode);
+          else copy_box(to, map, full, panel * 64, token, item.head, outer);
         }
       }
       __syncwarp();

@@ -100,6 +100,20 @@ DEVICE void copy_box(u32 to, const TensorMap& map, Barrier& done, int column, in
       : "memory");
 }
 
+// The same, saying whether the L2 cache should give up these lines before any others.
+DEVICE void copy_box(u32 to, const TensorMap& map, Barrier& done, int column, int inner, int middle,
+                     int outer, bool is_read_once) {
+  constexpr u64 EVICT_NORMAL = 0x1000ull << 48, EVICT_FIRST = 0x12f0ull << 48;
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
+      "l"(&map), "r"(address(&done)), "r"(column), "r"(inner), "r"(middle), "r"(outer),
+      "l"(is_read_once ? EVICT_FIRST : EVICT_NORMAL)
+      : "memory");
+}
+
+DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 DEVICE void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
