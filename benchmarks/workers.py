@@ -110,8 +110,8 @@ def many_requests() -> None:
 
     # cuDNN would build a kernel for each new length, which is slower still.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    padded(256, tokens=2)
-    rates["generate"] = max(rate(partial(padded, size)) for size in (128, 256))
+    padded(64, tokens=2)
+    rates["generate"] = max(rate(partial(padded, size)) for size in (64, 128))
     report("256 requests, tokens/s", **rates, lead=rates["accel"] / rates["generate"])
     batched = 256 * NEW_TOKENS / generate_batch_seconds(model, prompts)
     report("256 requests, tokens/s", generate_batch=batched, lead=rates["accel"] / batched)

@@ -1,6 +1,6 @@
 """Launches each of our kernels on edge shapes, for compute-sanitizer to watch (.ci/hardware).
 
-python -m tests.cuda.kernels.exercise HOPPER_ATTN
+python -m tests.cuda.kernels.exercise layers TRITON_ATTN HOPPER_ATTN
 """
 
 import sys
@@ -49,5 +49,6 @@ def layers():
 
 
 if __name__ == "__main__":
-    layers() if sys.argv[1] == "layers" else attention(sys.argv[1])
-    print(f"{sys.argv[1]}: every result is right")
+    for part in sys.argv[1:]:
+        layers() if part == "layers" else attention(part)
+        print(f"{part}: every result is right")
