@@ -8,13 +8,19 @@ DEVICE void apply_key_mask(Item& item, const unsigned char* mask) {
   int first = item.end, last = item.begin - 1, count = 0;
   int aligned = item.begin - (int)((u64)(mask + item.begin) % 16);
   _Pragma("unroll 2") for (int at = aligned + 16 * lane_id(); at < item.end; at += 16 * 32) {
-    uint4 loaded = *(const uint4*)(mask + at);
-    u32 words[] = {loaded.x, loaded.y, loaded.z, loaded.w}, bits = 0;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      u32 nonzero = (((words[i] & 0x7f7f7f7f) + 0x7f7f7f7f) | words[i]) >> 7 & 0x01010101;
-      bits |= (nonzero * 0x01020408 >> 24 & 15) << 4 * i;
+    u32 bits = 0;
+    if (at >= item.begin && at + 16 <= item.end) {
+      uint4 loaded = *(const uint4*)(mask + at);
+      u32 words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+      UNROLL for (int i = 0; i < 4; ++i) {
+        u32 nonzero = (((words[i] & 0x7f7f7f7f) + 0x7f7f7f7f) | words[i]) >> 7 & 0x01010101;
+        bits |= (nonzero * 0x01020408 >> 24 & 15) << 4 * i;
+      }
+    } else {  // a wide load would pass the mask's ends
+      _Pragma("unroll 1") for (int key = max(at, item.begin); key < min(at + 16, item.end); ++key) {
+        bits |= (mask[key] != 0) << key - at;
+      }
     }
-    bits &= ~0u << max(item.begin - at, 0) & ~(~0u << min(item.end - at, 16));
     if (bits) first = min(first, at + __ffs(bits) - 1), last = at + 31 - __clz(bits);
     count += __popc(bits);
   }
