@@ -7,7 +7,7 @@ __device__ u32 counters[COUNTERS];
 DEVICE void apply_key_mask(Item& item, const unsigned char* mask) {
   int first = item.end, last = item.begin - 1, count = 0;
   int aligned = item.begin - (int)((u64)(mask + item.begin) % 16);
-  _Pragma("unroll 2") for (int at = aligned + 16 * lane_id(); at < item.end; at += 16 * 32) {
+  _Pragma("unroll 1") for (int at = aligned + 16 * lane_id(); at < item.end; at += 16 * 32) {
     u32 bits = 0;
     if (at >= item.begin && at + 16 <= item.end) {
       uint4 loaded = *(const uint4*)(mask + at);
