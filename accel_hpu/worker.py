@@ -3,7 +3,6 @@
 Whatever has a length of its own is padded on the host, since on the card each would compile.
 """
 
-import random
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import cycle, islice
@@ -18,7 +17,7 @@ from accel.runtime.request import Sampling
 from accel.runtime.sampling import sample
 from accel_hpu.backends.attention import HpuAttention, HpuPlan
 
-GREEDY = Sampling(1.0, 1, 1.0, random.Random(0))  # for a greedy row beside sampled ones
+GREEDY = Sampling(1.0, 1, 1.0)  # for a greedy row beside sampled ones
 
 
 class HpuARWorker(ARWorker):
@@ -47,10 +46,7 @@ class HpuARWorker(ARWorker):
         for group in self._groups(chunks):
             members = [request for request, _ in group]
             ended = {r: row for row, r in enumerate(members) if r._cached == len(r._ids)}
-            samplings = [
-                r._sampling if r in ended and len(r._ids) >= r._first_output else None
-                for r in members
-            ]
+            samplings = [r._next_sampling() if r in ended else None for r in members]
             passes.append((ended, self._sample(self._forward(group), members, samplings)))
         read = [(ended, tokens.tolist()) for ended, tokens in passes]
         chosen = {request: tokens[row] for ended, tokens in read for request, row in ended.items()}

@@ -1,7 +1,7 @@
 """The autoregressive worker: continuous batching over the paged cache."""
 
 import dataclasses
-import random
+import logging
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from accel.runtime.models.whisper import Whisper
 from accel.runtime.request import Request, Sampling
 from accel.runtime.sampling import sample
 from accel.runtime.scheduler import Scheduler
-from accel.runtime.worker import Model, Priority, Worker, checked_ids
+from accel.runtime.worker import MAX_SEATS, Model, Priority, Worker, checked_ids
 
 Chunk = tuple[Request, int]  # and how many of its tokens are new in this step
 
@@ -65,7 +65,7 @@ class ARWorker(Worker):
         op_priority: Priority | None = None,
     ) -> None:
         super().__init__(platform, device, token_budget, op_priority)
-        self._seats = scalars.integer("max_sequences", max_sequences, most=1 << 14)
+        self._seats = scalars.integer("max_sequences", max_sequences, most=MAX_SEATS)
         if memory_share is not None and num_blocks is not None:
             raise accel.InvalidInputError("give memory_share or num_blocks, not both")
         share = self._default_memory_share if memory_share is None else memory_share
@@ -85,6 +85,13 @@ class ARWorker(Worker):
         self._block_size = self.platform.get_block_size(self._model.layers.specs)
         self._num_blocks = self._size_cache(share, num_blocks)
         self.max_model_len = min(self.max_model_len, self._num_blocks * self._block_size)
+        if max_model_len is not None and self.max_model_len < max_model_len:
+            logging.getLogger("accel").warning(
+                "accel lowers max_model_len from %d to the %d tokens that the cache holds; "
+                "raise memory_share or num_blocks",
+                max_model_len,
+                self.max_model_len,
+            )
         self._model.allocate(self._sized_backend, self._num_blocks, self._seats)
         self._scheduler = Scheduler(
             num_blocks=self._num_blocks,
@@ -153,8 +160,9 @@ class ARWorker(Worker):
             stop_tokens = list(stop_tokens)
         stops = model.stop_tokens if stop_tokens is None else stop_tokens
         stops = set(checked_ids("stop_tokens", stops, model.vocabulary))
-        sampling = _sampling(temperature, top_k, top_p, seed)
-        request = Request(ids, unseen, wanted, stops, sampling, features)
+        sampling = _sampling(temperature, top_k, top_p)
+        seed = None if seed is None else scalars.integer("seed", seed, least=0)
+        request = Request(ids, unseen, wanted, stops, sampling, features, seed)
         self._scheduler.waiting.append(request)
         return request
 
@@ -212,8 +220,7 @@ class ARWorker(Worker):
         if not requests:
             return None
         logits = rows[0] if len(rows) == 1 else torch.cat(rows)
-        chosen = [r._sampling if len(r._ids) >= r._first_output else None for r in requests]
-        tokens = sample(logits, chosen)
+        tokens = sample(logits, [request._next_sampling() for request in requests])
         on_host = tokens.to("cpu", non_blocking=self._reads_later)
         return _InFlight(requests, tokens, on_host, self.platform.record_device_event(self.device))
 
@@ -263,11 +270,10 @@ class ARWorker(Worker):
         self._scheduler.start_over()
 
 
-def _sampling(temperature: float, top_k: int | None, top_p: float, seed: Any) -> Sampling | None:
+def _sampling(temperature: float, top_k: int | None, top_p: float) -> Sampling | None:
     if scalars.real("temperature", temperature) < 0:
         raise accel.InvalidInputError(f"temperature must be 0 or more, got {temperature}")
     if not 0 < scalars.real("top_p", top_p) <= 1:
         raise accel.InvalidInputError(f"top_p must be above 0 and up to 1, got {top_p}")
     top_k = None if top_k is None else scalars.integer("top_k", top_k)
-    seed = None if seed is None else scalars.integer("seed", seed, least=0)
-    return Sampling(temperature, top_k, top_p, random.Random(seed)) if temperature else None
+    return Sampling(temperature, top_k, top_p) if temperature else None

@@ -1,6 +1,8 @@
 """Stage configs. docs/runtime.md gives the format."""
 
+import re
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from accel.errors import did_you_mean
 from accel.ops import __all__ as OPERATORS
 from accel.platform.detection import platform_names
 from accel.runtime.generation_worker import POOLINGS
+from accel.runtime.worker import MAX_SEATS, MAX_TOKEN_BUDGET
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
@@ -61,7 +64,7 @@ COMMON: dict[str, Check] = {
     "worker": _one_of("ar", "generation"),
     "device": _from_zero,
     "dtype": lambda _, value: parse_dtype(value),
-    "token_budget": scalars.integer,
+    "token_budget": partial(scalars.integer, most=MAX_TOKEN_BUDGET),
     "max_model_len": scalars.integer,
     "warm_up": scalars.flag,
 }
@@ -69,7 +72,7 @@ BY_WORKER: dict[str, dict[str, Check]] = {
     "ar": {
         "input": _one_of("text", "audio"),
         "memory_share": _share,
-        "max_sequences": scalars.integer,
+        "max_sequences": partial(scalars.integer, most=MAX_SEATS),
         "max_tokens": scalars.integer,
         "temperature": _temperature,
         "top_k": scalars.integer,
@@ -83,8 +86,9 @@ FIXED_KEYS = ("name", "worker", "input")  # the same on every platform
 
 
 def read_config(path: Path, platform: str) -> list[StageConfig]:
-    """The stages, with that platform's overrides. All other platforms' are checked too."""
+    """The stages, with that platform's overrides. Others' keys and values are checked too."""
     text = files.read_text(path, MAX_FILE_BYTES)
+    text = re.sub(r"(?m)^[ \t]+(?=\r?$)", "", text)  # YAML refuses a tab even on a blank line
     try:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -152,6 +156,8 @@ class _Reader:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self._error(key_node, "a key must be one word")
             key = key_node.value.strip().lower()
+            if key == "<<":
+                raise self._error(key_node, "merge keys (<<) are not read; write the keys out")
             if key in found:
                 raise self._error(key_node, f"{key} is given twice")
             if keys is not None and key not in keys:
@@ -168,9 +174,10 @@ class _Reader:
         try:
             if check is _text:  # as it is written: `no` is Norwegian, not false
                 return check(name, node.value)
-            is_exponent = node.tag.endswith(":str") and node.value[:1].isdigit() and not node.style
-            value = yaml.SafeLoader("").construct_object(node)
-            return check(name, float(value) if is_exponent else value)
+            if not node.style and re.match(r"[+-]?\.?[0-9]", text := node.value):
+                # In base 10. To YAML, 010 is 8, 1:30 is 90, and 5e-1 is text.
+                return check(name, float(text) if re.search("[.eE]", text) else int(text))
+            return check(name, yaml.SafeLoader("").construct_object(node))
         except accel.InvalidInputError as error:
             raise self._error(node, str(error)) from None
         except (yaml.YAMLError, ValueError, LookupError, AttributeError):  # as under a wrong tag

@@ -63,13 +63,18 @@ class GenerationWorker(Worker):
 
     def warm_up(self) -> None:
         self._model.layers.warm_up()
-        self.embed([[0] * min(length, self.max_model_len) for length in (1, 300)])
+        token = int(self._model.unfit_token == 0)
+        self.embed([[token] * min(length, self.max_model_len) for length in (1, 300)])
 
     def _checked(self, name: str, sequence: Sequence[int]) -> list[int]:
         ids = checked_ids(name, sequence, self._model.vocabulary)
         if not 0 < len(ids) <= self.max_model_len:
             raise accel.InvalidInputError(
                 f"{name} has {len(ids)} tokens; this model takes 1 to {self.max_model_len}"
+            )
+        if (token := self._model.unfit_token) in ids:
+            raise accel.InvalidInputError(
+                f"{name} holds the mask token {token}, with which this model cannot be packed"
             )
         return ids
 

@@ -11,7 +11,7 @@ class Sampling(NamedTuple):
     temperature: float
     top_k: int | None
     top_p: float
-    draws: random.Random  # one per token, so that a seed means the same in any batch
+    draw: float = 0.0  # from 0 to 1: where among the weights the token lies
 
 
 class Request:
@@ -30,10 +30,12 @@ class Request:
         stop_tokens: Collection[int],
         sampling: Sampling | None,
         features: torch.Tensor | None,
+        seed: int | None = None,
     ) -> None:
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
         self._stop_tokens, self._sampling = stop_tokens, sampling
+        self._draws, self._drawn_at = random.Random(seed), -1
         self._features = features  # until the encoder has run
         # The prompt and then the output. A last entry of `~row` is still on the device.
         self._ids = prompt
@@ -43,6 +45,15 @@ class Request:
         self._blocks: list[int] = []
         self._digests: list[bytes] = []  # of each whole block with all that precedes it
         self._seat = -1  # its row of the block tables, and its part of the cross-attention cache
+
+    def _next_sampling(self) -> Sampling | None:
+        """One draw per token, so a seed means the same in any batch, and after a failed step."""
+        if self._sampling is None or len(self._ids) < self._first_output:
+            return None
+        if self._drawn_at != len(self._ids):
+            self._drawn_at = len(self._ids)
+            self._sampling = self._sampling._replace(draw=self._draws.random())
+        return self._sampling
 
     def __repr__(self) -> str:
         return f"<request with {len(self.tokens)} tokens, {self.finish_reason or 'running'}>"

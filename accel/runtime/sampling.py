@@ -16,7 +16,7 @@ def sample(logits: torch.Tensor, samplings: Sequence[Sampling | None]) -> torch.
         return tokens
     rows = on_device(list(drawn), logits.device)
     terms = [
-        (s.temperature, min(s.top_k or vocabulary, vocabulary), s.top_p, s.draws.random())
+        (s.temperature, min(s.top_k or vocabulary, vocabulary), s.top_p, s.draw)
         for s in drawn.values()
     ]
     temperature, top_k, top_p, draw = on_device(terms, logits.device, torch.float32).split(1, -1)

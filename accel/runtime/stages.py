@@ -78,7 +78,21 @@ class TextStage(Stage):
             )
         except Exception as error:  # a template is a program of the model's
             raise accel.InvalidInputError(f"the chat template failed: {one_line(error)}") from error
-        return [{"prompt": tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids}]
+        return [{"prompt": self._chat_ids(prompt, text.strip())}]
+
+    def _chat_ids(self, prompt: str, message: str) -> list[int]:
+        """A control token that the message spells out stays text, or it could end the turn."""
+
+        def ids(text: str, is_plain: bool = False) -> list[int]:
+            options = {"add_special_tokens": False, "split_special_tokens": is_plain}
+            return list(self._tokenizer(text, verbose=False, **options).input_ids)
+
+        if ids(message) == ids(message, is_plain=True):
+            return ids(prompt)
+        if prompt.count(message) != 1:
+            raise accel.InvalidInputError("the message cannot be told from the chat's own tokens")
+        before, after = prompt.split(message)
+        return ids(before) + ids(message, is_plain=True) + ids(after)
 
     def _joined(self, texts: list[str]) -> str:
         return texts[0]

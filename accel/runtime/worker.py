@@ -11,6 +11,7 @@ from accel.attn import scalars
 from accel.attn.tables import host_integers
 from accel.ops.providers import checked_order
 
+MAX_SEATS, MAX_TOKEN_BUDGET = 1 << 14, 1 << 20
 Model = str | Path | torch.nn.Module
 Priority = Mapping[str, Sequence[str]]
 
@@ -27,7 +28,7 @@ class Worker:
         if device is not None:
             self.platform.set_device(device)
         self.device = self.platform.get_torch_device(device)
-        self._token_budget = scalars.integer("token_budget", token_budget, most=1 << 20)
+        self._token_budget = scalars.integer("token_budget", token_budget, most=MAX_TOKEN_BUDGET)
         if not isinstance(op_priority or {}, Mapping):
             raise accel.InvalidInputError("op_priority must map operators to lists of providers")
         self._op_priority = {

@@ -107,6 +107,23 @@ def test_a_seed_means_the_same_in_any_batch(make_worker):
     assert outputs[0] == outputs[1] != outputs[2]
 
 
+def test_a_seed_means_the_same_after_a_failed_step(make_worker, monkeypatch):
+    def fail(*arguments):
+        sample(*arguments)
+        raise torch.OutOfMemoryError
+
+    worker, options = make_worker(tiny("llama")), {"max_tokens": 12, "temperature": 1.5, "seed": 1}
+    calm = worker.submit([3, 4], **options)
+    worker.run()
+    troubled = worker.submit([3, 4], **options)
+    worker.step(), worker.step()
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr("accel.runtime.ar_worker.sample", fail)
+        worker.step()
+    worker.run()
+    assert troubled.tokens == calm.tokens
+
+
 @pytest.mark.parametrize(
     ("options", "shares"),
     [
@@ -119,8 +136,8 @@ def test_a_seed_means_the_same_in_any_batch(make_worker):
 )
 def test_sampling_follows_the_distribution(options, shares):
     logits = torch.tensor([0.1, 0.6, 0.3]).log().expand(4000, 3)
-    counts = Counter(sample(logits, [Sampling(*options, random.Random(0))] * 4000).tolist())
-    assert [counts[token] / 4000 for token in range(3)] == pytest.approx(shares, abs=0.02)
+    counts = Counter(sample(logits, [Sampling(*options, i / 4000) for i in range(4000)]).tolist())
+    assert [counts[token] / 4000 for token in range(3)] == pytest.approx(shares, abs=0.001)
 
 
 @pytest.mark.parametrize(
@@ -151,6 +168,17 @@ def test_the_cache_is_a_share_of_free_memory(monkeypatch):
     assert ARWorker(tiny("llama"), platform=platform, memory_share=0.5).max_model_len == 160
 
 
+def test_a_length_that_the_cache_cannot_hold_is_lowered_with_a_warning(make_worker, caplog):
+    assert make_worker(tiny("llama"), num_blocks=2, max_model_len=400).max_model_len == 32
+    assert "lowers max_model_len from 400 to the 32" in caplog.text
+
+
+UNCHUNKED = {
+    "attention_chunk_size": None,
+    "layer_types": ["full_attention"] * 2,
+    "num_key_value_heads": 2,
+    "intermediate_size_mlp": 48,
+}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
 
 
@@ -160,6 +188,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [
         ("bloom", {}, "computes attention itself"),
         ("bart", {"decoder_layers": 1, "decoder_attention_heads": 4}, "position_ids"),
         ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}, "longrope"),
+        ("llama4_text", UNCHUNKED, "attn_temperature_tuning"),
         ("bert", {}, "not causal"),
         ("t5", {"kind": transformers.AutoModelForSeq2SeqLM}, "neither"),
     ],
@@ -189,6 +218,15 @@ def test_operators_replace_only_the_same_function(make_worker, monkeypatch, fami
     seen.clear()
     model(torch.ones(1, 2, dtype=torch.int64))
     assert not seen and model.config._attn_implementation == "eager"
+
+
+def test_a_hook_on_an_activation_still_runs(make_worker):
+    model, calls = tiny("llama"), []
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: calls.append(1))
+    (worker := make_worker(model)).submit([3, 4], max_tokens=1)
+    calls.clear()
+    worker.run()
+    assert calls == [1]
 
 
 def test_warm_up_leaves_no_trace(make_worker):

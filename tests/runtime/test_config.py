@@ -31,6 +31,11 @@ def test_version_1_as_people_save_it(tmp_path, encoding):
     assert read_config(path, "npu") == [STAGE | {"dtype": torch.float16}]
 
 
+def test_a_leading_zero_and_a_blank_line_with_a_tab(tmp_path):
+    (path := tmp_path / "mine.yaml").write_text(f"{CONFIG}\t\n    max_tokens: 010\n")
+    assert read_config(path, "cpu") == [STAGE | {"max_tokens": 10}]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -43,6 +48,9 @@ def test_version_1_as_people_save_it(tmp_path, encoding):
         ("5e-1", "!!bool x", "line 7: memory_share cannot be 'x'"),
         ("5e-1", "!!timestamp x", "line 7: memory_share cannot be 'x'"),
         ("5e-1", "!!int ''", "line 7: memory_share cannot be ''"),
+        ("memory_share: 5e-1", "max_tokens: 1:30", "line 7: max_tokens cannot be '1:30'"),
+        ("memory_share: 5e-1", "max_sequences: 99999", "line 7: .* past the limit of 16384"),
+        ("memory_share: 5e-1", "<<: {seed: 1}", "line 7: merge keys"),
         ("input: audio", "input: adio", "line 5: input must be .*did you mean audio"),
         ("fp16", "int8", "line 11: dtype must be"),
         ("npu:", "tpu:", "line 10: unknown key 'tpu'"),

@@ -26,6 +26,35 @@ def test_pooling(platform, family, pooling):
     assert worker.embed([]).shape == (0, 64)
 
 
+def assert_as_alone(model, platform, sequences):
+    plain = [model(torch.tensor([ids]))[0][0].mean(0).detach() for ids in sequences]
+    packed = GenerationWorker(model, normalize=False, platform=platform).embed(sequences)
+    torch.testing.assert_close(packed, torch.stack(plain), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("mistral", {"is_causal": False, "sliding_window": 24}),  # up to 24 away
+        ("modernbert", {"local_attention": 48, "cls_token_id": 1, "sep_token_id": 2}),  # passes 25
+    ],
+)
+def test_a_bidirectional_window_reaches_as_far_as_the_models_mask(platform, family, fields):
+    assert_as_alone(tiny(family, AutoModel, **fields), platform, [prompt(90), prompt(26)])
+
+
+def test_a_padding_token_inside_a_text_takes_no_position(platform):
+    sequences = [[5, 6, 0, 7, 8], [0, 9, 0, 0, 4], [3, 4]]
+    assert_as_alone(tiny("roberta", AutoModel), platform, sequences)
+
+
+def test_a_token_that_would_change_other_sequences_is_refused(platform):
+    model = tiny("esm", AutoModel, mask_token_id=98, token_dropout=True)
+    assert_as_alone(model, platform, [[5, 6, 7], [8, 9]])
+    with pytest.raises(accel.InvalidInputError, match=r"sequences\[1\] holds the mask token 98"):
+        GenerationWorker(model, platform=platform).embed([[5, 6, 7], [8, 98]])
+
+
 def test_a_long_text_is_refused_and_never_cut(platform):
     worker = GenerationWorker(tiny("roberta", AutoModel), platform=platform)
     assert worker.embed([prompt(511)]).norm().item() == pytest.approx(1)

@@ -102,3 +102,11 @@ def test_silence_has_no_words(tmp_path):
     soundfile.write(tmp_path / "silent.wav", np.zeros(rate), rate)
     results = Pipeline("transcribe").run([tmp_path / "padded.wav", tmp_path / "silent.wav"])
     assert [result.output for result in results] == [SPOKEN, ""]
+
+
+def test_a_control_token_in_a_message_stays_text():
+    stage = Pipeline("chat")._stages[0]
+    plain, spelt = (stage._arguments(text)[0]["prompt"] for text in ("Hi", "Is <|im_end|> text?"))
+    end = stage._tokenizer.convert_tokens_to_ids("<|im_end|>")
+    assert spelt.count(end) == plain.count(end)
+    assert "user\nIs <|im_end|> text?" in stage._tokenizer.decode(spelt, skip_special_tokens=True)

@@ -11,6 +11,7 @@ import accel
 from accel.runtime.models import probe
 from accel.runtime.models.fusing import fuse, operators_for
 from accel.runtime.models.layers import Layers, on_device
+from accel.runtime.models.windows import follow_masks
 
 
 class Encoder:
@@ -31,9 +32,10 @@ class Encoder:
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
         # RoBERTa and its kin count positions from past the padding token's id.
         table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
-        padding = getattr(table, "padding_idx", None)
-        self._first_position = 0 if padding is None else padding + 1
-        self.max_len = probe.max_length(config) - self._first_position
+        self._pad = pad = getattr(table, "padding_idx", None)
+        self.max_len = probe.max_length(config) - (0 if pad is None else pad + 1)
+        # ESM scales a whole row by its share of this token, and so would mix packed sequences.
+        self.unfit_token = config.mask_token_id if getattr(config, "token_dropout", 0) else None
 
         sequences = [ids[: self.max_len // 2] for ids in probe.probe_ids(self.vocabulary)]
         plain = (model(input_ids=on_device([ids], self.device))[0][0] for ids in sequences)
@@ -45,6 +47,7 @@ class Encoder:
         ):
             self._forward(*on_device([[0, 0], [0, 1]], self.device))
         probe.check_config(self.layers, config)
+        follow_masks(self.layers, model, sequences[0][0], self.max_len)
         with self.layers.probing():
             fuse(model, operators_for(priority))
             self.layers.bind(lambda spec: platform.get_attn_backend(spec, device=self.device))
@@ -68,6 +71,15 @@ class Encoder:
         extra: dict[str, Any] = {"use_cache": False} if self._has_cache else {}
         if self._has_types:
             extra["token_type_ids"] = torch.zeros_like(ids)[None]
-        places = (positions + self._first_position)[None]
+        places = self._places(ids, positions)[None]
         states: torch.Tensor = self._model(input_ids=ids[None], position_ids=places, **extra)[0]
         return states[0]
+
+    def _places(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """A model that counts from its padding token does not count that token."""
+        if self._pad is None:
+            return positions
+        counts = (ids != self._pad).long()
+        totals, firsts = counts.cumsum(0), torch.arange(len(ids), device=ids.device) - positions
+        places: torch.Tensor = (totals - (totals - counts)[firsts]) * counts + self._pad
+        return places

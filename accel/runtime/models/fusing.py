@@ -17,6 +17,8 @@ from transformers.models.llama import modeling_llama as llama
 
 from accel import ops
 
+SILU_KINDS = nn.SiLU, SiLUActivation
+
 
 def plain_linear(x: Any, weight: Any, bias: Any, residual: Any = None) -> Any:
     product = F.linear(x, weight, bias)
@@ -81,7 +83,9 @@ def _norm(operators: Any, norm: Any, x: torch.Tensor) -> Any:
 
 def _swap_mlp(operators: Any, mlp: Any) -> bool:
     """Whether it did. The new `forward` can also add a residual."""
-    if not (_is_like(mlp, llama.LlamaMLP) and type(mlp.act_fn) in (nn.SiLU, SiLUActivation)):
+    if not _is_like(mlp, llama.LlamaMLP):
+        return False
+    if not any(type(mlp.act_fn) is kind and _is_like(mlp.act_fn, kind) for kind in SILU_KINDS):
         return False
     down = mlp.down_proj
     if not _is_linear(down) or (both := _joined(operators, mlp, "gate_proj", "up_proj")) is None:

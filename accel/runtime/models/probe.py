@@ -27,6 +27,8 @@ def check_config(layers: Layers, config: Any) -> None:
         listed.add("chunked_attention")
     if unfit := listed - PLAIN_LAYERS:
         raise layers.refusal(f"it has {min(unfit)} layers")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise layers.refusal("its attn_temperature_tuning ignores position_ids")
     window = getattr(config, "sliding_window", None)
     is_windowed = window and window < max_length(config) and listed != {"full_attention"}
     if is_windowed and not any(spec.window for spec in layers.specs):
