@@ -1,13 +1,15 @@
 """The host's memory, as far as this process may use it."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 
-# A container's memory limit and use, under versions 2 and 1 of control groups.
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
-)
+CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# By controller, for versions 2 and 1: the limit, the use, and the counter of what can be freed.
+CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 def host_memory() -> tuple[int, int]:
@@ -15,17 +17,19 @@ def host_memory() -> tuple[int, int]:
     import psutil  # importing accel does not pay for it
 
     memory = psutil.virtual_memory()
-    free, total = _container_memory() or (memory.available, memory.total)
-    return min(free, memory.available), min(total, memory.total)
+    frees, totals = zip((memory.available, memory.total), *_group_limits(), strict=True)
+    return min(frees), min(totals)
 
 
-def _container_memory() -> tuple[int, int] | None:
-    for names in CGROUP_FILES:
-        try:
-            limit, used, statistics = ((CGROUP_ROOT / name).read_text() for name in names)
-            counters = dict(line.split() for line in statistics.splitlines())
-            reclaimable = int(counters.get("inactive_file", 0))
-            return max(0, int(limit) - int(used) + reclaimable), int(limit)
-        except (OSError, ValueError):  # no such group, or its limit is "max"
-            continue
-    return None
+def _group_limits() -> Iterator[tuple[int, int]]:
+    """A container, a batch scheduler or systemd may limit our control group or any above it."""
+    own: dict[str, str] = {}
+    with suppress(OSError, ValueError):
+        own = dict(line.split(":", 2)[1:] for line in OWN_CGROUPS.read_text().splitlines())
+    for controller, (*names, counter) in CGROUP_FILES.items():
+        group = PurePosixPath(own.get(controller, "").lstrip("/"))
+        for folder in (CGROUP_ROOT / controller / each for each in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # no such group, or its limit is "max"
+                limit, used = (int((folder / name).read_text()) for name in names)
+                counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield max(0, limit - used + int(counters.get(counter, 0))), limit

@@ -1,4 +1,4 @@
-"""Modelled prefill cost on four workloads: `ACCEL_SIMULATE=hpu python -m accel_hpu.benchmark`.
+"""Modelled prefill cost on four workloads. Run it with `ACCEL_SIMULATE=hpu`.
 
 The costs are counts of work, the same on any machine. Only the time to split is measured.
 """

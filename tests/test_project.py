@@ -44,9 +44,10 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def imported_by(path):
-    """At the top level: an import inside a function is a deliberate late one."""
-    for node in ast.parse(path.read_text()).body:
+def imported_by(path, late_too=False):
+    """An import inside a function is a deliberate late one."""
+    tree = ast.parse(path.read_text())
+    for node in ast.walk(tree) if late_too else tree.body:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -66,3 +67,24 @@ def test_imports_go_one_way():
             ):
                 faults.append(f"{path.name} imports {name}")
     assert faults == []
+
+
+def test_no_vendor_imports_another_or_the_commands():
+    for package in ("accel_cuda", "accel_npu", "accel_hpu"):
+        for path in ROOT.glob(f"{package}/**/*.py"):
+            for name in imported_by(path, late_too=True):
+                assert not re.match(rf"accel\.cli|(?!{package})accel_", name), path
+
+
+def test_the_runtime_takes_nothing_private_but_checks_of_arguments():
+    paths = ROOT.glob("accel/runtime/**/*.py")
+    names = {name for path in paths for name in imported_by(path, late_too=True)}
+    assert {name for name in names if re.match(r"accel\.(?!runtime|errors|files|ops$)", name)} == {
+        "accel.attn.scalars",
+        "accel.attn.spec.DTYPES",
+        "accel.attn.spec.parse_dtype",
+        "accel.attn.tables.host_integers",
+        "accel.ops.__all__",
+        "accel.ops.providers.checked_order",
+        "accel.platform.detection.platform_names",
+    }

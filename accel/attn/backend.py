@@ -105,10 +105,10 @@ class AttentionBackend:
         rows = (num_blocks, self.block_size, spec.num_kv_heads)
         needed = math.prod(rows) * (spec.head_size + spec.value_head_size) * spec.dtype.itemsize
         # A device refuses by itself. A host would promise the memory, and then kill the process.
-        if needed > 1 << 30 and self.device.type == "cpu" and needed > (total := host_memory()[1]):
+        if needed > 1 << 30 and self.device.type == "cpu" and needed > (free := host_memory()[0]):
             raise InvalidInputError(
                 f"a cache of {num_blocks} blocks takes {needed >> 20} MiB, but this machine has "
-                f"{total >> 20} MiB"
+                f"{free >> 20} MiB free"
             )
         key, value = (
             torch.zeros(*rows, size, dtype=spec.dtype, device=self.device)

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 
 from accel.attn import scalars
-from accel.attn.tables import INDEX_DTYPES, BlockTables, Ints, host_integers, largest
+from accel.attn.tables import INDEX_DTYPES, MAX_SEQUENCES, BlockTables, Ints, host_integers, largest
 from accel.errors import InvalidInputError
 
 MAX_TOKENS = 2**27  # in one sequence, and in the tensors of one step
-MAX_SEQUENCES = 2**20
 MAX_REMEMBERED = 1024  # sequences of a batch of which anything is kept for later ones
 Lengths = Sequence[int] | Ints | torch.Tensor
 

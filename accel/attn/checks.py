@@ -5,6 +5,7 @@ from operator import attrgetter
 
 import torch
 
+from accel.attn.batch import MAX_TOKENS
 from accel.attn.spec import DTYPES, AttentionSpec
 from accel.attn.tensors import is_aligned, shares_memory, wants_grad
 from accel.errors import InvalidInputError
@@ -84,6 +85,8 @@ def check_dense(
     )
     check_tensor("k", k, (batch, keys, kv_heads, spec.head_size), KEY_AXES, dtype, device)
     check_tensor("v", v, (batch, keys, kv_heads, spec.value_head_size), KEY_AXES, dtype, device)
+    if (tokens := max(batch * queries, keys)) > MAX_TOKENS:
+        raise InvalidInputError(f"the call has {tokens} tokens, past the limit of {MAX_TOKENS}")
     return batch, queries, keys
 
 

@@ -246,7 +246,7 @@ class Plan:
                 shape = (blocks, *rows, size)
                 checks.check_tensor(name, tensor, shape, CACHE_AXES, spec.dtype, step.device)
         self._check_blocks(step, blocks)
-        self._cache_blocks = blocks
+        self._cache_blocks = min(blocks, self._cache_blocks or blocks)  # a graph may hold any
         return cache
 
     @staticmethod

@@ -16,6 +16,7 @@ from accel.errors import InvalidInputError
 
 Ints = npt.NDArray[Any]
 MAX_SLOTS = 2**31 - 1  # kernels count cache slots in 32 bits
+MAX_SEQUENCES = 2**20
 MAX_ENTRIES = 2**28  # in all the tables of a batch, padding included
 INT32 = np.dtype(np.int32)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -102,6 +103,7 @@ class BlockTables:
             raise InvalidInputError(
                 f"block_tables must be a list of lists or a 2-D array, got {tables!r}"
             )
+        check_count("block_tables", len(tables), MAX_SEQUENCES)
         check_count("block_tables", sum(map(count_of, tables)), MAX_ENTRIES)
         rows = [_packed_row(i, row) for i, row in enumerate(tables)]
         widths = np.fromiter(map(len, rows), np.int64, len(rows)) // 4
@@ -117,7 +119,8 @@ class BlockTables:
                 f"got {table.dtype} shaped {list(table.shape)}"
             )
         rows, width = table.shape
-        check_count("block_tables", rows * max(width, 1), MAX_ENTRIES)
+        check_count("block_tables", rows, MAX_SEQUENCES)
+        check_count("block_tables", rows * width, MAX_ENTRIES)
         ids = _narrow(table).ravel() if isinstance(table, np.ndarray) else table
         return cls(ids, *_even_rows(rows, width), width)
 

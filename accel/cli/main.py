@@ -15,6 +15,7 @@ import accel.cli
 from accel import settings
 from accel.cli.report import Report, printable
 from accel.errors import AccelError, InvalidInputError, one_line
+from accel.platform.detection import stand_in
 from accel.version import VERSION
 
 
@@ -67,7 +68,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _print(report: Report, as_json: bool) -> None:
     data, text = report.data, report.text
-    if simulated := settings.read(settings.SIMULATE):
+    simulated, forced = settings.read(settings.SIMULATE), settings.read(settings.PLATFORM)
+    if simulated and (not forced or forced.lower() == stand_in()):
         data = {**data, "simulated": simulated}
         text += f"\n\nSimulated: ACCEL_SIMULATE={printable(simulated)} is a stand-in, not a device."
     encoding = sys.stdout.encoding or "utf-8"

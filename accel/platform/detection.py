@@ -42,6 +42,7 @@ def get_platform(name: str | None = None) -> OmniPlatform:
     if name and name.strip():
         return _load(_known_name(name, "platform"))
     if forced := settings.read(settings.PLATFORM):
+        stand_in()  # a misspelt one is reported even where it does not apply
         return _load(_known_name(forced, settings.PLATFORM))
     return _load(_detect())
 
@@ -103,22 +104,24 @@ def _known_name(text: str, source: str) -> str:
     return name
 
 
-def _candidates() -> list[str]:
-    """A stand-in that was asked for does not compete with real devices."""
+def stand_in() -> str | None:
+    """The platform that `ACCEL_SIMULATE` names."""
     if (simulated := settings.read(settings.SIMULATE)) is None:
-        return list(_entry_points())
+        return None
     name = simulated.partition(":")[0].strip().lower()
     if name not in STAND_INS:
         raise InvalidInputError(
             f"{settings.SIMULATE}={simulated!r} names no stand-in{did_you_mean(name, STAND_INS)}; "
             f"use {' or '.join(STAND_INS)}"
         )
-    return [name]
+    return name
 
 
 @cache
 def _detect() -> str:
-    findings = {name: find(name) for name in _candidates()}
+    # A stand-in that was asked for does not compete with real devices.
+    names = [simulated] if (simulated := stand_in()) else list(_entry_points())
+    findings = {name: find(name) for name in names}
     for name, finding in findings.items():
         if finding.is_broken:
             logger.warning("accel skips the %s platform: %s", name, finding.reason)

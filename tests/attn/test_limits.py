@@ -14,6 +14,11 @@ def paged(**fields):
     return accel.get_platform("cpu").get_attn_backend(make_spec("paged", **fields))
 
 
+def dense(batch, queries, keys):
+    q, k = (torch.zeros(1).expand(batch, tokens, 1, 8) for tokens in (queries, keys))
+    return accel.attention(q, k, k)
+
+
 def one_sequence(table):
     return accel.Batch(query_lens=[1], kv_lens=[1], block_tables=table)
 
@@ -34,6 +39,9 @@ def with_capacity(**sizes):
         lambda: one_sequence([[0] * 2**16] * 2**20),
         lambda: one_sequence(np.broadcast_to(0, (1, HUGE))),
         lambda: one_sequence(np.zeros((HUGE, 0), int)),
+        lambda: one_sequence(np.zeros((2**26, 0), int)),
+        lambda: dense(1, 1, 2**27 + 1),
+        lambda: dense(2**14, 2**14, 1),
         lambda: with_capacity(sequences=2**20 + 1),
         lambda: with_capacity(sequences=2**20, max_kv_len=2**27),
         lambda: make_spec("dense", head_size=HUGE),
@@ -48,9 +56,18 @@ def test_the_refusal_names_the_limit(call):
         call()
 
 
-def test_a_cache_larger_than_the_hosts_memory():
-    with pytest.raises(accel.InvalidInputError, match="this machine has"):
-        paged(head_size=2**20).new_cache(2**26)
+def test_a_cache_larger_than_the_hosts_free_memory(monkeypatch):
+    monkeypatch.setattr("accel.attn.backend.host_memory", lambda: (100 << 20, 1 << 40))
+    with pytest.raises(accel.InvalidInputError, match="this machine has 100 MiB free"):
+        paged().new_cache(2**17)
+
+
+def test_an_update_must_fit_every_cache_that_the_plan_ran_with():
+    plan, q = with_capacity(), torch.zeros(1, 4, 64)
+    for blocks in (4, 64):
+        plan.run(q, None, None, paged().new_cache(blocks))
+    with pytest.raises(accel.InvalidInputError, match="the cache has 4 blocks"):
+        plan.update(one_sequence([[50]]))
 
 
 def test_a_context_of_a_million_tokens():

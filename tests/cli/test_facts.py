@@ -29,6 +29,13 @@ def test_a_stand_in_is_named_in_the_report(platform):
     assert facts["platform"] == facts["simulated"] == platform
 
 
+def test_a_stand_in_that_does_not_apply(accel_says, accel_refuses, monkeypatch):
+    monkeypatch.setenv("ACCEL_SIMULATE", "hpu")
+    assert "simulated" not in accel_says(f"{LAYER} --json")
+    monkeypatch.setenv("ACCEL_SIMULATE", "hpuu")
+    assert "did you mean hpu?" in accel_refuses("info")
+
+
 def test_explain_here(accel_says):
     verdict = accel_says(f"{LAYER} --json")
     assert verdict["chosen"] == "TORCH_SDPA"

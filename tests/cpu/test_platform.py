@@ -40,15 +40,20 @@ def test_every_query_refuses_a_device_that_is_not_there(device):
             query(device)
 
 
-@pytest.mark.parametrize("names", host_module.CGROUP_FILES, ids=["cgroup2", "cgroup1"])
+@pytest.mark.parametrize("controller", ["", "memory"], ids=["cgroup2", "cgroup1"])
+@pytest.mark.parametrize("group", ["", "jobs", "jobs/mine"])
 @pytest.mark.parametrize(
     ("limit", "expected"), [(8 * GIB, (3, 8)), ("max", (40, 64)), (2**63 - 4096, (40, 64))]
 )
-def test_memory_respects_a_containers_limit(monkeypatch, tmp_path, names, limit, expected):
+def test_memory_respects_a_groups_limit(monkeypatch, tmp_path, controller, group, limit, expected):
     host = psutil.virtual_memory()._replace(available=40 * GIB, total=64 * GIB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
     monkeypatch.setattr(host_module, "CGROUP_ROOT", tmp_path)
-    (tmp_path / "memory").mkdir()
-    for name, text in zip(names, (limit, 6 * GIB, f"anon 5\ninactive_file {GIB}"), strict=True):
-        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(host_module, "OWN_CGROUPS", own := tmp_path / "own")
+    own.write_text(f"3:cpu:/other\n0:{controller}:/jobs/mine\n")
+    (folder := tmp_path / controller / group).mkdir(parents=True, exist_ok=True)
+    *names, counter = host_module.CGROUP_FILES[controller]
+    texts = limit, 6 * GIB, f"anon 5\n{counter} {GIB}"
+    for name, text in zip((*names, "memory.stat"), texts, strict=True):
+        (folder / name).write_text(f"{text}\n")
     assert CPU.get_device_memory() == tuple(size * GIB for size in expected)

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from accel_hpu import benchmark
 from accel_hpu.bucketing import BucketError, Buckets, Prompt, Settings, make_buckets, pack_prompts
 from accel_hpu.bucketing.packing import group_decodes, needed_shape
 from accel_hpu.bucketing.ranges import exponential, fallback_size, linear, padding_aware
+from benchmarks import gaudi_prefill
 
 
 def buckets_for(strategy, is_merged=False, **variables):
@@ -180,8 +180,8 @@ def test_our_buckets_hold_all_that_the_limits_allow(length):
     ],
 )
 def test_modelled_cost_meets_its_targets(workload, tokens, vendors, own, fitted):
-    assert sum(benchmark.lengths_of(workload, 1)) == tokens
-    scores = benchmark.scores_of(workload)
+    assert sum(gaudi_prefill.lengths_of(workload, 1)) == tokens
+    scores = gaudi_prefill.scores_of(workload)
     baselines = scores["vendor's default"], scores["vendor's merged exp"]
     assert tuple(round(score.flops, 2) for score in baselines) == vendors
     for score, target in ((scores["accel's own"], own), (scores["fitted"], fitted)):

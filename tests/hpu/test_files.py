@@ -6,10 +6,10 @@ import pytest
 
 import accel
 from accel.cli.main import main
-from accel_hpu import benchmark
 from accel_hpu.bucketing import BucketError, format_buckets, parse_buckets
 from accel_hpu.bucketing.length_log import parse_lengths
 from accel_hpu.bucketing.score import row_cost
+from benchmarks import gaudi_prefill
 from tests.hpu.support import part_of
 from tests.support import stored
 
@@ -113,7 +113,7 @@ def test_the_written_file_gives_a_backend_the_cost_that_was_printed(
     make, tmp_path, capsys, monkeypatch
 ):
     log, output = tmp_path / "lengths.txt", tmp_path / "fitted.txt"
-    log.write_text("\n".join(map(str, benchmark.lengths_of("bimodal", 0, 2000))))
+    log.write_text("\n".join(map(str, gaudi_prefill.lengths_of("bimodal", 0, 2000))))
     code, printed, _ = run_command(capsys, log, "-o", output, "--count", 8, "--json")
     report = json.loads(printed)
     flops = {scheme["name"]: scheme["flops"] for scheme in report["schemes"]}
@@ -122,7 +122,7 @@ def test_the_written_file_gives_a_backend_the_cost_that_was_printed(
 
     monkeypatch.setenv("VLLM_BUCKETING_FROM_FILE", str(output))
     backend, rows, lengths = make("packed"), [], []
-    for step in benchmark.steps_of("bimodal", 1, 600):
+    for step in gaudi_prefill.steps_of("bimodal", 1, 600):
         batch = accel.Batch(query_lens=step)
         rows += [backend.plan(part_of(batch, group)).num_tokens for group in backend.split(batch)]
         lengths += step
