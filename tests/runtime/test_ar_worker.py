@@ -188,7 +188,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [
         ("bloom", {}, "computes attention itself"),
         ("bart", {"decoder_layers": 1, "decoder_attention_heads": 4}, "position_ids"),
         ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}, "longrope"),
-        ("llama4_text", UNCHUNKED, "attn_temperature_tuning"),
+        ("llama4_text", UNCHUNKED, "temperature_tuning|chunk_size"),  # the latter in 5.17
         ("bert", {}, "not causal"),
         ("t5", {"kind": transformers.AutoModelForSeq2SeqLM}, "neither"),
     ],
