@@ -1,5 +1,6 @@
 """Whatever the text, a parser gives a sound value or its own error. Nothing else escapes."""
 
+import importlib
 import os
 from contextlib import suppress
 from unittest import mock
@@ -12,7 +13,6 @@ import accel
 from accel.attn.limits import release
 from accel.bench.workloads import read_workloads
 from accel.machine import DeviceCapability
-from accel.runtime.config import read_config
 from accel_cuda.nvml import Card
 from accel_cuda.visibility import visible_cards
 from accel_hpu import cards as gaudi_cards
@@ -96,9 +96,14 @@ def test_length_logs(text):
         assert str(error).isprintable()
 
 
+def read_stages(path):
+    pytest.importorskip("transformers")
+    return importlib.import_module("accel.runtime.config").read_config(path, "cpu")
+
+
 @pytest.mark.parametrize(
     ("sample", "read"),
-    [("workloads-1.jsonl", read_workloads), ("stages-1.yaml", lambda p: read_config(p, "cpu"))],
+    [("workloads-1.jsonl", read_workloads), ("stages-1.yaml", read_stages)],
     ids=["workloads", "stages"],
 )
 @fuzz
