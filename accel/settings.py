@@ -22,6 +22,12 @@ def read(variable: str) -> str | None:
     return os.environ.get(variable, "").strip() or None
 
 
+def simulated() -> tuple[str, str]:
+    """The platform and the version in `ACCEL_SIMULATE`. Either may be empty."""
+    platform, _, version = (read(SIMULATE) or "").partition(":")
+    return platform.strip().lower(), version.strip()
+
+
 @cache
 def warn_of_misspellings() -> None:
     """Once a process. A name that is near none of ours may be a plugin's."""

@@ -15,7 +15,7 @@ import torch
 
 from accel.attn.limits import release
 from accel.errors import one_line
-from accel.machine import DeviceCapability, Package
+from accel.machine import DeviceCapability, Package, probe_package
 from accel_cuda.backends import flash, trtllm
 from accel_cuda.order import ADAPTERS
 
@@ -49,17 +49,15 @@ def find(name: str, capability: DeviceCapability) -> Package | None:
 
 @cache
 def _probe(name: str) -> Package | None:
-    probe = PROBES[name]
-    try:
-        module = importlib.import_module(probe.module)
+    module, check, distribution = PROBES[name]
+    found = probe_package(name, module, lambda each: check(each) or _version(each, distribution))
+    if found and found.fault:
         # FlashAttention 4 alone leaves a folder `flash_attn` with nothing of version 2 in it.
-        if name == "flash-attn-2" and _is_bare_folder(module):
+        if name == "flash-attn-2" and _is_bare_folder(sys.modules.get(module)):
             return None
-        return Package(name, probe.check(module) or _version(module, probe.distribution))
-    except Exception as error:  # native libraries fail to load in many ways
         if name == "flash-attn-4" and _is_only_a_draft():
             return None
-        return Package(name, fault=one_line(error))
+    return found
 
 
 def _is_present(module: str) -> bool:
@@ -77,9 +75,9 @@ def _is_present(module: str) -> bool:
     return spec is not None
 
 
-def _is_bare_folder(module: ModuleType) -> bool:
+def _is_bare_folder(module: ModuleType | None) -> bool:
     has_code = getattr(module, "__file__", None) or hasattr(module, "flash_attn_func")
-    return not has_code and _is_present("flash_attn.cute")
+    return module is not None and not has_code and _is_present("flash_attn.cute")
 
 
 def _is_only_a_draft() -> bool:

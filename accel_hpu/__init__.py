@@ -9,7 +9,7 @@ def detect() -> str | None:
 
     if cards.are_hidden():
         return None
-    if (settings.read(settings.SIMULATE) or "").partition(":")[0].strip().lower() == "hpu":
+    if settings.simulated()[0] == "hpu":
         return "accel_hpu.standin.StandInPlatform"
     # Asked for by name, a bridge that is there gets the chance to say what is wrong with it.
     is_named = (settings.read(settings.PLATFORM) or "").lower() == "hpu"

@@ -4,7 +4,6 @@ Whatever has a length of its own is padded on the host, since on the card each w
 """
 
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import cycle, islice
 
 import torch
@@ -21,10 +20,7 @@ GREEDY = Sampling(1.0, 1, 1.0)  # for a greedy row beside sampled ones
 
 
 class HpuARWorker(ARWorker):
-    @cached_property
-    def _default_memory_share(self) -> float:  # type: ignore[override]
-        """A cache in the host's memory gets the host's share. A card also holds the graphs."""
-        return ARWorker._default_memory_share if self.device.type == "cpu" else 0.7
+    _device_memory_share = 0.7  # a card also holds the graphs
 
     def _backend_for(self, spec: accel.AttentionSpec) -> accel.AttentionBackend:
         backend, encoder_len = super()._backend_for(spec), self._model.encoder_len

@@ -15,7 +15,7 @@ _INSTALL_CANN = (
 
 
 def detect() -> str | None:
-    if _simulated_cann() is not None:
+    if settings.simulated()[0] == "npu":
         return _STAND_IN_CLASS
     return PLATFORM_CLASS if nodes.visible_count(nodes.count()) and _has_torch_npu() else None
 
@@ -30,12 +30,6 @@ def why_absent() -> str:
     if _has_torch_npu() and not os.environ.get("ASCEND_HOME_PATH"):
         return f"{reason}, and torch-npu is installed without CANN; {_INSTALL_CANN}"
     return reason
-
-
-def _simulated_cann() -> str | None:
-    """What follows `npu:` in ACCEL_SIMULATE, or `None` if that does not ask for this stand-in."""
-    platform, _, version = (settings.read("ACCEL_SIMULATE") or "").partition(":")
-    return version.strip() if platform.strip().lower() == "npu" else None
 
 
 def _has_torch_npu() -> bool:

@@ -17,7 +17,7 @@ from accel_npu import nodes, vendor
 from accel_npu.backends.atb import AtbBackend
 from accel_npu.backends.fia import FiaBackend
 from accel_npu.backends.fusion import FusionBackend
-from accel_npu.backends.portable import AscendPortableBackend, HostReferenceBackend
+from accel_npu.backends.portable import AscendPortableBackend, AscendReferenceBackend
 from accel_npu.machine import UNKNOWN_CANN, chip_family, described, packages
 
 logger = logging.getLogger("accel")
@@ -114,7 +114,7 @@ class NpuPlatform(OmniPlatform):
             fused = FiaBackend, AtbBackend, FusionBackend
         else:  # users report wrong results from FIA when it has neither a mask nor a table
             fused = FusionBackend, FiaBackend, AtbBackend
-        return *fused, AscendPortableBackend, HostReferenceBackend
+        return *fused, AscendPortableBackend, AscendReferenceBackend
 
     @classmethod
     def described_machines(cls) -> Mapping[str, Machine]:

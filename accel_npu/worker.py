@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from accel.errors import UnsupportedError
-from accel.runtime import ARWorker, Request
+from accel.runtime import Request
 from accel.runtime.graphs import GraphedARWorker, Replay, _Graph
 from accel_npu.backends.base import MAX_CACHE_ELEMENTS
 from accel_npu.backends.fia_call import MAX_SEQUENCES
@@ -18,11 +18,6 @@ WAITING = {"item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "mas
 
 
 class NpuARWorker(GraphedARWorker):
-    @cached_property
-    def _default_memory_share(self) -> float:  # type: ignore[override]
-        """A cache in the host's memory gets the host's share."""
-        return (ARWorker if self.device.type == "cpu" else GraphedARWorker)._default_memory_share
-
     @cached_property
     def _pool_and_stream(self) -> tuple[Any, Any]:
         """All graphs share their memory, as only one runs at a time."""

@@ -41,11 +41,12 @@ class AttentionBackend:
     supports_capture: bool = False
     buckets: tuple[Any, ...] = ()
     _plan_class: type[Plan] = Plan
+    _default_block_size = DEFAULT_BLOCK_SIZE
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
         self.spec, self.device, self._machine = spec, device, machine
         self.block_size = spec.block_size or math.lcm(
-            DEFAULT_BLOCK_SIZE, self.limits.block_size_multiple
+            self._default_block_size, self.limits.block_size_multiple
         )
         self._dense_route = lru_cache(REMEMBERED_SHAPES)(self._route_dense)
         self._accepted: set[tuple[Any, ...]] = set()

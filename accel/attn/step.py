@@ -273,6 +273,12 @@ class Step:
         return self.device_kv_lens[owners] + upload(ranges(-counts, counts), self.device)
 
 
+def blind_rows(spec: AttentionSpec, query_lens: Ints, kv_lens: Ints) -> Ints:
+    """How many of each sequence's first queries see no key."""
+    ahead = 0 if spec.is_causal else min(spec.window or MAX_TOKENS, MAX_TOKENS) - 1
+    return np.where(kv_lens > 0, np.maximum(query_lens - kv_lens - ahead, 0), query_lens)
+
+
 def _check_fields(spec: AttentionSpec, batch: Batch) -> None:
     if not isinstance(batch, Batch):
         raise InvalidInputError(f"batch must be an accel.Batch, got {type(batch).__name__}")

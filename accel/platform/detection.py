@@ -108,7 +108,7 @@ def stand_in() -> str | None:
     """The platform that `ACCEL_SIMULATE` names."""
     if (simulated := settings.read(settings.SIMULATE)) is None:
         return None
-    name = simulated.partition(":")[0].strip().lower()
+    name = settings.simulated()[0]
     if name not in STAND_INS:
         raise InvalidInputError(
             f"{settings.SIMULATE}={simulated!r} names no stand-in{did_you_mean(name, STAND_INS)}; "

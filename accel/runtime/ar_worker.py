@@ -19,6 +19,7 @@ from accel.runtime.sampling import sample
 from accel.runtime.scheduler import Scheduler
 from accel.runtime.worker import MAX_SEATS, Model, Priority, Worker, checked_ids
 
+HOST_MEMORY_SHARE = 0.1  # a host's memory has other users
 Chunk = tuple[Request, int]  # and how many of its tokens are new in this step
 
 
@@ -46,7 +47,7 @@ class ARWorker(Worker):
         op_priority: providers by layer operator, in place of the platform's.
     """
 
-    _default_memory_share = 0.1  # a host's memory has other users
+    _device_memory_share = HOST_MEMORY_SHARE
     _reads_later = False  # whether a copy to the host may be queued, and waited for by an event
     _linear = staticmethod(plain_linear)
 
@@ -102,6 +103,10 @@ class ARWorker(Worker):
             reuses_prefixes=kind is Decoder,  # Whisper's keys depend on the audio too
         )
         self._in_flight: _InFlight | None = None
+
+    @property
+    def _default_memory_share(self) -> float:
+        return HOST_MEMORY_SHARE if self.device.type == "cpu" else self._device_memory_share
 
     def _size_cache(self, share: float, num_blocks: int | None) -> int:
         """Also gives up the seats whose cross-attention cache has no room."""

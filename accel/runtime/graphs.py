@@ -21,7 +21,7 @@ class _Graph(NamedTuple):
 
 
 class GraphedARWorker(ARWorker, ABC):
-    _default_memory_share = 0.8
+    _device_memory_share = 0.8
 
     @abstractmethod
     def _capture(self, forward: Callable[[], torch.Tensor]) -> Replay | None:

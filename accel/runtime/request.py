@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Collection
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -35,7 +36,7 @@ class Request:
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
         self._stop_tokens, self._sampling = stop_tokens, sampling
-        self._draws, self._drawn_at = random.Random(seed), -1
+        self._seed, self._drawn_at = seed, -1
         self._features = features  # until the encoder has run
         # The prompt and then the output. A last entry of `~row` is still on the device.
         self._ids = prompt
@@ -45,6 +46,10 @@ class Request:
         self._blocks: list[int] = []
         self._digests: list[bytes] = []  # of each whole block with all that precedes it
         self._seat = -1  # its row of the block tables, and its part of the cross-attention cache
+
+    @cached_property
+    def _draws(self) -> random.Random:
+        return random.Random(self._seed)
 
     def _next_sampling(self) -> Sampling | None:
         """One draw per token, so a seed means the same in any batch, and after a failed step."""

@@ -13,10 +13,10 @@ from accel.attn.kernel import Launch
 from accel.attn.merge import add_sinks
 from accel.attn.results import without_keys
 from accel.attn.spec import Layout
-from accel.attn.step import Step
+from accel.attn.step import Step, blind_rows
 from accel.attn.tables import Ints, offsets, ranges
 from accel.attn.tensors import Result, aligned, shares_memory, upload
-from accel_cuda.adapter.sequences import Sequences, blind_rows
+from accel_cuda.adapter.sequences import Sequences
 
 if TYPE_CHECKING:
     from accel_cuda.adapter.varlen import VarlenBackend

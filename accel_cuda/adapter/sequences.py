@@ -47,12 +47,6 @@ class Sequences(NamedTuple):
         return self.block_ids[offsets(counts)[:-1, None] + columns]
 
 
-def blind_rows(spec: AttentionSpec, query_lens: Ints, kv_lens: Ints) -> Ints:
-    """How many of each sequence's first queries see no key."""
-    ahead = 0 if spec.is_causal else min(spec.window or MAX_TOKENS, MAX_TOKENS) - 1
-    return np.where(kv_lens > 0, np.maximum(query_lens - kv_lens - ahead, 0), query_lens)
-
-
 def window_reach(spec: AttentionSpec) -> int:
     """Keys before a query's own that it sees; -1 for all."""
     return min(spec.window or 0, MAX_TOKENS) - 1

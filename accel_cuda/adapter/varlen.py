@@ -12,11 +12,11 @@ from accel.attn.kernel import DenseCall, Launch
 from accel.attn.notice import compiling
 from accel.attn.shape import Shape
 from accel.attn.spec import Layout
-from accel.attn.step import Step
+from accel.attn.step import Step, blind_rows
 from accel.attn.tensors import Result, aligned
 from accel_cuda.adapter.capture import guarded, refuse_planning_in_capture
 from accel_cuda.adapter.launch import Kernel, VarlenLaunch, with_sinks
-from accel_cuda.adapter.sequences import Sequences, blind_rows
+from accel_cuda.adapter.sequences import Sequences
 
 TRIAL_TOKENS = 128
 # A graph replays a dense call's buffers, and nobody tells us when that graph is gone.

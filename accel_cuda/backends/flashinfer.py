@@ -12,14 +12,14 @@ from accel.attn.kernel import Launch
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
 from accel.attn.notice import compiling
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.step import Step
+from accel.attn.step import Step, blind_rows
 from accel.attn.tables import Ints, offsets
 from accel.attn.tensors import Result, aligned
 from accel.machine import Machine
 from accel_cuda.adapter import wrappers
 from accel_cuda.adapter.capture import refuse_planning_in_capture
 from accel_cuda.adapter.launch import Kernel, from_base_2, with_sinks
-from accel_cuda.adapter.sequences import Sequences, blind_rows, int32, window_reach
+from accel_cuda.adapter.sequences import Sequences, int32, window_reach
 from accel_cuda.adapter.support import CardBackend, on_cards
 from accel_cuda.adapter.varlen import VarlenBackend
 

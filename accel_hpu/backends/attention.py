@@ -51,6 +51,7 @@ class HpuPlan(Plan):
 class HpuAttention(HpuSdpa):
     name = "HPU_ATTN"
     limits = Limits(dtypes=(torch.bfloat16, torch.float32), head_sizes=range(1, 577))
+    _plan_class = HpuPlan
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
         super().__init__(spec, device, machine)
@@ -86,11 +87,6 @@ class HpuAttention(HpuSdpa):
         with _as_invalid_input():
             other._configure(dataclasses.replace(self.settings, **changes))
         return other
-
-    def plan(self, batch: Batch, capacity: Capacity | None = None) -> HpuPlan:
-        if capacity is not None and not isinstance(capacity, Capacity):
-            super().plan(batch, capacity)  # which words the refusal
-        return HpuPlan(self, self._check(batch, capacity))
 
     def split(self, batch: Batch) -> list[list[int]]:
         """Packs of prompts and batches of decodes, chosen by cost. Run them in this order."""

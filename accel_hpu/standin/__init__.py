@@ -22,7 +22,7 @@ class StandInPlatform(HpuPlatform):
     """The real platform, given the stand-in's cards: one, or those in `HABANA_VISIBLE_MODULES`."""
 
     def __init__(self) -> None:
-        release = (settings.read(settings.SIMULATE) or "").partition(":")[2].strip()
+        release = settings.simulated()[1]
         modules = cards.listed_modules() or [0]
         install(release or DEFAULT_RELEASE, len(modules))
         found = [cards.Card("GAUDI2", f"0000:{m:02x}:00.0", m) for m in modules]

@@ -6,9 +6,7 @@ from accel.attn.backend import AttentionBackend
 from accel.attn.cache import KVCache
 from accel.attn.kernel import Launch
 from accel.attn.plan import Plan
-from accel.attn.spec import AttentionSpec
 from accel.errors import UnsupportedError
-from accel.machine import Machine
 from accel_npu.backends.graph import is_capturing, refuse_capture
 from accel_npu.backends.pages import BLOCK_SIZE
 
@@ -34,10 +32,7 @@ class AscendPlan(Plan):
 
 class AscendBackend(AttentionBackend):
     _plan_class = AscendPlan
-
-    def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
-        super().__init__(spec, device, machine)
-        self.block_size = spec.block_size or BLOCK_SIZE
+    _default_block_size = BLOCK_SIZE
 
 
 def _is_plain(store: torch.Tensor) -> bool:

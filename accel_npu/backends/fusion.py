@@ -17,14 +17,14 @@ from accel.attn.portable.ragged import PagedLaunch
 from accel.attn.results import without_keys
 from accel.attn.shape import Shape
 from accel.attn.spec import Layout
-from accel.attn.step import Step
+from accel.attn.step import Step, blind_rows
 from accel.attn.tables import offsets, ranges
 from accel.attn.tensors import Result, upload
 from accel_npu.backends.base import MAX_HEADS, MAX_TOKENS, AscendBackend
 from accel_npu.backends.fusion_call import band_options, call_fusion
 from accel_npu.backends.graph import is_capturing, refuse_capture
 from accel_npu.backends.ragged import Call, RaggedLaunch, Rows
-from accel_npu.backends.segments import Segments, seeing_rows
+from accel_npu.backends.segments import Segments
 from accel_npu.machine import FUSED_CHIPS
 
 MAX_SEQUENCES = 1024
@@ -78,7 +78,7 @@ class FusionBackend(AscendBackend):
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None
     ) -> Result:
         spec, queries = self.spec, q.shape[1]
-        blind = queries - int(seeing_rows(spec, np.array(queries), np.array(k.shape[1])))
+        blind = int(blind_rows(spec, np.array(queries), np.array(k.shape[1])))
         needs_lse = spec.return_lse or sinks is not None
         options = band_options(spec, self.device)
         out, lse = call_fusion(spec, q[:, blind:], k, v, needs_lse, **options)

@@ -6,19 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from accel.attn.batch import MAX_TOKENS
-from accel.attn.spec import AttentionSpec
-from accel.attn.step import Step
+from accel.attn.step import Step, blind_rows
 from accel.attn.tables import Ints, offsets, ranges
-
-
-def seeing_rows(spec: AttentionSpec, queries: Ints, keys: Ints) -> Ints:
-    """How many of the last queries reach a key, if there is one. The rest lie too far before."""
-    if spec.is_causal:
-        return np.minimum(queries, keys)
-    if spec.window is None:
-        return queries
-    return np.minimum(queries, keys + min(spec.window, MAX_TOKENS) - 1)
 
 
 @dataclass(frozen=True)
@@ -33,8 +22,9 @@ class Segments:
 
     @classmethod
     def of(cls, step: Step) -> Self:
-        queries, keys = seeing_rows(step.spec, step.query_lens, step.kv_lens), step.kv_lens
-        kept = np.flatnonzero((queries > 0) & (keys > 0))
+        keys = step.kv_lens
+        queries = step.query_lens - blind_rows(step.spec, step.query_lens, keys)
+        kept = np.flatnonzero(queries)
         first_rows = step.query_starts[1:] - queries
         return cls(kept, first_rows[kept], queries[kept], np.zeros_like(kept), keys[kept])
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from accel.attn.cache import KVCache, store_rows
+from accel.attn.tensors import shares_memory
 from accel.machine import Machine
 from accel_npu.machine import ATB, ATB_CHIPS, has_cann
 from accel_npu.vendor import torch_npu
@@ -24,8 +25,7 @@ def best_write(machine: Machine) -> Write:
 
 def own_rows(rows: torch.Tensor, cache: KVCache) -> torch.Tensor:
     """Contiguous, and apart from the memory that is about to be written."""
-    stores = (store.untyped_storage().data_ptr() for store in (cache.key, cache.value))
-    if rows.untyped_storage().data_ptr() in stores:
+    if shares_memory(rows, cache.key, cache.value):
         return rows.clone(memory_format=torch.contiguous_format)
     return rows.contiguous()
 

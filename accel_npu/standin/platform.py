@@ -2,9 +2,10 @@
 
 import torch
 
+from accel import settings
 from accel.errors import PlatformError
 from accel.platform.base import Device
-from accel_npu import _simulated_cann, standin
+from accel_npu import standin
 from accel_npu.machine import UNKNOWN_CANN, cann_release
 from accel_npu.platform import NpuPlatform
 from accel_npu.standin.device import DEFAULT_CANN
@@ -12,7 +13,7 @@ from accel_npu.standin.device import DEFAULT_CANN
 
 class StandInPlatform(NpuPlatform):
     def __init__(self) -> None:
-        cann = _simulated_cann() or DEFAULT_CANN
+        cann = settings.simulated()[1] or DEFAULT_CANN
         if cann_release(cann) is None and cann.lower() != UNKNOWN_CANN:
             raise PlatformError(
                 f"ACCEL_SIMULATE names the CANN version {cann!r}; write npu, or npu:8.2.RC1"
