@@ -9,13 +9,15 @@ from accel.attn.cache import KVCache
 from accel.attn.kernel import DenseCall, Launch
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
 from accel.attn.shape import MaskKind, Shape
-from accel.attn.spec import AttentionSpec
+from accel.attn.spec import AttentionSpec, Layout
 from accel.attn.step import Step
 from accel.attn.tensors import Result
 from accel.machine import Machine
+from accel_cuda.kernels import shares
+from accel_cuda.kernels.entries import MERGE_STEPS
 from accel_cuda.kernels.hopper.launch import Kernels, Work
-from accel_cuda.kernels.hopper.variant import Variant
-from accel_cuda.kernels.schedule import MERGE_STEPS, section_heads
+from accel_cuda.kernels.hopper.variant import DECODE_ROWS, Variant
+from accel_cuda.kernels.schedule import section_heads
 from accel_cuda.kernels.worklist import WorkList
 
 MAX_SPLIT_WAVES = 4
@@ -83,12 +85,20 @@ def _dense_pieces(items: int, steps: int, rows: int, workers: int) -> int:
 class _HopperLaunch(Launch):
     def __init__(self, step: Step, kernels: Kernels) -> None:
         self.step, self._kernels = step, kernels
-        self._listed = listed = WorkList(step, kernels.geometry)
-        entries, merges = listed.max_entries, listed.max_merges
-        known = (0, 0) if step.capacity else (entries, listed.section_heads)
-        items = entries * step.spec.num_kv_heads
+        heads, (sequences, queries, keys) = step.spec.num_kv_heads, step.shape[:3]
+        is_decode = (
+            step.spec.layout is Layout.PAGED
+            and 0 < queries * step.spec.group_size <= DECODE_ROWS
+            and sequences * (keys // kernels.step_keys + 1) <= shares.MAX_STEPS
+        )
+        self._listed = listed = WorkList(step, kernels.geometry, kernels.step_keys * is_decode)
+        entries, merges, planned = listed.max_entries, listed.max_merges, listed.schedule
+        if step.capacity:
+            known, teams = (0, 0), shares.most_teams(heads, kernels.geometry.workers) * is_decode
+        else:
+            known, teams = (entries, planned.section_heads), shares.teams_of(planned)
         sizes = 1, 0, merges, listed.size
-        self._work = Work(items, *known, merges, listed.max_slots, sizes, listed)
+        self._work = Work(entries * heads, *known, merges, listed.max_slots, sizes, listed, teams)
 
     def update(self, step: Step) -> None:
         self._listed.update(step)

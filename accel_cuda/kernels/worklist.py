@@ -8,64 +8,74 @@ from accel.attn.step import Step
 from accel.attn.tables import Ints, offsets, ranges
 from accel.attn.tensors import upload
 from accel.errors import InvalidInputError
-from accel_cuda.kernels import schedule as fields
-from accel_cuda.kernels.schedule import ENTRY_INTS, MERGE_INTS, Geometry, bounds, schedule
+from accel_cuda.kernels import shares
+from accel_cuda.kernels.entries import (
+    ENTRY_INTS,
+    KEY_END,
+    MERGE_INTS,
+    POSITION,
+    SEQUENCE,
+    Geometry,
+    Schedule,
+)
+from accel_cuda.kernels.prefixes import may_share
+from accel_cuda.kernels.schedule import bounds, schedule
+from accel_cuda.kernels.shares import SEQUENCE_INTS, share_out
 
-HEADER_INTS = 8  # entries, merges, section_heads, unused
+HEADER_INTS = 8  # entries, merges, section_heads, share, unused
 UNPINNED_INTS = 1 << 14  # CUDA copies up to 64 KiB of ordinary memory without waiting
-SLICE_INTS = 512  # taking one sequence's blocks apart costs as much as copying this many
+SLICE_INTS = 2048  # taking one sequence's blocks apart costs as much as copying this many
 _captured: set[torch.Tensor] = set()  # a graph may outlive its plan, and nothing tells us its end
 
 
 class WorkList:
-    """The buffer holds the header, entries, merges, new keys' cache slots and block ids.
+    """The buffer holds the header, entries, merges, sequences, new keys' slots and block ids.
 
     With a capacity its address and layout never change, and kernels read counts from the header.
+    Given `step_keys`, the work is shared out for the decode kernel, which alone reads sequences.
 
     Attributes:
-        max_entries, max_merges, max_slots: enough to size grids and scratch memory by.
-        merges_at, slots_at, blocks_at: where those parts begin, in ints.
+        schedule: the latest step's.
+        max_entries, max_merges, max_slots, max_sequences: enough to size grids and scratch by.
+        merges_at, sequences_at, slots_at, blocks_at: where those parts begin, in ints.
         size: where the last ends.
     """
 
-    def __init__(self, step: Step, geometry: Geometry) -> None:
-        self._geometry, self._is_gpu = geometry, step.device.type == "cuda"
+    def __init__(self, step: Step, geometry: Geometry, step_keys: int = 0) -> None:
+        self._geometry, self._step_keys = geometry, step_keys
+        self._is_gpu = step.device.type == "cuda"
         self.buffer: torch.Tensor
         self._streams: set[int] = set()
         self._is_laid_out = False
         self.update(step)
 
     def update(self, step: Step) -> None:
-        if self._is_gpu and torch.cuda.is_current_stream_capturing():
+        if self._is_gpu and torch._C._cuda_isCurrentStreamCapturing():
             raise InvalidInputError(
                 "a plan cannot be made or updated while a CUDA graph is captured; "
                 "plan with a capacity first, and capture plan.run alone"
             )
         ids, sources = _key_sources(step)
-        entries, merges, slots, section = schedule(step, self._geometry, sources)
+        if self._step_keys:
+            planned = share_out(step, self._geometry, sources, self._step_keys)
+        else:
+            planned = schedule(step, self._geometry, sources)
         if not self._is_laid_out:
-            self._lay_out(step, entries.shape[1], len(merges), slots, len(ids))
-        assert entries.shape[1] <= self.max_entries and slots <= self.max_slots
+            self._lay_out(step, planned, len(ids))
+        assert planned.entries.shape[1] <= self.max_entries and planned.slots <= self.max_slots
 
-        host_ids = ids if isinstance(ids, np.ndarray) else sources[:0]
-        used = self.blocks_at + len(host_ids)
-        staged = None
+        used = self.blocks_at + (len(ids) if isinstance(ids, np.ndarray) else 0)
         if self._is_gpu and used > UNPINNED_INTS:
             staged = torch.empty(used, dtype=torch.int32, pin_memory=True)
-        host = np.empty(used, np.int32) if staged is None else staged.numpy()
-        self.section_heads = section
-        host[:3] = entries.shape[1], len(merges), section
-        listed = host[HEADER_INTS : HEADER_INTS + entries.shape[1] * ENTRY_INTS]
-        listed.reshape(-1, ENTRY_INTS)[:] = entries[:ENTRY_INTS].T
-        host[self.merges_at : self.merges_at + merges.size] = merges.ravel()
-        host[self.blocks_at :] = host_ids
-        if self.blocks_at > self.slots_at:
-            host[self.slots_at : self.blocks_at] = -1
-            if step.total_new_keys and not step.has_device_values:
-                host[self.slots_at : self.slots_at + step.total_new_keys] = step.host_slots
+            host = staged.numpy()
+        else:
+            host = np.empty(used, np.int32)
+            staged = torch.from_numpy(host)
+        self._fill(host, step, planned)
+        if isinstance(ids, np.ndarray):
+            host[self.blocks_at :] = ids
 
         stream = current_stream(step.device) if self._is_gpu else 0
-        staged = torch.from_numpy(host) if staged is None else staged
         if used == self.size and not self._is_laid_out:
             self.buffer = staged.to(step.device, non_blocking=True)
         else:
@@ -74,16 +84,16 @@ class WorkList:
             for other in self._streams - {stream}:  # the copy must not overtake their runs
                 torch.cuda.current_stream(step.device).wait_stream(_stream(other, step.device))
             self.buffer[:used].copy_(staged, non_blocking=True)
-        self._is_laid_out = True
+        self.schedule, self._is_laid_out = planned, True
         if step.has_device_values:
-            self._add_device_values(step, ids, entries[fields.SEQUENCE])
+            self._add_device_values(step, ids)
         self._filled_on, self._streams = stream, {stream}
 
     def use_on(self, stream: int) -> None:
         """Call before launching a kernel that reads the buffer, with the current raw stream."""
         if not self._is_gpu:
             return
-        if torch.cuda.is_current_stream_capturing():
+        if torch._C._cuda_isCurrentStreamCapturing():
             _captured.add(self.buffer)
         elif stream not in self._streams:
             self._streams.add(stream)
@@ -91,29 +101,59 @@ class WorkList:
             current.wait_stream(_stream(self._filled_on, self.buffer.device))
             self.buffer.record_stream(current)
 
-    def _lay_out(self, step: Step, entries: int, merges: int, slots: int, ids: int) -> None:
-        is_paged = step.spec.layout is Layout.PAGED
-        if step.capacity is not None:
-            entries, slots = bounds(step.capacity, step.spec.num_kv_heads, self._geometry)
-            merges, ids = step.capacity.tokens, _block_room(step) * is_paged
+    def _lay_out(self, step: Step, planned: Schedule, ids: int) -> None:
+        spec, room, is_paged = step.spec, step.capacity, step.spec.layout is Layout.PAGED
+        entries, merges, slots = planned.entries.shape[1], len(planned.merges), planned.slots
+        self.max_sequences = room.sequences if room else len(step.kv_lens)
+        if room:
+            ids = _block_room(step) * is_paged
+            if not self._step_keys or may_share(spec, room.sequences, room.max_kv_len):
+                entries, slots = bounds(room, spec.num_kv_heads, self._geometry)
+                merges = room.tokens
         self.max_entries, self.max_merges, self.max_slots = entries, merges, slots
         self.merges_at = HEADER_INTS + entries * ENTRY_INTS
-        self.slots_at = self.merges_at + merges * MERGE_INTS
+        self.slots_at = self.sequences_at = self.merges_at + merges * MERGE_INTS
+        if self._step_keys:
+            self.slots_at += (self.max_sequences + 1) * SEQUENCE_INTS
         self.blocks_at = self.slots_at + step.num_kv_tokens * is_paged
         self.size = self.blocks_at + ids
 
-    def _add_device_values(self, step: Step, ids: Ints | torch.Tensor, sequences: Ints) -> None:
+    def _fill(self, host: Ints, step: Step, planned: Schedule) -> None:
+        entries, merges, _, section, sequences, share = planned
+        count = entries.shape[1]
+        host[:4] = count, len(merges), section, share
+        if count:
+            listed = host[HEADER_INTS : HEADER_INTS + count * ENTRY_INTS]
+            listed.reshape(-1, ENTRY_INTS)[:] = entries[:ENTRY_INTS].T
+            host[self.merges_at : self.merges_at + merges.size] = merges.ravel()
+        if sequences is not None:
+            end = self.sequences_at + sequences.size
+            host[self.sequences_at : end] = sequences.ravel()
+            if end < self.slots_at:  # those that are absent take no steps and no tokens
+                host[end : self.slots_at].reshape(-1, SEQUENCE_INTS)[:] = sequences[-1]
+        if self.blocks_at > self.slots_at:
+            host[self.slots_at : self.blocks_at] = -1
+            if step.total_new_keys and not step.has_device_values:
+                host[self.slots_at : self.slots_at + step.total_new_keys] = step.host_slots
+
+    def _add_device_values(self, step: Step, ids: Ints | torch.Tensor) -> None:
         if isinstance(ids, torch.Tensor):
             self.buffer[self.blocks_at : self.blocks_at + len(ids)] = ids
         if step.total_new_keys:
             self.buffer[self.slots_at : self.blocks_at] = step.slots.clamp(max=2**31 - 1)
-        if step.device_kv_lens is not None:
-            owners = upload(np.ascontiguousarray(sequences), step.device)
-            exact = torch.nn.functional.pad(step.device_kv_lens, (0, 1))[owners]
-            assumed = upload(np.append(step.kv_lens, 0)[sequences], step.device)
-            entries = self.buffer[HEADER_INTS : self.merges_at].view(-1, ENTRY_INTS)[: len(owners)]
-            entries[:, fields.POSITION] += exact - assumed
-            entries[:, fields.KEY_END] = torch.minimum(entries[:, fields.KEY_END], exact)
+        if (lens := step.device_kv_lens) is None:
+            return
+        if self._step_keys:
+            rows = self.buffer[self.sequences_at : self.slots_at].view(-1, SEQUENCE_INTS)
+            rows[: len(lens), shares.KEYS] = lens
+            return
+        sequences = self.schedule.entries[SEQUENCE]
+        owners = upload(np.ascontiguousarray(sequences), step.device)
+        exact = torch.nn.functional.pad(lens, (0, 1))[owners]
+        assumed = upload(np.append(step.kv_lens, 0)[sequences], step.device)
+        entries = self.buffer[HEADER_INTS : self.merges_at].view(-1, ENTRY_INTS)[: len(owners)]
+        entries[:, POSITION] += exact - assumed
+        entries[:, KEY_END] = torch.minimum(entries[:, KEY_END], exact)
 
 
 def current_stream(device: torch.device) -> int:

@@ -1,8 +1,5 @@
 // The warp that claims the block's next item and tells the other warps of it.
 
-// A launch claims exactly as many times as it has items, so its counter wraps back to zero.
-__device__ u32 counters[COUNTERS];
-
 // Narrows the item to the keys from the mask's first true to its last.
 DEVICE void apply_key_mask(Item& item, const unsigned char* mask) {
   int first = item.end, last = item.begin - 1, count = 0;
@@ -95,7 +92,7 @@ DEVICE void deal_items(const Params& p, Shared& shared) {
     if (index >= total) return;
     // Claiming late keeps the last items for the blocks that really are free first.
     shared.wants_item.wait(parity);
-    if (total > gridDim.x && lane_id() == 0) index = atomicInc(&counters[p.counter], total - 1);
+    if (total > gridDim.x && lane_id() == 0) index = atomicInc(counters[p.counters], total - 1);
     index = uniform(index) + gridDim.x;
   }
 }

@@ -10,7 +10,7 @@ import torch
 
 INVALID_CONTEXT, OUT_OF_MEMORY = 201, 2
 MAX_DYNAMIC_SHARED_BYTES = 8  # a function attribute
-UINT16, SWIZZLE_128_BYTES, FETCH_128_BYTES, FETCH_256_BYTES = 1, 3, 2, 3
+UINT16, SWIZZLE_128_BYTES, FETCH_128_BYTES = 1, 3, 2
 _LAUNCH_CONFIG = struct.Struct("7IPPI4x")
 # One launch attribute: the kernel may start before the previous one has ended.
 _START_EARLY = ctypes.create_string_buffer(struct.pack("I4xi60x", 6, 1))
@@ -44,6 +44,13 @@ def load_module(cubin: bytes) -> c_void_p:
     return module
 
 
+def capture_id(stream: int) -> int:
+    """Of the graph that the stream is being captured into; no other in this process has it."""
+    status, number = c_int(), c_size_t()
+    _call("cuStreamGetCaptureInfo_v2", c_void_p(stream), byref(status), byref(number), *[None] * 3)
+    return number.value
+
+
 class Function:
     """A kernel whose one parameter is a structure."""
 
@@ -69,13 +76,11 @@ def tensor_map(
     """How to copy a box, 64 columns wide, of a 16-bit `[outer, tokens, heads, size]` tensor.
 
     Coordinates run column, token, head, outer; given the box's `heads`, head comes before
-    token. With three axes, `outer` is 1. Empty if the copy engine cannot read the tensor.
+    token. With three axes, `outer` is 1. The tensor is aligned.
     """
     sizes = (1, *shape)[-4:]
-    *steps, last = (strides[0], *strides)[-4:]
+    steps = (strides[0], *strides)[-4:]
     order, box = ((2, 1, 0), (heads, tokens)) if heads else ((1, 2, 0), (tokens, 1))
-    if pointer % 16 or last != 1 or any(step % 8 or not step for step in steps):
-        return b""
     room = ctypes.create_string_buffer(192)
     start = ctypes.addressof(room) + -ctypes.addressof(room) % 64
     _call(
@@ -90,7 +95,7 @@ def tensor_map(
         struct.pack("4I", 1, 1, 1, 1),
         0,
         SWIZZLE_128_BYTES,
-        FETCH_256_BYTES if sizes[3] > 64 else FETCH_128_BYTES,
+        FETCH_128_BYTES,  # fetching 256 at a time costs an H200 a tenth of its bandwidth
         0,
     )
     return ctypes.string_at(start, 128)

@@ -8,6 +8,7 @@
 #include "softmax.cuh"
 #include "store.cuh"
 #include "compute.cuh"
+#include "join.cuh"
 
 // One block per multiprocessor, which lives until no item is left.
 extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
@@ -16,6 +17,9 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
   Shared& shared = *(Shared*)memory;
   constexpr int WARPS = 4 * WARPGROUPS;
   const int warp = uniform(threadIdx.x / 32);
+  // A graph holds this launch even for steps that leave it nothing. One block keeps the order of
+  // kernels, and the others make room for the next. No kernel writes the count.
+  if (PAGED && !p.section && blockIdx.x && !p.call.work[0]) return;
   if (lane_id() == 0) {
     if (warp == 0) shared.item_ring.init(1, WARPS + 3), shared.wants_item.init(1);
     if (warp == 1) prefetch(p.k_map), shared.k_ring.init(1, WARPS);
@@ -40,46 +44,20 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
 
 // Each thread joins four columns of one head of one token, in a fixed order.
 extern "C" __global__ void __launch_bounds__(128) merge(const __grid_constant__ Call call) {
-  constexpr int QUADS = VALUE_HEAD / 4, AT_ONCE = 16;
   wait_for_previous_kernel();
-  const u32 heads = call.kv_heads * GROUP, per_token = heads * QUADS;
-  const u32 within = blockIdx.y * 128 + threadIdx.x, head = within / QUADS;
-  if (within >= per_token) return;
+  const u32 heads = call.kv_heads * GROUP;
+  const u32 cell = blockIdx.y * 128 + threadIdx.x, head = cell / QUADS, quad = cell % QUADS;
+  if (head >= heads) return;
   for (int index = blockIdx.x;; index += gridDim.x) {
     Merge merge = {index, index * call.pieces, call.pieces};
     // Read beside the count and not after it, which saves a trip to memory.
     if (!DENSE) *(int4*)&merge = ((const int4*)merges_of(call))[min(index, call.max_merges - 1)];
     if (index >= (DENSE ? call.batch * call.queries : call.work[1])) return;
-    const float* lses = call.partial_lses + (i64)merge.first_slot * heads + head;
-    const float4* parts = (const float4*)call.partials + (i64)merge.first_slot * per_token + within;
-    float top = NO_SCORE, total = 0.f;
-    if (SINKS && call.sinks) top = fmaxf(top, sink_of(call, head)), total = top > NO_SCORE;
-    float4 sum = {};
-    for (int first = 0; first < merge.slots; first += AT_ONCE) {
-      float lse[AT_ONCE], raised = top;
-      float4 part[AT_ONCE];
-      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-        bool exists = first + i < merge.slots;
-        lse[i] = exists ? lses[(first + i) * heads] : -INFINITE;
-        part[i] = exists ? parts[(i64)(first + i) * per_token] : float4{};
-      }
-      UNROLL for (int i = 0; i < AT_ONCE; ++i) raised = fmaxf(raised, lse[i]);
-      float shrink = fast_exp2(top - raised);
-      top = raised, total *= shrink;
-      sum = {sum.x * shrink, sum.y * shrink, sum.z * shrink, sum.w * shrink};
-      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-        float weight = fast_exp2(lse[i] - top);
-        total += weight;
-        sum.x += weight * part[i].x, sum.y += weight * part[i].y;
-        sum.z += weight * part[i].z, sum.w += weight * part[i].w;
-      }
-    }
-    float factor = total == 0.f ? 0.f : __fdividef(1.f, total);
-    ((uint2*)call.out)[(i64)merge.token * per_token + within] = {
-        pack(sum.x * factor, sum.y * factor), pack(sum.z * factor, sum.w * factor)};
-    if (call.lse && within % QUADS == 0) {
-      call.lse[(i64)merge.token * heads + head] = (top + __log2f(total)) * LN_2;
-    }
+    Part sum = Part::of_sink(call, head);
+    sum.add<16>(merge.slots, [&](int i) {
+      return load_partial(call, (i64)(merge.first_slot + i) * heads + head, quad);
+    });
+    sum.store(call, (i64)merge.token * heads + head, quad);
   }
 }
 

@@ -1,6 +1,5 @@
 """One variant's kernels on one device, and the packing of their parameters."""
 
-import itertools
 import struct
 from functools import cache
 from typing import NamedTuple
@@ -11,24 +10,20 @@ from accel.attn.cache import KVCache
 from accel.attn.notice import compiling
 from accel.attn.spec import AttentionSpec
 from accel.attn.tensors import Result, aligned
+from accel_cuda.kernels.entries import Geometry, reach
 from accel_cuda.kernels.hopper import driver
-from accel_cuda.kernels.hopper.variant import Variant
+from accel_cuda.kernels.hopper.counters import counter_set
+from accel_cuda.kernels.hopper.variant import MAX_WORKERS, Variant
 from accel_cuda.kernels.nvrtc import cached_cubin
-from accel_cuda.kernels.schedule import Geometry, reach
 from accel_cuda.kernels.worklist import WorkList
 
 LOG2_E = 1.4426950408889634
-# The structures of layout.cuh and kernels.cu.
+# The structures of layout.cuh, decode.cuh and kernels.cu.
 _CALL = struct.Struct("7P8i")
 _OPERANDS = struct.Struct("2P7q6i2f")
+_DECODE = struct.Struct("P2q6i2f48x")
 _WRITE = struct.Struct("2P5q2P5qP2i")
 MERGE_BLOCKS_PER_WORKER = 16
-
-# Launches that may run at once need a counter each: one per stream, and one per captured launch.
-STREAM_COUNTERS, COUNTERS = 1 << 12, 1 << 16
-_new_stream_counter = itertools.cycle(range(STREAM_COUNTERS))
-_new_graph_counter = itertools.cycle(range(STREAM_COUNTERS, COUNTERS))
-_stream_counters: dict[int, int] = {}
 
 
 class Work(NamedTuple):
@@ -41,22 +36,26 @@ class Work(NamedTuple):
     slots: int
     sizes: tuple[int, int, int, int]  # Call.batch to Call.pieces
     listed: WorkList | None = None
+    teams: int = 0  # of the decode kernel, which then does the merges
 
 
 class _Functions(NamedTuple):
     attend: driver.Function
     merge: driver.Function
     write: driver.Function
+    decode: driver.Function | None
 
 
 @cache
 def _load(variant: Variant, device: torch.device) -> _Functions:
     with compiling(f"HOPPER_ATTN for head size {variant.head}"), torch.cuda.device(device):
         module = driver.load_module(cached_cubin(*variant.sources(), "sm_90a"))
+        decode = 32 * variant.decode_warps, variant.decode_shared_bytes
         return _Functions(
             driver.Function(module, "attend", 128 * (variant.warpgroups + 1), variant.shared_bytes),
             driver.Function(module, "merge", 128),
             driver.Function(module, "write", 256),
+            driver.Function(module, "decode", *decode) if variant.decodes else None,
         )
 
 
@@ -66,8 +65,12 @@ class Kernels:
     def __init__(self, spec: AttentionSpec, variant: Variant, device: torch.device) -> None:
         self._spec, self._device, self._index = spec, device, device.index
         self._functions, self._box = _load(variant, device), variant.box_keys
-        self._workers = torch.cuda.get_device_properties(device).multi_processor_count
+        processors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._workers = min(processors, MAX_WORKERS)
         self.geometry = Geometry(variant.tile_tokens, variant.tile_keys, self._workers)
+        self.step_keys = variant.decode_warps * variant.warp_keys
+        self._is_paged, self._run_keys = variant.paged, variant.run_keys
+        self._team_bytes = 2 * spec.num_kv_heads * variant.part_bytes
         self._q_box = variant.box_tokens, variant.group
         self._left, self._right = reach(spec)
         self._scale = (spec.softcap or spec.scale) * LOG2_E
@@ -87,61 +90,94 @@ class Kernels:
         if torch._C._cuda_getDevice() != self._index:
             with torch.cuda.device(self._device):
                 return self.attend(work, q, k, v, mask, sinks, out)
-        spec, (items, entries, section, merges, slots, sizes, listed) = self._spec, work
-        q_at, q_strides, v_at, v_shape, v_strides = (
-            q.data_ptr(), q.stride(), v.data_ptr(), v.shape, v.stride()
-        )  # fmt: skip
-        k_map = driver.tensor_map(k.data_ptr(), k.shape, k.stride(), self._box)
-        v_map = driver.tensor_map(v_at, v_shape, v_strides, self._box)
-        q_map = driver.tensor_map(q_at, q.shape, q_strides, *self._q_box)
-        if not (q_map and k_map and v_map):
-            return self.attend(work, aligned(q), aligned(k), aligned(v), mask, sinks, out)
-
+        spec, listed, q = self._spec, work.listed, aligned(q)
+        if not self._is_paged:  # an odd cache goes to another backend
+            k, v = aligned(k), aligned(v)
         if out is None:
             is_like_q = spec.value_head_size == spec.head_size and q.is_contiguous()
-            out = torch.empty_like(q) if is_like_q else q.new_empty(*q.shape[:-1], v_shape[-1])
+            out = torch.empty_like(q) if is_like_q else q.new_empty(*q.shape[:-1], v.shape[-1])
         lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if spec.return_lse else None
-        partials_at = partial_lses_at = mask_at = mask_stride = 0
-        if slots:
-            rows = slots * spec.num_heads
-            partials = q.new_empty(rows * (spec.value_head_size + 1), dtype=torch.float32)
-            partials_at = partials.data_ptr()
-            partial_lses_at = partials_at + 4 * rows * spec.value_head_size
+        if sinks is not None:
+            sinks = (sinks if sinks.dtype is spec.dtype else sinks.float()).contiguous()
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        lists = 0, 0, 0
+        if listed is not None:
+            listed.use_on(stream)
+            lists = listed.buffer.data_ptr(), listed.merges_at, listed.blocks_at
+
+        team_bytes = work.teams * self._team_bytes if work.teams > 1 else 0
+        rows = work.slots * spec.num_heads
+        size = team_bytes + 4 * rows * (spec.value_head_size + 1)
+        # From torch's allocator. A tensor would take several times as long to make.
+        scratch = size and torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+        try:
+            call = _CALL.pack(
+                q.data_ptr(), out.data_ptr(), 0 if lse is None else lse.data_ptr(),
+                0 if sinks is None else sinks.data_ptr(),
+                scratch + team_bytes, scratch + size - 4 * rows, *lists, spec.num_kv_heads,
+                sinks is not None and sinks.dtype is torch.float32, *work.sizes,
+            )  # fmt: skip
+            if work.items:
+                self._launch_items(work, stream, call, q, k, v, mask)
+            if work.teams:
+                self._launch_teams(work, stream, call, q, k, v, scratch)
+            elif work.merges:
+                most = MERGE_BLOCKS_PER_WORKER * self._workers // self._merge_rows + 1
+                self._functions.merge.launch(min(work.merges, most), self._merge_rows, stream, call)
+        finally:
+            if scratch:
+                torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+        return out, lse
+
+    def _launch_items(
+        self,
+        work: Work,
+        stream: int,
+        call: bytes,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: torch.Tensor | None,
+    ) -> None:
+        q_strides, v_at, v_shape, v_strides = q.stride(), v.data_ptr(), v.shape, v.stride()
+        q_map = driver.tensor_map(q.data_ptr(), q.shape, q_strides, *self._q_box)
+        k_map = driver.tensor_map(k.data_ptr(), k.shape, k.stride(), self._box)
+        v_map = driver.tensor_map(v_at, v_shape, v_strides, self._box)
+        mask_at = mask_stride = 0
         if mask is not None:
             if mask.shape[3] != v_shape[1] or mask.stride(3) != 1:
                 mask = mask[:, 0, 0].expand(-1, v_shape[1]).contiguous()
             mask_at, mask_stride = mask.data_ptr(), mask.stride(0) * (mask.shape[0] > 1)
-        if sinks is not None:
-            sinks = (sinks if sinks.dtype is spec.dtype else sinks.float()).contiguous()
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
-        work_at = merges_at = blocks_at = 0
-        if listed is not None:
-            listed.use_on(stream)
-            work_at, merges_at, blocks_at = (
-                listed.buffer.data_ptr(),
-                listed.merges_at,
-                listed.blocks_at,
-            )
-
-        call = _CALL.pack(
-            q_at, out.data_ptr(), 0 if lse is None else lse.data_ptr(),
-            0 if sinks is None else sinks.data_ptr(), partials_at, partial_lses_at, work_at,
-            merges_at, blocks_at,
-            spec.num_kv_heads, sinks is not None and sinks.dtype is torch.float32, *sizes,
-        )  # fmt: skip
+        counters = counter_set(stream) if work.items > self._workers else 0
         operands = _OPERANDS.pack(
             v_at, mask_at,
             q_strides[0], q_strides[-3], q_strides[-2],
             v_strides[0], v_strides[-3], v_strides[-2], mask_stride,
-            v_shape[0], self._left, self._right, _counter(stream) if items > self._workers else 0,
-            entries, section, self._scale, self._cap_scale,
+            v_shape[0], self._left, self._right, counters,
+            work.entries, work.section, self._scale, self._cap_scale,
         )  # fmt: skip
-        blocks = min(items, self._workers)
+        blocks = min(work.items, self._workers)
         self._functions.attend.launch(blocks, 1, stream, q_map + k_map + v_map + call + operands)
-        if merges:
-            most = MERGE_BLOCKS_PER_WORKER * self._workers // self._merge_rows + 1
-            self._functions.merge.launch(min(merges, most), self._merge_rows, stream, call)
-        return out, lse
+
+    def _launch_teams(
+        self,
+        work: Work,
+        stream: int,
+        call: bytes,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        scratch: int,
+    ) -> None:
+        listed, decode = work.listed, self._functions.decode
+        assert listed and decode
+        k_map = driver.tensor_map(k.data_ptr(), k.shape, k.stride(), self._run_keys)
+        v_map = driver.tensor_map(v.data_ptr(), v.shape, v.stride(), self._run_keys)
+        operands = _DECODE.pack(
+            scratch, *q.stride()[:2], listed.sequences_at, listed.max_sequences, q.shape[0],
+            self._left, self._right, counter_set(stream), self._scale, self._cap_scale,
+        )  # fmt: skip
+        decode.launch(self._spec.num_kv_heads, work.teams, stream, k_map + v_map + call + operands)
 
     def write(self, listed: WorkList, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
         if torch._C._cuda_getDevice() != self._index:
@@ -156,11 +192,3 @@ class Kernels:
             listed.buffer.data_ptr() + 4 * listed.slots_at, k.shape[1], cache.num_blocks,
         )  # fmt: skip
         return self._functions.write.launch(k.shape[0], 1, stream, parameter)
-
-
-def _counter(stream: int) -> int:
-    if torch._C._cuda_isCurrentStreamCapturing():
-        return next(_new_graph_counter)
-    if stream not in _stream_counters:
-        _stream_counters[stream] = next(_new_stream_counter)
-    return _stream_counters[stream]

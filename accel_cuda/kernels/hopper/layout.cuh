@@ -9,7 +9,9 @@ constexpr int K_PANELS = (HEAD + 63) / 64, V_PANELS = (VALUE_HEAD + 63) / 64;
 constexpr int Q_PANELS = K_PANELS > V_PANELS ? K_PANELS : V_PANELS;  // the output leaves through it
 constexpr int Q_PANEL_BYTES = TILE_ROWS * 128, KV_PANEL_BYTES = TILE_KEYS * 128;
 constexpr int ITEM_STAGES = 4;
-constexpr int COUNTERS = 1 << 16;
+
+// A set for each launch that may run at once. Each count wraps back to zero as its launch ends.
+__device__ u32 counters[COUNTER_SETS][COUNTERS];
 
 // The field order is that of `launch.py`.
 struct Call {
@@ -39,7 +41,7 @@ struct Params {
   const u16* v;
   const unsigned char* mask;
   i64 q_outer, q_token, q_head, v_outer, v_token, v_head, mask_outer;  // strides, in elements
-  int outers, left, right, counter;
+  int outers, left, right, counters;
   int entries, section;  // 0 if the work list says, as it does for a plan with a capacity
   float scale, cap_scale;  // scores times `scale` are in base 2
 };

@@ -12,6 +12,8 @@ using i64 = long long;
 constexpr u32 WHOLE_WARP = 0xffffffff;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
+constexpr u64 EVICT_NORMAL = 0x1000ull << 48, EVICT_FIRST = 0x12f0ull << 48;  // L2 policies
+
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -103,13 +105,56 @@ DEVICE void copy_box(u32 to, const TensorMap& map, Barrier& done, int column, in
 // The same, saying whether the L2 cache should give up these lines before any others.
 DEVICE void copy_box(u32 to, const TensorMap& map, Barrier& done, int column, int inner, int middle,
                      int outer, bool is_read_once) {
-  constexpr u64 EVICT_NORMAL = 0x1000ull << 48, EVICT_FIRST = 0x12f0ull << 48;
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
       "l"(&map), "r"(address(&done)), "r"(column), "r"(inner), "r"(middle), "r"(outer),
       "l"(is_read_once ? EVICT_FIRST : EVICT_NORMAL)
       : "memory");
+}
+
+// True in one lane of the warp.
+DEVICE bool elected() {
+  u32 is_chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p;}" : "=r"(is_chosen));
+  return is_chosen;
+}
+
+// Four of 8 x 8. Each lane gives the address of one row.
+template <bool TRANSPOSED>
+DEVICE uint4 load_matrices(u32 from) {
+  uint4 x;
+#define LOAD(HOW)                                                                  \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" HOW ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)                        \
+               : "r"(from)                                                         \
+               : "memory")
+  if (TRANSPOSED) LOAD(".trans");
+  else LOAD("");
+  return x;
+}
+
+DEVICE void clear_16_bytes(u32 at) {
+  asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(at) : "memory");
+}
+
+// Adds one, or wraps from `most` to zero, and gives the count before. Who reads a count also
+// sees what those who added to it had written.
+DEVICE u32 count_in(u32* counter, u32 most) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(most)
+               : "memory");
+  return before;
+}
+
+// One warp's product of 16 x 16 and 16 x 8.
+DEVICE void add_product(float (&sums)[4], uint4 a, u32 b_low, u32 b_high) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high));
 }
 
 DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }

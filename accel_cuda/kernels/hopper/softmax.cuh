@@ -20,12 +20,14 @@ DEVICE float across_row(float x, bool is_max) {
 }
 
 // The tanh instruction's error, times a cap of 50, would show in the result.
+DEVICE float capped(float score, float cap_scale) {
+  float x = score * cap_scale;
+  float far = 1.f - __fdividef(2.f, fast_exp2(2.f * LOG2_E * x) + 1.f);
+  return fabsf(x) < 0.04f ? x - x * x * x * (1.f / 3) : far;
+}
+
 DEVICE void cap_scores(Scores& scores, float cap_scale) {
-  UNROLL for (int i = 0; i < SCORES; ++i) {
-    float x = scores[i] * cap_scale;
-    float far = 1.f - __fdividef(2.f, fast_exp2(2.f * LOG2_E * x) + 1.f);
-    scores[i] = fabsf(x) < 0.04f ? x - x * x * x * (1.f / 3) : far;
-  }
+  UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = capped(scores[i], cap_scale);
 }
 
 // Which keys a warp's 16 rows see. Some row sees the keys before `end`, and all rows see those

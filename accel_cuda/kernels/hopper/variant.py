@@ -7,9 +7,16 @@ from importlib import resources
 import torch
 
 from accel.attn.spec import AttentionSpec, Layout
+from accel_cuda.kernels.hopper.counters import COUNTER_SETS
 
 SHARED_LIMIT = 227 << 10
 CONTROL_BYTES = 1024  # of shared memory, for barriers and items
+DECODE_ROWS = 16  # the most query tokens times heads in a group that the decode kernel takes
+MAX_WORKERS = 144  # multiprocessors of a whole Hopper chip
+_DERIVED = (
+    *("headroom", "box_tokens", "box_keys", "kv_stages", "shared_bytes", "counters"),
+    *("run_keys", "decode_shared_bytes"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +38,9 @@ class Variant:
     tile_keys: int
     q_stages: int
     takes_turns: bool
+    decode_warps: int
+    warp_keys: int
+    decode_stages: int = 1
 
     @classmethod
     def of(cls, spec: AttentionSpec, block_size: int, masked: bool = False) -> "Variant":
@@ -53,6 +63,9 @@ class Variant:
             takes_turns=widest <= 64,
             tile_keys=128 if widest <= 128 else 64,
             q_stages=3 if widest <= 64 else 2 if widest <= 192 else 1,
+            # A step of the decode kernel is 64 KiB. With more in flight, memory serves less fairly.
+            decode_warps=8 if widest <= 128 else 4,
+            warp_keys=32 if widest <= 64 else 16,
         )
 
     @property
@@ -86,6 +99,32 @@ class Variant:
         return self._q_bytes + self.kv_stages * self._stage_bytes + CONTROL_BYTES
 
     @property
+    def decodes(self) -> bool:
+        """Whether the decode kernel is built."""
+        return self.paged and self.group <= DECODE_ROWS
+
+    @property
+    def run_keys(self) -> int:
+        """The keys of one copy in the decode kernel."""
+        return min(self.box_keys, self.warp_keys)
+
+    @property
+    def part_bytes(self) -> int:
+        """At least the size of `PartRows`."""
+        return DECODE_ROWS * 4 * (_padded(self.value_head) + 4)
+
+    @property
+    def decode_shared_bytes(self) -> int:
+        tile_bytes = self._stage_bytes // self.tile_keys * self.warp_keys
+        return (
+            self.decode_warps * (self.decode_stages * tile_bytes + self.part_bytes) + CONTROL_BYTES
+        )
+
+    @property
+    def counters(self) -> int:
+        return MAX_WORKERS if self.decodes else 1
+
+    @property
     def _q_bytes(self) -> int:
         return self.q_stages * 64 * self.warpgroups * 2 * _padded(max(self.head, self.value_head))
 
@@ -97,13 +136,14 @@ class Variant:
         """The program, and its headers by name."""
         folder = resources.files(__package__)
         names = [field.name for field in fields(self)[1:]]
-        lines = [f'#define ELEMENT "{self.element}"'] + [
-            f"constexpr int {name.upper()} = {int(getattr(self, name))};"
-            for name in (*names, "headroom", "box_tokens", "box_keys", "kv_stages", "shared_bytes")
-        ]
+        constants = {name.upper(): int(getattr(self, name)) for name in (*names, *_DERIVED)}
+        constants |= {"DECODE_ROWS": DECODE_ROWS, "COUNTER_SETS": COUNTER_SETS}
+        lines = [f'#define ELEMENT "{self.element}"']
+        lines += [f"constexpr int {name} = {value};" for name, value in constants.items()]
         headers = {f.name: f.read_text() for f in folder.iterdir() if f.name.endswith(".cuh")}
         headers["products.cuh"] = _products(self.element, self.tile_keys, _padded(self.value_head))
-        return "\n".join([*lines, (folder / "kernels.cu").read_text()]), headers
+        lines += [(folder / "kernels.cu").read_text()] + ['#include "decode.cuh"'] * self.decodes
+        return "\n".join(lines), headers
 
 
 def _padded(size: int) -> int:

@@ -7,20 +7,21 @@ heads at a time, so that those that run together find their keys in the L2 cache
 import triton
 import triton.language as tl
 
-from accel_cuda.kernels import schedule, worklist
+from accel_cuda.kernels import entries as fields
+from accel_cuda.kernels import worklist
 from accel_cuda.kernels.triton.results import MERGE_INTS, Outputs, store_output, store_partial
 from accel_cuda.kernels.triton.softmax import Keys, Queries, attend, load_rows
 
 HEADER_INTS = tl.constexpr(worklist.HEADER_INTS)
-ENTRY_INTS = tl.constexpr(schedule.ENTRY_INTS)
-FIRST_TOKEN = tl.constexpr(schedule.FIRST_TOKEN)
-TOKENS = tl.constexpr(schedule.TOKENS)
-POSITION = tl.constexpr(schedule.POSITION)
-KEY_BEGIN = tl.constexpr(schedule.KEY_BEGIN)
-KEY_END = tl.constexpr(schedule.KEY_END)
-KEY_SOURCE = tl.constexpr(schedule.KEY_SOURCE)
-MERGE = tl.constexpr(schedule.MERGE)
-PIECE = tl.constexpr(schedule.PIECE)
+ENTRY_INTS = tl.constexpr(fields.ENTRY_INTS)
+FIRST_TOKEN = tl.constexpr(fields.FIRST_TOKEN)
+TOKENS = tl.constexpr(fields.TOKENS)
+POSITION = tl.constexpr(fields.POSITION)
+KEY_BEGIN = tl.constexpr(fields.KEY_BEGIN)
+KEY_END = tl.constexpr(fields.KEY_END)
+KEY_SOURCE = tl.constexpr(fields.KEY_SOURCE)
+MERGE = tl.constexpr(fields.MERGE)
+PIECE = tl.constexpr(fields.PIECE)
 SCANNED_KEYS = tl.constexpr(1024)
 
 

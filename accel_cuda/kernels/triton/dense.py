@@ -4,7 +4,8 @@ import torch
 
 from accel.attn.shape import MaskKind, Shape
 from accel.attn.tensors import Result
-from accel_cuda.kernels.schedule import MERGE_STEPS, MIN_PIECE_STEPS, section_heads
+from accel_cuda.kernels.entries import MERGE_STEPS, MIN_PIECE_STEPS
+from accel_cuda.kernels.schedule import section_heads
 from accel_cuda.kernels.triton.arguments import readable, results_for, stream_of
 from accel_cuda.kernels.triton.form import BOOL_MASK, KEY_MASK, NO_MASK, TYPE_NAMES
 from accel_cuda.kernels.triton.tiles import kind_of

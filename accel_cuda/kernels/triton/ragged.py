@@ -6,7 +6,7 @@ from accel.attn.cache import KVCache
 from accel.attn.kernel import Launch
 from accel.attn.step import Step
 from accel.attn.tensors import Result
-from accel_cuda.kernels.schedule import Geometry, reach
+from accel_cuda.kernels.entries import Geometry, reach
 from accel_cuda.kernels.triton.arguments import readable, results_for, stream_of, suits
 from accel_cuda.kernels.triton.form import NO_MASK
 from accel_cuda.kernels.triton.tiles import kind_of

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from accel_cuda.kernels import schedule
+from accel_cuda.kernels import entries as fields
 from accel_cuda.kernels.triton.softmax import HIDDEN, Sums, finite
 
-MERGE_INTS = tl.constexpr(schedule.MERGE_INTS)
+MERGE_INTS = tl.constexpr(fields.MERGE_INTS)
 SLOTS_AT_ONCE = tl.constexpr(16)
 
 

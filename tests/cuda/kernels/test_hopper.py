@@ -29,6 +29,7 @@ def variant(layout, masked=False, **fields):
     "chosen",
     [
         variant("paged", head_size=128),
+        variant("paged", head_size=64),
         variant("dense", masked=True),
         variant("packed", head_size=72),
     ],
@@ -36,14 +37,15 @@ def variant(layout, masked=False, **fields):
 def test_the_usual_variants_keep_their_products_asynchronous_and_spill_nothing(chosen):
     _, log = nvrtc.compile_cubin(*chosen.sources(), "sm_90a")
     assert "Performance Loss" not in log
-    assert log.count(" 0 bytes spill stores") == 3
+    assert log.count(" 0 bytes spill stores") == 3 + chosen.decodes
 
 
 def test_every_head_size_fits_shared_memory_twice_over():
     for size in range(8, 257, 8):
         for value_size in (8, size, 256):
             chosen = variant("paged", head_size=size, value_head_size=value_size)
-            assert chosen.kv_stages >= 2 and chosen.shared_bytes <= SHARED_LIMIT
+            assert chosen.kv_stages >= 2
+            assert max(chosen.shared_bytes, chosen.decode_shared_bytes) <= SHARED_LIMIT
 
 
 def test_a_damaged_stored_kernel_is_compiled_again(tmp_path, monkeypatch):

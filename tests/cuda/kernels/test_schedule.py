@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import accel
-from accel_cuda.kernels import schedule as fields
-from accel_cuda.kernels.schedule import Geometry, bounds, count_pieces, reach, schedule
+from accel_cuda.kernels import entries as fields
+from accel_cuda.kernels.entries import Geometry, count_pieces, reach
+from accel_cuda.kernels.schedule import bounds, schedule
 from tests.support import make_spec, shuffled_tables
 
 

@@ -1,0 +1,304 @@
+// The kernel for steps whose sequences each have at most 16 rows of queries per key head. It waits
+// for memory alone, so it is built to start and end quickly: each warp fetches its own keys, and
+// blocks find their work and join their results themselves. `shares.py` describes the work.
+
+constexpr int DECODE_THREADS = 32 * DECODE_WARPS;
+constexpr int STEP_KEYS = DECODE_WARPS * WARP_KEYS, EIGHTS = WARP_KEYS / 8;
+constexpr int RUNS = WARP_KEYS / RUN_KEYS, WARP_PANEL_BYTES = WARP_KEYS * 128;
+constexpr int WARP_TILE_BYTES = (K_PANELS + V_PANELS) * WARP_PANEL_BYTES;
+constexpr int JOIN_AT_ONCE = 8;
+constexpr int INNER = (HEAD + 15) / 16, COLUMNS = (VALUE_HEAD + 15) / 16 * 2;
+
+// The field order is that of `launch.py`.
+struct Decode {
+  TensorMap k_map, v_map;
+  Call call;
+  void* team_parts;     // [key heads, 2 * teams] of PartRows
+  i64 q_token, q_head;  // strides, in elements
+  int sequences_at, sequences, tokens, left, right, counters;
+  float scale, cap_scale;
+};
+
+struct alignas(16) Sequence {
+  int first_step, first_token, keys, source;
+  int first_slot, slots;  // for each token, the partial results over a shared prefix
+};
+
+// One row of a warp's or a team's result.
+struct PartRow {
+  float4 columns[2 * COLUMNS];
+  float2 top_and_total;
+};
+using PartRows = PartRow[DECODE_ROWS];
+
+struct DecodeShared {
+  char tiles[DECODE_WARPS][DECODE_STAGES][WARP_TILE_BYTES];  // keys, then values
+  PartRows parts[DECODE_WARPS];
+  Barrier full[DECODE_WARPS][DECODE_STAGES];
+  int sequence;
+};
+static_assert(sizeof(DecodeShared) <= DECODE_SHARED_BYTES, "variant.py sizes shared memory");
+
+// One warp's keys in one step.
+struct Place {
+  Sequence own;
+  int index, step, end_step, tokens;
+  int begin, key;  // the first key that any query sees, and the warp's first
+
+  DEVICE void find_sequence(const Decode& d) {
+    const Sequence* listed = (const Sequence*)(d.call.work + d.sequences_at);
+    Sequence next;
+    do own = listed[++index], next = listed[index + 1];
+    while (next.first_step <= step);
+    end_step = next.first_step, tokens = next.first_token - own.first_token;
+    begin = WINDOWED ? max(own.keys - tokens - d.left, 0) : 0;
+    key = begin / RUN_KEYS * RUN_KEYS + (step - own.first_step) * STEP_KEYS;
+    key += threadIdx.x / 32 * WARP_KEYS;
+  }
+
+  DEVICE void advance(const Decode& d, int end) {
+    key += STEP_KEYS;
+    if (++step == end_step && step < end) find_sequence(d);
+  }
+};
+
+// Runs DECODE_STAGES steps ahead of the products.
+struct Fetcher {
+  Place at;
+  int blocks[RUNS];
+
+  DEVICE void look_up(const Decode& d) {
+    const int* table = d.call.work + d.call.blocks_at + at.own.source;
+    UNROLL for (int i = 0; i < RUNS; ++i) {
+      int key = at.key + i * RUN_KEYS;
+      blocks[i] = key < at.own.keys ? table[(u32)key / BLOCK_SIZE] : -1;
+    }
+  }
+
+  DEVICE void fetch(const Decode& d, u32 tile, Barrier& full, int end) {
+    if (at.step >= end) return;
+    if (elected()) {
+      full.arrive_expecting(WARP_TILE_BYTES);
+      UNROLL for (int n = 0; n < (K_PANELS + V_PANELS) * RUNS; ++n) {
+        const int panel = n / RUNS, run = n % RUNS;
+        const bool is_key = panel < K_PANELS;
+        copy_box(tile + n * RUN_KEYS * 128, is_key ? d.k_map : d.v_map, full,
+                 (is_key ? panel : panel - K_PANELS) * 64,
+                 (u32)(at.key + run * RUN_KEYS) % BLOCK_SIZE, blockIdx.x, blocks[run], true);
+      }
+    }
+    at.advance(d, end);
+    look_up(d);
+  }
+};
+
+// A warp's attention over its keys of one sequence. A thread holds two rows of each product.
+struct Attention {
+  uint4 q[INNER];
+  float outputs[COLUMNS][4], top[2], sum[2];
+
+  DEVICE void load_queries(const Decode& d, const Place& at) {
+    const u32* rows[2];
+    UNROLL for (int r = 0; r < 2; ++r) {
+      u32 row = min(lane_id() / 4 + 8 * r, at.tokens * GROUP - 1);
+      rows[r] = (const u32*)(d.call.q + (at.own.first_token + row / GROUP) * d.q_token +
+                             (blockIdx.x * GROUP + row % GROUP) * d.q_head) + lane_id() % 4;
+    }
+    UNROLL for (int i = 0; i < INNER; ++i) {
+      auto pair = [&](int r, int eight) { return 8 * eight < HEAD ? rows[r][4 * eight] : 0; };
+      q[i] = {pair(0, 2 * i), pair(1, 2 * i), pair(0, 2 * i + 1), pair(1, 2 * i + 1)};
+    }
+  }
+
+  DEVICE void clear() {
+    UNROLL for (int i = 0; i < COLUMNS * 4; ++i) outputs[i / 4][i % 4] = 0.f;
+    top[0] = top[1] = NO_SCORE, sum[0] = sum[1] = 0.f;
+  }
+
+  DEVICE void attend(const Decode& d, const Place& at, u32 keys) {
+    const u32 values = keys + K_PANELS * WARP_PANEL_BYTES, lane = lane_id();
+    float scores[EIGHTS][4] = {};
+    UNROLL for (int i = 0; i < INNER; ++i) {
+      UNROLL for (int e = 0; e < EIGHTS; e += 2) {
+        u32 row = 8 * e + lane / 16 * 8 + lane % 8, chunk = 2 * i + lane / 8 % 2;
+        uint4 k = load_matrices<false>(chunk_address(keys, WARP_PANEL_BYTES, row, chunk));
+        add_product(scores[e], q[i], k.x, k.y), add_product(scores[e + 1], q[i], k.z, k.w);
+      }
+    }
+    UNROLL for (int i = 0; i < EIGHTS * 4; ++i) {
+      float& x = scores[i / 4][i % 4];
+      x = (SOFTCAP ? capped(x, d.cap_scale) : x) * d.scale;
+    }
+    const bool is_clear = at.key + WARP_KEYS <= at.own.keys - at.tokens &&
+                          (!WINDOWED || at.key >= at.own.keys - 1 - d.left);
+    if (!is_clear) hide(d, at, scores, values);
+    weigh(scores);
+    UNROLL for (int e = 0; e < EIGHTS; e += 2) {
+      const float *low = scores[e], *high = scores[e + 1];
+      const uint4 weights = {pack(low[0], low[1]), pack(low[2], low[3]), pack(high[0], high[1]),
+                             pack(high[2], high[3])};
+      UNROLL for (int i = 0; i < COLUMNS; i += 2) {
+        u32 row = 8 * e + lane % 16, chunk = i + lane / 16;
+        uint4 v = load_matrices<true>(chunk_address(values, WARP_PANEL_BYTES, row, chunk));
+        add_product(outputs[i], weights, v.x, v.y), add_product(outputs[i + 1], weights, v.z, v.w);
+      }
+    }
+  }
+
+  // A weight of zero would not hide a NaN, so values that no row sees are cleared.
+  DEVICE void hide(const Decode& d, const Place& at, float (&scores)[EIGHTS][4], u32 values) {
+    UNROLL for (int i = 0; i < EIGHTS * 4; ++i) {
+      int key = at.key + column_of(i) + lane_id() % 4 * 2;
+      int position = at.own.keys - at.tokens + (lane_id() / 4 + i / 2 % 2 * 8) / GROUP;
+      bool is_seen = key < min(at.own.keys, position + d.right + 1) &&
+                     (!WINDOWED || key >= position - d.left);
+      if (!is_seen) scores[i / 4][i % 4] = -INFINITE;
+    }
+    UNROLL for (int i = 0; i < WARP_KEYS / 4; ++i) {
+      int key = at.key + 4 * i + lane_id() / 8;
+      if (key < at.own.keys && (!WINDOWED || key >= at.begin)) continue;
+      UNROLL for (int panel = 0; panel < V_PANELS; ++panel) {
+        clear_16_bytes(values + panel * WARP_PANEL_BYTES + (32 * i + lane_id()) * 16);
+      }
+    }
+    fence_for_tensor_cores();  // the next copy must not overtake those stores
+    __syncwarp();
+  }
+
+  // As in softmax.cuh, `top` is raised only for a score that passes it by HEADROOM.
+  DEVICE void weigh(float (&scores)[EIGHTS][4]) {
+    float most[2] = {-INFINITE, -INFINITE};
+    UNROLL for (int i = 0; i < EIGHTS * 4; ++i) {
+      most[i / 2 % 2] = fmaxf(most[i / 2 % 2], scores[i / 4][i % 4]);
+    }
+    if (__any_sync(WHOLE_WARP, fmaxf(most[0] - top[0], most[1] - top[1]) > HEADROOM)) {
+      float shrink[2];
+      UNROLL for (int r = 0; r < 2; ++r) {
+        float seen = across_row(most[r], true), raised = seen - top[r] > HEADROOM ? seen : top[r];
+        shrink[r] = fast_exp2(top[r] - raised);
+        top[r] = raised, sum[r] *= shrink[r];
+      }
+      UNROLL for (int i = 0; i < COLUMNS * 4; ++i) outputs[i / 4][i % 4] *= shrink[i / 2 % 2];
+    }
+    UNROLL for (int i = 0; i < EIGHTS * 4; ++i) {
+      float& x = scores[i / 4][i % 4];
+      sum[i / 2 % 2] += x = fast_exp2(x - top[i / 2 % 2]);
+    }
+  }
+
+  DEVICE void hand_over(PartRows& part, u32 rows) const {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float total = across_row(sum[r], false);
+      const u32 row = lane_id() / 4 + 8 * r, quarter = lane_id() % 4;
+      if (row >= rows) continue;
+      if (quarter == 0) part[row].top_and_total = {top[r], total};
+      UNROLL for (int i = 0; i < COLUMNS; ++i) {
+        ((float2*)part[row].columns)[4 * i + quarter] = {outputs[i][2 * r], outputs[i][2 * r + 1]};
+      }
+    }
+  }
+};
+
+// Joins the warps' parts. If teams share the sequence, the last to end goes round again and joins
+// theirs: the same instructions, which are by then in the cache.
+DEVICE void join_parts(const Decode& d, const PartRows* parts, const Place& at, u32 share) {
+  const Call& call = d.call;
+  const u32 head = blockIdx.x, cells = at.tokens * GROUP * QUADS;
+  const u32 first_team = at.own.first_step / share;
+  const u32 teams = (at.end_step - 1) / share - first_team + 1;
+  PartRows* of_teams = (PartRows*)d.team_parts + 2 * (head * gridDim.y + first_team);
+  __syncthreads();
+  bool is_final = teams == 1;
+  _Pragma("unroll 1") for (u32 count = DECODE_WARPS;; parts = of_teams, count = teams) {
+    _Pragma("unroll 1") for (u32 cell = threadIdx.x; cell < cells; cell += DECODE_THREADS) {
+      const u32 row = cell / QUADS, quad = cell % QUADS, own_head = head * GROUP + row % GROUP;
+      Part sum = is_final ? Part::of_sink(call, own_head) : Part{};
+      sum.add<JOIN_AT_ONCE>(count, [&](int i) {
+        const float2 scalars = parts[i][row].top_and_total;
+        return Part{scalars.x, scalars.y, parts[i][row].columns[quad]};
+      });
+      if (is_final) {
+        const i64 heads = call.kv_heads * GROUP, token = row / GROUP;
+        const i64 first_slot = at.own.first_slot + token * at.own.slots;
+        sum.add<JOIN_AT_ONCE>(at.own.slots, [&](int i) {
+          return load_partial(call, (first_slot + i) * heads + own_head, quad);
+        });
+        sum.store(call, (at.own.first_token + token) * heads + own_head, quad);
+      } else {
+        PartRow& own = of_teams[blockIdx.y - first_team][row];
+        own.columns[quad] = sum.columns;
+        if (quad == 0) own.top_and_total = {sum.top, sum.total};
+      }
+    }
+    __syncthreads();
+    if (is_final) return;
+    u32* arrivals = &counters[d.counters][first_team * call.kv_heads + head];
+    is_final = __syncthreads_or(threadIdx.x == 0 && count_in(arrivals, teams - 1) == teams - 1);
+    if (!is_final) return;
+  }
+}
+
+DEVICE void clear_padding(const Decode& d, int first_token) {
+  const u32 heads = d.call.kv_heads * GROUP, blocks = gridDim.x * gridDim.y;
+  for (int token = first_token + blockIdx.y * gridDim.x + blockIdx.x; token < d.tokens;
+       token += blocks) {
+    _Pragma("unroll 1") for (u32 cell = threadIdx.x; cell < heads * QUADS; cell += DECODE_THREADS) {
+      const u32 head = cell / QUADS;
+      Part::of_sink(d.call, head).store(d.call, (i64)token * heads + head, cell % QUADS);
+    }
+  }
+}
+
+// A block per key head and team.
+extern "C" __global__ void __launch_bounds__(DECODE_THREADS, 1)
+    decode(const __grid_constant__ Decode d) {
+  extern __shared__ __align__(1024) char memory[];
+  DecodeShared& shared = *(DecodeShared*)memory;
+  const int warp = uniform(threadIdx.x / 32);
+  const u32 line = (threadIdx.x * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  if (warp == 0 && line * 32 < d.call.work_ints) prefetch_line(d.call.work + line * 32);
+  if (lane_id() == 0) {
+    if (warp < 2) prefetch(warp ? d.v_map : d.k_map);
+    for (Barrier& full : shared.full[warp]) full.init(1);
+    fence_for_tensor_cores();
+  }
+  wait_for_previous_kernel();
+  const Sequence* listed = (const Sequence*)(d.call.work + d.sequences_at);
+  const Sequence last = listed[d.sequences];
+  const int share = d.call.work[3], first = blockIdx.y * share;
+  const int end = min(first + share, last.first_step);
+  _Pragma("unroll 1") for (int i = threadIdx.x; i < d.sequences; i += DECODE_THREADS) {
+    const int from = listed[i].first_step, to = listed[i + 1].first_step;
+    if ((from <= first) & (first < to)) shared.sequence = i;
+  }
+  __syncthreads();
+  if (first < end) {
+    Place at;
+    at.index = shared.sequence - 1, at.step = first;
+    at.find_sequence(d);
+    Fetcher fetcher{at};
+    auto tile = [&](int stage) { return address(shared.tiles[warp][stage]); };
+    fetcher.look_up(d);
+    Attention attention;
+    attention.load_queries(d, at);
+    _Pragma("unroll 1") for (int stage = 0; stage < DECODE_STAGES; ++stage) {
+      fetcher.fetch(d, tile(stage), shared.full[warp][stage], end);
+    }
+    attention.clear();
+    _Pragma("unroll 1") for (Cursor<DECODE_STAGES> cursor; at.step < end; cursor.advance()) {
+      Barrier& full = shared.full[warp][cursor.stage];
+      full.wait(cursor.parity);
+      if (at.key < at.own.keys) attention.attend(d, at, tile(cursor.stage));
+      __syncwarp();
+      fetcher.fetch(d, tile(cursor.stage), full, end);
+      const Place done = at;
+      at.advance(d, end);
+      if (at.step < min(end, done.end_step)) continue;
+      attention.hand_over(shared.parts[warp], done.tokens * GROUP);
+      if (at.step < end) attention.load_queries(d, at);
+      join_parts(d, shared.parts, done, share);
+      attention.clear();
+    }
+  }
+  clear_padding(d, last.first_token);
+}

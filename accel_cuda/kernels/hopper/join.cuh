@@ -1,0 +1,49 @@
+// Joining results over disjoint keys, in a fixed order. A thread takes four columns of one row.
+
+constexpr int QUADS = VALUE_HEAD / 4;
+
+// Weights are taken against the score `top`, in base 2, and `total` is their sum.
+struct Part {
+  float top = NO_SCORE, total = 0.f;
+  float4 columns = {};
+
+  static DEVICE Part of_sink(const Call& call, int head) {
+    float sink = SINKS && call.sinks ? sink_of(call, head) : NO_SCORE;
+    return sink > NO_SCORE ? Part{sink, 1.f} : Part{};
+  }
+
+  // `read(i)` gives another part. AT_ONCE of them share one wait for memory.
+  template <int AT_ONCE, class Read>
+  DEVICE void add(int count, Read read) {
+    _Pragma("unroll 1") for (int first = 0; first < count; first += AT_ONCE) {
+      Part parts[AT_ONCE];
+      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+        if (first + i < count) parts[i] = read(first + i);
+      }
+      float raised = top;
+      UNROLL for (const Part& part : parts) raised = fmaxf(raised, part.top);
+      float shrink = fast_exp2(top - raised);
+      top = raised, total *= shrink;
+      columns = {columns.x * shrink, columns.y * shrink, columns.z * shrink, columns.w * shrink};
+      UNROLL for (const Part& part : parts) {
+        float weight = fast_exp2(part.top - top);
+        total += weight * part.total;
+        columns.x += weight * part.columns.x, columns.y += weight * part.columns.y;
+        columns.z += weight * part.columns.z, columns.w += weight * part.columns.w;
+      }
+    }
+  }
+
+  // As the output. `row` counts tokens times heads.
+  DEVICE void store(const Call& call, i64 row, u32 quad) const {
+    float factor = total == 0.f ? 0.f : __fdividef(1.f, total);
+    ((uint2*)call.out)[row * QUADS + quad] = {pack(columns.x * factor, columns.y * factor),
+                                              pack(columns.z * factor, columns.w * factor)};
+    if (call.lse && quad == 0) call.lse[row] = (top + __log2f(total)) * LN_2;
+  }
+};
+
+// What `store_partial` left.
+DEVICE Part load_partial(const Call& call, i64 row, u32 quad) {
+  return {call.partial_lses[row], 1.f, ((const float4*)call.partials)[row * QUADS + quad]};
+}
