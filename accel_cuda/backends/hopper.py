@@ -9,18 +9,19 @@ from accel.attn.cache import KVCache
 from accel.attn.kernel import DenseCall, Launch
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
 from accel.attn.shape import MaskKind, Shape
-from accel.attn.spec import AttentionSpec, Layout
+from accel.attn.spec import AttentionSpec
 from accel.attn.step import Step
 from accel.attn.tensors import Result
 from accel.machine import Machine
-from accel_cuda.kernels import shares
 from accel_cuda.kernels.entries import MERGE_STEPS
 from accel_cuda.kernels.hopper.launch import Kernels, Work
 from accel_cuda.kernels.hopper.variant import DECODE_ROWS, Variant
 from accel_cuda.kernels.schedule import section_heads
+from accel_cuda.kernels.shares import MAX_STEPS, Teams
 from accel_cuda.kernels.worklist import WorkList
 
 MAX_SPLIT_WAVES = 4
+HALVE_PAST = 1  # sequences times key heads for each multiprocessor
 
 
 class HopperBackend(AttentionBackend):
@@ -82,23 +83,39 @@ def _dense_pieces(items: int, steps: int, rows: int, workers: int) -> int:
     return min([1, *filter(None, filling)], key=cost)
 
 
+def _decode_teams(step: Step, kernels: Kernels) -> tuple[int, Teams | None]:
+    """The warps in a block of the decode kernel, and its teams, if it serves this plan."""
+    variant, heads, workers = kernels.variant, step.spec.num_kv_heads, kernels.geometry.workers
+    sequences, queries, keys = step.shape[:3]
+    if not variant.paged or not 0 < queries * variant.group <= DECODE_ROWS:
+        return 0, None
+    # Where a block has several sequences, two of half the size hide the ends of each other's.
+    blocks = 2 if sequences * heads > HALVE_PAST * workers else 1
+    warps = variant.decode_warps // blocks
+    step_keys = warps * variant.warp_keys
+    if sequences * (keys // step_keys + 1) > MAX_STEPS:
+        return 0, None
+    return warps, Teams(step_keys, blocks * workers // heads or 1)
+
+
 class _HopperLaunch(Launch):
     def __init__(self, step: Step, kernels: Kernels) -> None:
         self.step, self._kernels = step, kernels
-        heads, (sequences, queries, keys) = step.spec.num_kv_heads, step.shape[:3]
-        is_decode = (
-            step.spec.layout is Layout.PAGED
-            and 0 < queries * step.spec.group_size <= DECODE_ROWS
-            and sequences * (keys // kernels.step_keys + 1) <= shares.MAX_STEPS
-        )
-        self._listed = listed = WorkList(step, kernels.geometry, kernels.step_keys * is_decode)
+        spec, room = step.spec, step.capacity
+        warps, teams = _decode_teams(step, kernels)
+        self._listed = listed = WorkList(step, kernels.geometry, teams)
         entries, merges, planned = listed.max_entries, listed.max_merges, listed.schedule
-        if step.capacity:
-            known, teams = (0, 0), shares.most_teams(heads, kernels.geometry.workers) * is_decode
-        else:
-            known, teams = (entries, planned.section_heads), shares.teams_of(planned)
-        sizes = 1, 0, merges, listed.size
-        self._work = Work(entries * heads, *known, merges, listed.max_slots, sizes, listed, teams)
+        self._work = Work(
+            entries * spec.num_kv_heads,
+            0 if room else entries,
+            0 if room else planned.section_heads,
+            merges,
+            listed.max_slots,
+            (1, 0, merges, listed.size),
+            listed,
+            teams.most if room and teams else planned.teams,
+            warps,
+        )
 
     def update(self, step: Step) -> None:
         self._listed.update(step)

@@ -14,7 +14,7 @@ import numpy as np
 
 from accel.attn.batch import MAX_TOKENS
 from accel.attn.spec import AttentionSpec
-from accel.attn.tables import Ints, ranges
+from accel.attn.tables import Ints
 
 (
     FIRST_TOKEN,  # a row of q; or -1, and token `t` is `merges[MERGE + t].token`
@@ -25,7 +25,7 @@ from accel.attn.tables import Ints, ranges
     KEY_SOURCE,  # where the sequence starts: in the block ids if paged, else in the rows of k
     MERGE,
     PIECE,
-    SEQUENCE,  # for the host alone
+    SEQUENCE,  # for the host alone; a shared prefix's is its first member
 ) = range(9)
 ENTRY_INTS = 8
 MERGE_INTS = 4  # token, first_slot, slots, unused
@@ -52,8 +52,9 @@ class Schedule(NamedTuple):
     merges: Ints  # [merges, MERGE_INTS]
     slots: int
     section_heads: int  # run all entries for this many key heads before the next heads
-    sequences: Ints | None = None  # these two are for the decode kernel: see shares.py
+    sequences: Ints | None = None  # from here on, for the decode kernel: see shares.py
     share: int = 0
+    teams: int = 0
 
 
 def reach(spec: AttentionSpec) -> tuple[int, int]:
@@ -93,12 +94,3 @@ def cut(tiles: Ints, steps: Ints, pieces: Ints, tile_keys: int) -> tuple[Ints, I
     begins += first * tile_keys
     numbers += index
     return entries, end - first
-
-
-def list_merges(first_tokens: Ints, tokens: Ints | None, parts: Ints) -> tuple[Ints, int]:
-    """The merges and slots for runs of tokens in so many parts. `None` is one token a run."""
-    if tokens is not None:
-        first_tokens, parts = ranges(first_tokens, tokens), parts.repeat(tokens)
-    merges, ends = np.zeros((len(parts), MERGE_INTS), np.int64), parts.cumsum()
-    merges[:, 0], merges[:, 1], merges[:, 2] = first_tokens, ends - parts, parts
-    return merges, int(ends[-1])

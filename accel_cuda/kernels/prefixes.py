@@ -14,22 +14,23 @@ from accel_cuda.kernels.entries import KEY_END, MERGE_STEPS, Geometry, count_pie
 MIN_SHARED_KEYS = 256
 
 
-class Sharing(NamedTuple):
-    """The entries expect the members' tokens as the first merges, and fill their first slots."""
-
-    members: Ints  # sequences, group by group
-    keys: Ints  # for each member: whole blocks, all of which its every query sees
-    pieces: Ints  # for each member: the slots that they take
-    entries: Ints
-    steps: Ints  # for each entry
-
-
-class _Prefix(NamedTuple):
+class Prefix(NamedTuple):
     members: int
     first_token: int  # -1 if the members' tokens are not adjacent
     tokens: int
     keys: int
-    source: int
+    first_member: int
+
+
+class Sharing(NamedTuple):
+    """The entries expect the members' tokens as the first merges, and fill their first slots."""
+
+    prefixes: tuple[Prefix, ...]
+    members: Ints  # sequences, group by group
+    keys: Ints  # for each member: whole blocks, all of which its every query sees
+    pieces: Ints  # for each member: the slots that they take
+    entries: Ints  # but for their `KEY_SOURCE`
+    steps: Ints  # for each entry
 
 
 def may_share(spec: AttentionSpec, sequences: int, max_kv_len: int) -> bool:
@@ -37,7 +38,7 @@ def may_share(spec: AttentionSpec, sequences: int, max_kv_len: int) -> bool:
     return is_plain and sequences > 1 and max_kv_len >= MIN_SHARED_KEYS
 
 
-def find_sharing(step: Step, geometry: Geometry, key_sources: Ints) -> Sharing | None:
+def find_sharing(step: Step, geometry: Geometry) -> Sharing | None:
     """`None` unless it pays. A member has few queries, and is in one group."""
     if step.has_device_values or not may_share(step.spec, len(step.kv_lens), step.max_kv_len):
         return None
@@ -49,33 +50,32 @@ def find_sharing(step: Step, geometry: Geometry, key_sources: Ints) -> Sharing |
     for members, keys in groups:
         first, tokens = starts[members[0]], sum(map(counts.__getitem__, members))
         first = first if starts[members[-1] + 1] - first == tokens else -1
-        prefixes.append(_Prefix(len(members), first, tokens, keys, int(key_sources[members[0]])))
+        prefixes.append(Prefix(len(members), first, tokens, keys, members[0]))
     everyone = np.array([member for members, _ in groups for member in members])
-    return Sharing(everyone, *_cut_prefixes(tuple(prefixes), geometry, step.spec.num_kv_heads))
+    found = tuple(prefixes)
+    return Sharing(found, everyone, *_cut_prefixes(found, geometry, step.spec.num_kv_heads))
 
 
 @lru_cache(4)  # they outlast many steps
 def _cut_prefixes(
-    prefixes: tuple[_Prefix, ...], geometry: Geometry, heads: int
+    prefixes: tuple[Prefix, ...], geometry: Geometry, heads: int
 ) -> tuple[Ints, Ints, Ints, Ints]:
     """They fill the chip by themselves, as a prefix's many rows are costly to merge."""
     tile_tokens, tile_keys, workers = geometry
     tiles: list[tuple[int, ...]] = []
     first_tiles, merge = [], 0
-    for members, first, tokens, keys, source in prefixes:
+    for members, first, tokens, keys, first_member in prefixes:
         first_tiles += [len(tiles)] * members
         for at in range(0, tokens, tile_tokens):
             token, count = -1 if first < 0 else first + at, min(tile_tokens, tokens - at)
-            tiles.append((token, count, keys, 0, keys, source, merge + at, 0, -1))
+            tiles.append((token, count, keys, 0, keys, 0, merge + at, 0, first_member))
         merge += tokens
     columns = np.array(tiles).T
     steps = (columns[KEY_END] + (tile_keys - 1)) // tile_keys
     if (pieces := count_pieces(steps, heads, workers)) is None:
         pieces = np.ones_like(steps)
     own = np.array(first_tiles)
-    entries, steps = cut(columns, steps, pieces, tile_keys)
-    order = (-steps).argsort(kind="stable")
-    return columns[KEY_END][own], pieces[own], entries[:, order], steps[order]
+    return columns[KEY_END][own], pieces[own], *cut(columns, steps, pieces, tile_keys)
 
 
 def _groups(step: Step, max_query_len: int) -> list[tuple[list[int], int]]:

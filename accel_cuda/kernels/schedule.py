@@ -7,13 +7,14 @@ import numpy as np
 from accel.attn.batch import MAX_REMEMBERED, MAX_TOKENS, Capacity
 from accel.attn.spec import AttentionSpec
 from accel.attn.step import Step
-from accel.attn.tables import Ints
+from accel.attn.tables import Ints, ranges
 from accel_cuda.kernels.entries import (
     FIRST_TOKEN,
     KEY_BEGIN,
     KEY_END,
     KEY_SOURCE,
     MERGE,
+    MERGE_INTS,
     NO_MERGES,
     PIECE,
     PIECES_PER_WORKER,
@@ -24,10 +25,9 @@ from accel_cuda.kernels.entries import (
     Schedule,
     count_pieces,
     cut,
-    list_merges,
     reach,
 )
-from accel_cuda.kernels.prefixes import Sharing, find_sharing
+from accel_cuda.kernels.prefixes import Sharing
 
 PREFILL_ENDS_AT = 0.75  # of a mixed step, so that its long entries are not the last
 L2_BYTES = 16 << 20  # of keys and values that running entries can expect to find cached
@@ -35,27 +35,33 @@ REMEMBERED_DECODES = 16
 _decodes: dict[Hashable, Schedule] = {}
 
 
-def schedule(step: Step, geometry: Geometry, key_sources: Ints) -> Schedule:
+def schedule(
+    step: Step, geometry: Geometry, key_sources: Ints, sharing: Sharing | None
+) -> Schedule:
     """Every row of q, padding too, is written exactly once per head.
 
     This runs at every step of a server, and its cost is the number of calls into numpy. So a
     decode step takes the cuts of an earlier one, until some sequence grows into another tile.
     """
     heads, (tile_tokens, tile_keys, _) = step.spec.num_kv_heads, geometry
-    sharing = find_sharing(step, geometry, key_sources)
     queries, keys = step.query_lens, step.kv_lens
     is_decode = 0 < step.max_query_len <= tile_tokens and len(queries) <= MAX_REMEMBERED
-    if sharing or not is_decode or step.spec.window is not None:
+    if not is_decode or step.spec.window is not None:
         return _new_schedule(step, geometry, key_sources, sharing)
-    negated_steps = keys // -tile_keys
-    key = geometry, heads, step.num_tokens, queries.tobytes(), negated_steps.tobytes()
+    own_keys, shared = keys, None
+    if sharing:
+        own_keys, shared = keys.copy(), (sharing.prefixes, sharing.members.tobytes())
+        own_keys[sharing.members] -= sharing.keys
+    negated_steps = own_keys // -tile_keys
+    key = geometry, heads, step.num_tokens, queries.tobytes(), negated_steps.tobytes(), shared
     if (earlier := _decodes.get(key)) is None:
-        earlier = _new_schedule(step, geometry, key_sources, None)
+        earlier = _new_schedule(step, geometry, key_sources, sharing)
         if len(_decodes) >= REMEMBERED_DECODES:
             _decodes.clear()
-        whole_tiles = earlier.entries.copy()
-        whole_tiles[KEY_END] = whole_tiles[KEY_END] // -tile_keys * -tile_keys
-        _decodes[key] = Schedule(whole_tiles, *earlier[1:])
+        open_ended = earlier.entries.copy()
+        ends = open_ended[KEY_END]
+        ends[ends == keys.take(open_ended[SEQUENCE], mode="clip")] = MAX_TOKENS
+        _decodes[key] = Schedule(open_ended, *earlier[1:])
         return earlier
     entries = earlier.entries.copy()
     owners, ends = entries[SEQUENCE], entries[KEY_END]  # padding is clipped, and has no keys
@@ -86,6 +92,7 @@ def _new_schedule(
     if sharing:
         tiles = np.concatenate([tiles, sharing.entries], 1)
         steps = np.concatenate([steps, sharing.steps])
+        key_sources.take(tiles[SEQUENCE], out=tiles[KEY_SOURCE], mode="clip")
     if step.device_kv_lens is not None and spec.window is not None:
         # The true window may begin sooner than the one that the upper bounds gave.
         tiles[KEY_BEGIN, tiles[PIECE] <= 0] = 0
@@ -169,9 +176,16 @@ def _assign_slots(
         parts[:members] += sharing.pieces
         tiles[PIECE, :members] = sharing.pieces
     merged = (parts > 1).nonzero()[0]
-    counts = None if max_query_len == 1 else tiles[TOKENS][merged]
-    tiles[MERGE][merged] = np.arange(len(merged)) if counts is None else counts.cumsum() - counts
-    return list_merges(tiles[FIRST_TOKEN][merged], counts, parts[merged])
+    tokens, parts = tiles[FIRST_TOKEN][merged], parts[merged]
+    if max_query_len == 1:
+        tiles[MERGE][merged] = np.arange(len(merged))
+    else:
+        counts = tiles[TOKENS][merged]
+        tiles[MERGE][merged] = counts.cumsum() - counts
+        tokens, parts = ranges(tokens, counts), parts.repeat(counts)
+    merges, ends = np.zeros((len(parts), MERGE_INTS), np.int64), parts.cumsum()
+    merges[:, 0], merges[:, 1], merges[:, 2] = tokens, ends - parts, parts
+    return merges, int(ends[-1])
 
 
 def _prefill_order(step: Step, sequences: Ints, steps: Ints, tile_tokens: int) -> tuple[Ints, bool]:

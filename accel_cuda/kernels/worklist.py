@@ -8,7 +8,7 @@ from accel.attn.step import Step
 from accel.attn.tables import Ints, offsets, ranges
 from accel.attn.tensors import upload
 from accel.errors import InvalidInputError
-from accel_cuda.kernels import shares
+from accel_cuda.kernels import driver, shares
 from accel_cuda.kernels.entries import (
     ENTRY_INTS,
     KEY_END,
@@ -18,13 +18,13 @@ from accel_cuda.kernels.entries import (
     Geometry,
     Schedule,
 )
-from accel_cuda.kernels.prefixes import may_share
+from accel_cuda.kernels.prefixes import find_sharing, may_share
 from accel_cuda.kernels.schedule import bounds, schedule
-from accel_cuda.kernels.shares import SEQUENCE_INTS, share_out
+from accel_cuda.kernels.shares import SEQUENCE_INTS, Teams, share_out
 
 HEADER_INTS = 8  # entries, merges, section_heads, share, unused
 UNPINNED_INTS = 1 << 14  # CUDA copies up to 64 KiB of ordinary memory without waiting
-SLICE_INTS = 2048  # taking one sequence's blocks apart costs as much as copying this many
+SLICE_INTS = 256  # taking one sequence's blocks apart costs as much as copying this many
 _captured: set[torch.Tensor] = set()  # a graph may outlive its plan, and nothing tells us its end
 
 
@@ -32,7 +32,7 @@ class WorkList:
     """The buffer holds the header, entries, merges, sequences, new keys' slots and block ids.
 
     With a capacity its address and layout never change, and kernels read counts from the header.
-    Given `step_keys`, the work is shared out for the decode kernel, which alone reads sequences.
+    Given `teams`, the work is shared out for the decode kernel, which alone reads sequences.
 
     Attributes:
         schedule: the latest step's.
@@ -41,10 +41,9 @@ class WorkList:
         size: where the last ends.
     """
 
-    def __init__(self, step: Step, geometry: Geometry, step_keys: int = 0) -> None:
-        self._geometry, self._step_keys = geometry, step_keys
+    def __init__(self, step: Step, geometry: Geometry, teams: Teams | None = None) -> None:
+        self._geometry, self._teams = geometry, teams
         self._is_gpu = step.device.type == "cuda"
-        self.buffer: torch.Tensor
         self._streams: set[int] = set()
         self._is_laid_out = False
         self.update(step)
@@ -56,33 +55,27 @@ class WorkList:
                 "plan with a capacity first, and capture plan.run alone"
             )
         ids, sources = _key_sources(step)
-        if self._step_keys:
-            planned = share_out(step, self._geometry, sources, self._step_keys)
+        sharing = find_sharing(step, self._geometry)
+        if self._teams and not sharing:
+            planned = share_out(step, self._teams, sources)
         else:
-            planned = schedule(step, self._geometry, sources)
+            planned = schedule(step, self._geometry, sources, sharing)
         if not self._is_laid_out:
             self._lay_out(step, planned, len(ids))
         assert planned.entries.shape[1] <= self.max_entries and planned.slots <= self.max_slots
 
-        used = self.blocks_at + (len(ids) if isinstance(ids, np.ndarray) else 0)
-        if self._is_gpu and used > UNPINNED_INTS:
-            staged = torch.empty(used, dtype=torch.int32, pin_memory=True)
-            host = staged.numpy()
-        else:
-            host = np.empty(used, np.int32)
-            staged = torch.from_numpy(host)
-        self._fill(host, step, planned)
-        if isinstance(ids, np.ndarray):
-            host[self.blocks_at :] = ids
-
         stream = current_stream(step.device) if self._is_gpu else 0
-        if used == self.size and not self._is_laid_out:
-            self.buffer = staged.to(step.device, non_blocking=True)
-        else:
-            if not self._is_laid_out:
-                self.buffer = torch.empty(self.size, dtype=torch.int32, device=step.device)
-            for other in self._streams - {stream}:  # the copy must not overtake their runs
+        for other in self._streams:
+            if other != stream:  # the copy must not overtake their runs
                 torch.cuda.current_stream(step.device).wait_stream(_stream(other, step.device))
+        host_ids = ids if isinstance(ids, np.ndarray) else sources[:0]
+        used = self.blocks_at + len(host_ids)
+        if self._is_gpu and used <= UNPINNED_INTS and is_current(step.device):
+            host = self._fill(np.empty(used, np.int32), step, planned, host_ids)
+            driver.copy_to_device(self.address, host, stream)
+        else:
+            staged = torch.empty(used, dtype=torch.int32, pin_memory=self._is_gpu)
+            self._fill(staged.numpy(), step, planned, host_ids)
             self.buffer[:used].copy_(staged, non_blocking=True)
         self.schedule, self._is_laid_out = planned, True
         if step.has_device_values:
@@ -104,22 +97,25 @@ class WorkList:
     def _lay_out(self, step: Step, planned: Schedule, ids: int) -> None:
         spec, room, is_paged = step.spec, step.capacity, step.spec.layout is Layout.PAGED
         entries, merges, slots = planned.entries.shape[1], len(planned.merges), planned.slots
+        self.num_tokens = step.num_tokens
         self.max_sequences = room.sequences if room else len(step.kv_lens)
         if room:
             ids = _block_room(step) * is_paged
-            if not self._step_keys or may_share(spec, room.sequences, room.max_kv_len):
+            if not self._teams or may_share(spec, room.sequences, room.max_kv_len):
                 entries, slots = bounds(room, spec.num_kv_heads, self._geometry)
                 merges = room.tokens
         self.max_entries, self.max_merges, self.max_slots = entries, merges, slots
         self.merges_at = HEADER_INTS + entries * ENTRY_INTS
         self.slots_at = self.sequences_at = self.merges_at + merges * MERGE_INTS
-        if self._step_keys:
+        if self._teams:
             self.slots_at += (self.max_sequences + 1) * SEQUENCE_INTS
         self.blocks_at = self.slots_at + step.num_kv_tokens * is_paged
         self.size = self.blocks_at + ids
+        self.buffer = torch.empty(self.size, dtype=torch.int32, device=step.device)
+        self.address = self.buffer.data_ptr()
 
-    def _fill(self, host: Ints, step: Step, planned: Schedule) -> None:
-        entries, merges, _, section, sequences, share = planned
+    def _fill(self, host: Ints, step: Step, planned: Schedule, ids: Ints) -> Ints:
+        entries, merges, _, section, sequences, share, _ = planned
         count = entries.shape[1]
         host[:4] = count, len(merges), section, share
         if count:
@@ -135,6 +131,8 @@ class WorkList:
             host[self.slots_at : self.blocks_at] = -1
             if step.total_new_keys and not step.has_device_values:
                 host[self.slots_at : self.slots_at + step.total_new_keys] = step.host_slots
+        host[self.blocks_at :] = ids
+        return host
 
     def _add_device_values(self, step: Step, ids: Ints | torch.Tensor) -> None:
         if isinstance(ids, torch.Tensor):
@@ -143,7 +141,7 @@ class WorkList:
             self.buffer[self.slots_at : self.blocks_at] = step.slots.clamp(max=2**31 - 1)
         if (lens := step.device_kv_lens) is None:
             return
-        if self._step_keys:
+        if self._teams:
             rows = self.buffer[self.sequences_at : self.slots_at].view(-1, SEQUENCE_INTS)
             rows[: len(lens), shares.KEYS] = lens
             return
@@ -159,6 +157,10 @@ class WorkList:
 def current_stream(device: torch.device) -> int:
     """The raw handle. Making a `torch.cuda.Stream` would take several microseconds."""
     return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def is_current(device: torch.device) -> bool:
+    return torch._C._cuda_getDevice() == device.index
 
 
 def _stream(raw: int, device: torch.device) -> torch.cuda.Stream:
@@ -180,8 +182,9 @@ def _key_sources(step: Step) -> tuple[Ints | torch.Tensor, Ints]:
         padding = len(ids) - SLICE_INTS * len(starts)
         if fits and (padding <= 0 or padding <= step.end_blocks.sum()):
             return ids, starts
-        spans = map(slice, starts.tolist(), (starts + step.end_blocks).tolist())
-        kept: Ints | torch.Tensor = np.concatenate([ids[:0], *map(ids.__getitem__, spans)])
+        view, spans = ids.data, zip(starts.tolist(), step.end_blocks.tolist(), strict=True)
+        joined = b"".join([view[start : start + count] for start, count in spans])
+        kept: Ints | torch.Tensor = np.frombuffer(joined, np.int32)
     elif fits:
         return ids, starts
     else:

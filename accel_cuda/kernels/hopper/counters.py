@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import torch
 
-from accel_cuda.kernels.hopper import driver
+from accel_cuda.kernels import driver
 
 COUNTER_SETS = 1 << 12
 STREAM_SETS = COUNTER_SETS // 4

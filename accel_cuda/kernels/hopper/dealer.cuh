@@ -62,12 +62,6 @@ DEVICE Item listed_item(const Params& p, int entry, int head) {
   return item;
 }
 
-// Entries lead to block ids and those to keys. This makes the first two trips to memory one.
-DEVICE void prefetch_work(const Call& call) {
-  u32 at = (lane_id() * gridDim.x + blockIdx.x) * 32;
-  if (lane_id() < 8 && at < call.work_ints) prefetch_line(call.work + at);
-}
-
 DEVICE void deal_items(const Params& p, Shared& shared) {
   const Call& call = p.call;
   int entries = p.entries, section = p.section;

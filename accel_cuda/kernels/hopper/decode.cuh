@@ -2,11 +2,10 @@
 // for memory alone, so it is built to start and end quickly: each warp fetches its own keys, and
 // blocks find their work and join their results themselves. `shares.py` describes the work.
 
-constexpr int DECODE_THREADS = 32 * DECODE_WARPS;
-constexpr int STEP_KEYS = DECODE_WARPS * WARP_KEYS, EIGHTS = WARP_KEYS / 8;
+constexpr int EIGHTS = WARP_KEYS / 8;
+constexpr int UNCUT_KEYS = 16 * WARP_KEYS;  // up to which a join would cost more than it saves
 constexpr int RUNS = WARP_KEYS / RUN_KEYS, WARP_PANEL_BYTES = WARP_KEYS * 128;
 constexpr int WARP_TILE_BYTES = (K_PANELS + V_PANELS) * WARP_PANEL_BYTES;
-constexpr int JOIN_AT_ONCE = 8;
 constexpr int INNER = (HEAD + 15) / 16, COLUMNS = (VALUE_HEAD + 15) / 16 * 2;
 
 // The field order is that of `launch.py`.
@@ -21,7 +20,6 @@ struct Decode {
 
 struct alignas(16) Sequence {
   int first_step, first_token, keys, source;
-  int first_slot, slots;  // for each token, the partial results over a shared prefix
 };
 
 // One row of a warp's or a team's result.
@@ -31,19 +29,21 @@ struct PartRow {
 };
 using PartRows = PartRow[DECODE_ROWS];
 
-struct DecodeShared {
-  char tiles[DECODE_WARPS][DECODE_STAGES][WARP_TILE_BYTES];  // keys, then values
-  PartRows parts[DECODE_WARPS];
-  Barrier full[DECODE_WARPS][DECODE_STAGES];
-  int sequence;
+// After it come a tile for each warp, keys and then values, and a part for each warp.
+struct alignas(1024) DecodeControl {
+  Barrier full[DECODE_WARPS];
+  int sequence, first, end;
 };
-static_assert(sizeof(DecodeShared) <= DECODE_SHARED_BYTES, "variant.py sizes shared memory");
+static_assert(sizeof(PartRows) <= PART_BYTES, "variant.py sizes shared memory and scratch");
+
+DEVICE int warps() { return blockDim.x / 32; }
 
 // One warp's keys in one step.
 struct Place {
   Sequence own;
   int index, step, end_step, tokens;
   int begin, key;  // the first key that any query sees, and the warp's first
+  int blocks[RUNS];
 
   DEVICE void find_sequence(const Decode& d) {
     const Sequence* listed = (const Sequence*)(d.call.work + d.sequences_at);
@@ -52,45 +52,38 @@ struct Place {
     while (next.first_step <= step);
     end_step = next.first_step, tokens = next.first_token - own.first_token;
     begin = WINDOWED ? max(own.keys - tokens - d.left, 0) : 0;
-    key = begin / RUN_KEYS * RUN_KEYS + (step - own.first_step) * STEP_KEYS;
-    key += threadIdx.x / 32 * WARP_KEYS;
+    key = begin / RUN_KEYS * RUN_KEYS;
+    key += ((step - own.first_step) * warps() + threadIdx.x / 32) * WARP_KEYS;
+  }
+
+  DEVICE void find_blocks(const Decode& d) {
+    const int* table = d.call.work + d.call.blocks_at + own.source;
+    UNROLL for (int i = 0; i < RUNS; ++i) {
+      int first = key + i * RUN_KEYS;
+      blocks[i] = first < own.keys ? table[(u32)first / BLOCK_SIZE] : -1;
+    }
   }
 
   DEVICE void advance(const Decode& d, int end) {
-    key += STEP_KEYS;
+    key += warps() * WARP_KEYS;
     if (++step == end_step && step < end) find_sequence(d);
+    find_blocks(d);
+  }
+
+  DEVICE void fetch(const Decode& d, u32 tile, Barrier& full) const {
+    if (!elected()) return;
+    full.arrive_expecting(WARP_TILE_BYTES);
+    UNROLL for (int n = 0; n < (K_PANELS + V_PANELS) * RUNS; ++n) {
+      const int panel = n / RUNS, run = n % RUNS;
+      const bool is_key = panel < K_PANELS;
+      copy_box(tile + n * RUN_KEYS * 128, is_key ? d.k_map : d.v_map, full,
+               (is_key ? panel : panel - K_PANELS) * 64, (u32)(key + run * RUN_KEYS) % BLOCK_SIZE,
+               blockIdx.x, blocks[run], true);
+    }
   }
 };
 
-// Runs DECODE_STAGES steps ahead of the products.
-struct Fetcher {
-  Place at;
-  int blocks[RUNS];
-
-  DEVICE void look_up(const Decode& d) {
-    const int* table = d.call.work + d.call.blocks_at + at.own.source;
-    UNROLL for (int i = 0; i < RUNS; ++i) {
-      int key = at.key + i * RUN_KEYS;
-      blocks[i] = key < at.own.keys ? table[(u32)key / BLOCK_SIZE] : -1;
-    }
-  }
-
-  DEVICE void fetch(const Decode& d, u32 tile, Barrier& full, int end) {
-    if (at.step >= end) return;
-    if (elected()) {
-      full.arrive_expecting(WARP_TILE_BYTES);
-      UNROLL for (int n = 0; n < (K_PANELS + V_PANELS) * RUNS; ++n) {
-        const int panel = n / RUNS, run = n % RUNS;
-        const bool is_key = panel < K_PANELS;
-        copy_box(tile + n * RUN_KEYS * 128, is_key ? d.k_map : d.v_map, full,
-                 (is_key ? panel : panel - K_PANELS) * 64,
-                 (u32)(at.key + run * RUN_KEYS) % BLOCK_SIZE, blockIdx.x, blocks[run], true);
-      }
-    }
-    at.advance(d, end);
-    look_up(d);
-  }
-};
+DEVICE bool is_uncut(int steps) { return (u64)steps * warps() * WARP_KEYS <= UNCUT_KEYS; }
 
 // A warp's attention over its keys of one sequence. A thread holds two rows of each product.
 struct Attention {
@@ -204,26 +197,26 @@ struct Attention {
 DEVICE void join_parts(const Decode& d, const PartRows* parts, const Place& at, u32 share) {
   const Call& call = d.call;
   const u32 head = blockIdx.x, cells = at.tokens * GROUP * QUADS;
-  const u32 first_team = at.own.first_step / share;
-  const u32 teams = (at.end_step - 1) / share - first_team + 1;
+  u32 first_team = blockIdx.y, teams = 1;
+  const u32 first_step = first_team * share;
+  const bool is_within = at.own.first_step >= first_step && at.end_step <= first_step + share;
+  if (!is_within && !is_uncut(at.end_step - at.own.first_step)) {
+    first_team = at.own.first_step / share, teams = (at.end_step - 1) / share - first_team + 1;
+  }
   PartRows* of_teams = (PartRows*)d.team_parts + 2 * (head * gridDim.y + first_team);
   __syncthreads();
   bool is_final = teams == 1;
-  _Pragma("unroll 1") for (u32 count = DECODE_WARPS;; parts = of_teams, count = teams) {
-    _Pragma("unroll 1") for (u32 cell = threadIdx.x; cell < cells; cell += DECODE_THREADS) {
+  _Pragma("unroll 1") for (u32 count = warps();; parts = of_teams, count = teams) {
+    _Pragma("unroll 1") for (u32 cell = threadIdx.x; cell < cells; cell += blockDim.x) {
       const u32 row = cell / QUADS, quad = cell % QUADS, own_head = head * GROUP + row % GROUP;
       Part sum = is_final ? Part::of_sink(call, own_head) : Part{};
-      sum.add<JOIN_AT_ONCE>(count, [&](int i) {
+      sum.add<DECODE_WARPS>(count, [&](int i) {
         const float2 scalars = parts[i][row].top_and_total;
         return Part{scalars.x, scalars.y, parts[i][row].columns[quad]};
       });
       if (is_final) {
-        const i64 heads = call.kv_heads * GROUP, token = row / GROUP;
-        const i64 first_slot = at.own.first_slot + token * at.own.slots;
-        sum.add<JOIN_AT_ONCE>(at.own.slots, [&](int i) {
-          return load_partial(call, (first_slot + i) * heads + own_head, quad);
-        });
-        sum.store(call, (at.own.first_token + token) * heads + own_head, quad);
+        i64 token = at.own.first_token + row / GROUP;
+        sum.store(call, token * call.kv_heads * GROUP + own_head, quad);
       } else {
         PartRow& own = of_teams[blockIdx.y - first_team][row];
         own.columns[quad] = sum.columns;
@@ -242,63 +235,72 @@ DEVICE void clear_padding(const Decode& d, int first_token) {
   const u32 heads = d.call.kv_heads * GROUP, blocks = gridDim.x * gridDim.y;
   for (int token = first_token + blockIdx.y * gridDim.x + blockIdx.x; token < d.tokens;
        token += blocks) {
-    _Pragma("unroll 1") for (u32 cell = threadIdx.x; cell < heads * QUADS; cell += DECODE_THREADS) {
+    _Pragma("unroll 1") for (u32 cell = threadIdx.x; cell < heads * QUADS; cell += blockDim.x) {
       const u32 head = cell / QUADS;
       Part::of_sink(d.call, head).store(d.call, (i64)token * heads + head, cell % QUADS);
     }
   }
 }
 
-// A block per key head and team.
-extern "C" __global__ void __launch_bounds__(DECODE_THREADS, 1)
-    decode(const __grid_constant__ Decode d) {
-  extern __shared__ __align__(1024) char memory[];
-  DecodeShared& shared = *(DecodeShared*)memory;
-  const int warp = uniform(threadIdx.x / 32);
-  const u32 line = (threadIdx.x * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  if (warp == 0 && line * 32 < d.call.work_ints) prefetch_line(d.call.work + line * 32);
-  if (lane_id() == 0) {
-    if (warp < 2) prefetch(warp ? d.v_map : d.k_map);
-    for (Barrier& full : shared.full[warp]) full.init(1);
-    fence_for_tensor_cores();
-  }
-  wait_for_previous_kernel();
-  const Sequence* listed = (const Sequence*)(d.call.work + d.sequences_at);
-  const Sequence last = listed[d.sequences];
-  const int share = d.call.work[3], first = blockIdx.y * share;
-  const int end = min(first + share, last.first_step);
-  _Pragma("unroll 1") for (int i = threadIdx.x; i < d.sequences; i += DECODE_THREADS) {
-    const int from = listed[i].first_step, to = listed[i + 1].first_step;
-    if ((from <= first) & (first < to)) shared.sequence = i;
+// The team's steps, and a sequence at or before its first. An uncut one goes to the team in whose
+// share it begins.
+DEVICE void find_share(const Decode& d, const Sequence* listed, int share, DecodeControl& control) {
+  const int first = blockIdx.y * share, end = first + share;
+  _Pragma("unroll 1") for (int i = threadIdx.x; i <= d.sequences; i += blockDim.x) {
+    const bool is_past = i == d.sequences;
+    const int from = listed[i].first_step, to = is_past ? 0x7fffffff : listed[i + 1].first_step;
+    auto boundary = [&](int step) {
+      return is_past ? from : step > from && is_uncut(to - from) ? to : step;
+    };
+    if ((from <= first) & (first < to)) control.sequence = i, control.first = boundary(first);
+    if ((from <= end) & (end < to)) control.end = boundary(end);
   }
   __syncthreads();
-  if (first < end) {
-    Place at;
-    at.index = shared.sequence - 1, at.step = first;
-    at.find_sequence(d);
-    Fetcher fetcher{at};
-    auto tile = [&](int stage) { return address(shared.tiles[warp][stage]); };
-    fetcher.look_up(d);
+}
+
+// A block per key head and team.
+extern "C" __global__ void __launch_bounds__(32 * DECODE_WARPS, 1)
+    decode(const __grid_constant__ Decode d) {
+  extern __shared__ __align__(1024) char memory[];
+  DecodeControl& control = *(DecodeControl*)memory;
+  const int warp = uniform(threadIdx.x / 32);
+  const u32 tile = address(&control + 1) + warp * WARP_TILE_BYTES;
+  PartRows* parts = (PartRows*)((char*)(&control + 1) + warps() * WARP_TILE_BYTES);
+  Barrier& full = control.full[warp];
+  if (lane_id() == 0) {
+    if (warp < 2) prefetch(warp ? d.v_map : d.k_map);
+    full.init(1);
+    fence_for_tensor_cores();
+  }
+  if (warp == 0) prefetch_work(d.call);
+  wait_for_previous_kernel();
+  const Sequence* listed = (const Sequence*)(d.call.work + d.sequences_at);
+  const int share = d.call.work[3], real_tokens = listed[d.sequences].first_token;
+  find_share(d, listed, share, control);
+  if (!share) return merge_slots(d.call);  // a graph's step that went to `attend`
+  const int end = control.end;
+  Place next;
+  next.index = control.sequence - 1, next.step = control.first;
+  if (next.step < end) {
     Attention attention;
-    attention.load_queries(d, at);
-    _Pragma("unroll 1") for (int stage = 0; stage < DECODE_STAGES; ++stage) {
-      fetcher.fetch(d, tile(stage), shared.full[warp][stage], end);
-    }
+    next.find_sequence(d);
+    next.find_blocks(d);
+    attention.load_queries(d, next);
+    next.fetch(d, tile, full);
     attention.clear();
-    _Pragma("unroll 1") for (Cursor<DECODE_STAGES> cursor; at.step < end; cursor.advance()) {
-      Barrier& full = shared.full[warp][cursor.stage];
-      full.wait(cursor.parity);
-      if (at.key < at.own.keys) attention.attend(d, at, tile(cursor.stage));
+    _Pragma("unroll 1") for (int parity = 0; next.step < end; parity ^= 1) {
+      const Place at = next;
+      next.advance(d, end);
+      full.wait(parity);
+      if (at.key < at.own.keys) attention.attend(d, at, tile);
       __syncwarp();
-      fetcher.fetch(d, tile(cursor.stage), full, end);
-      const Place done = at;
-      at.advance(d, end);
-      if (at.step < min(end, done.end_step)) continue;
-      attention.hand_over(shared.parts[warp], done.tokens * GROUP);
-      if (at.step < end) attention.load_queries(d, at);
-      join_parts(d, shared.parts, done, share);
+      if (next.step < end) next.fetch(d, tile, full);
+      if (next.step < min(end, at.end_step)) continue;
+      attention.hand_over(parts[warp], at.tokens * GROUP);
+      if (next.step < end) attention.load_queries(d, next);
+      join_parts(d, parts, at, share);
       attention.clear();
     }
   }
-  clear_padding(d, last.first_token);
+  clear_padding(d, real_tokens);
 }

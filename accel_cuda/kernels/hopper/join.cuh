@@ -43,7 +43,23 @@ struct Part {
   }
 };
 
-// What `store_partial` left.
-DEVICE Part load_partial(const Call& call, i64 row, u32 quad) {
-  return {call.partial_lses[row], 1.f, ((const float4*)call.partials)[row * QUADS + quad]};
+// Joins what `store_partial` left. Any grid will do.
+DEVICE void merge_slots(const Call& call) {
+  const u32 heads = call.kv_heads * GROUP, spans = (heads * QUADS + blockDim.x - 1) / blockDim.x;
+  for (u32 turn = blockIdx.y * gridDim.x + blockIdx.x;; turn += gridDim.x * gridDim.y) {
+    const int index = turn / spans;
+    const u32 cell = turn % spans * blockDim.x + threadIdx.x;
+    const u32 head = cell / QUADS, quad = cell % QUADS;
+    Merge merge = {index, index * call.pieces, call.pieces};
+    // Read beside the count and not after it, which saves a trip to memory.
+    if (!DENSE) *(int4*)&merge = ((const int4*)merges_of(call))[min(index, call.max_merges - 1)];
+    if (index >= (DENSE ? call.batch * call.queries : call.work[1])) return;
+    if (head >= heads) continue;
+    Part sum = Part::of_sink(call, head);
+    sum.add<16>(merge.slots, [&](int i) {
+      const i64 row = (i64)(merge.first_slot + i) * heads + head;
+      return Part{call.partial_lses[row], 1.f, ((const float4*)call.partials)[row * QUADS + quad]};
+    });
+    sum.store(call, (i64)merge.token * heads + head, quad);
+  }
 }

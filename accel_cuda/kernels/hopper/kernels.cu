@@ -1,4 +1,4 @@
-// The three kernels. `variant.py` puts their constants and the matrix products before this file.
+// `variant.py` puts the constants before this file, and the decode kernel after it.
 
 #include "ptx.cuh"
 #include "products.cuh"
@@ -17,9 +17,12 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
   Shared& shared = *(Shared*)memory;
   constexpr int WARPS = 4 * WARPGROUPS;
   const int warp = uniform(threadIdx.x / 32);
-  // A graph holds this launch even for steps that leave it nothing. One block keeps the order of
-  // kernels, and the others make room for the next. No kernel writes the count.
-  if (PAGED && !p.section && blockIdx.x && !p.call.work[0]) return;
+  // A graph holds this launch even for steps that leave it nothing. Then one block keeps the order
+  // of kernels, and the others make room for the next. No kernel writes the count.
+  if (PAGED && !p.section && !p.call.work[0]) {
+    if (!blockIdx.x) wait_for_previous_kernel();
+    return;
+  }
   if (lane_id() == 0) {
     if (warp == 0) shared.item_ring.init(1, WARPS + 3), shared.wants_item.init(1);
     if (warp == 1) prefetch(p.k_map), shared.k_ring.init(1, WARPS);
@@ -42,23 +45,9 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
   }
 }
 
-// Each thread joins four columns of one head of one token, in a fixed order.
 extern "C" __global__ void __launch_bounds__(128) merge(const __grid_constant__ Call call) {
   wait_for_previous_kernel();
-  const u32 heads = call.kv_heads * GROUP;
-  const u32 cell = blockIdx.y * 128 + threadIdx.x, head = cell / QUADS, quad = cell % QUADS;
-  if (head >= heads) return;
-  for (int index = blockIdx.x;; index += gridDim.x) {
-    Merge merge = {index, index * call.pieces, call.pieces};
-    // Read beside the count and not after it, which saves a trip to memory.
-    if (!DENSE) *(int4*)&merge = ((const int4*)merges_of(call))[min(index, call.max_merges - 1)];
-    if (index >= (DENSE ? call.batch * call.queries : call.work[1])) return;
-    Part sum = Part::of_sink(call, head);
-    sum.add<16>(merge.slots, [&](int i) {
-      return load_partial(call, (i64)(merge.first_slot + i) * heads + head, quad);
-    });
-    sum.store(call, (i64)merge.token * heads + head, quad);
-  }
+  merge_slots(call);
 }
 
 struct Rows {

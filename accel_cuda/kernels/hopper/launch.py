@@ -10,8 +10,9 @@ from accel.attn.cache import KVCache
 from accel.attn.notice import compiling
 from accel.attn.spec import AttentionSpec
 from accel.attn.tensors import Result, aligned
+from accel_cuda.kernels import driver
+from accel_cuda.kernels.driver import View
 from accel_cuda.kernels.entries import Geometry, reach
-from accel_cuda.kernels.hopper import driver
 from accel_cuda.kernels.hopper.counters import counter_set
 from accel_cuda.kernels.hopper.variant import MAX_WORKERS, Variant
 from accel_cuda.kernels.nvrtc import cached_cubin
@@ -23,7 +24,7 @@ _CALL = struct.Struct("7P8i")
 _OPERANDS = struct.Struct("2P7q6i2f")
 _DECODE = struct.Struct("P2q6i2f48x")
 _WRITE = struct.Struct("2P5q2P5qP2i")
-MERGE_BLOCKS_PER_WORKER = 16
+MERGE_BLOCKS = 16  # for each multiprocessor
 
 
 class Work(NamedTuple):
@@ -37,25 +38,30 @@ class Work(NamedTuple):
     sizes: tuple[int, int, int, int]  # Call.batch to Call.pieces
     listed: WorkList | None = None
     teams: int = 0  # of the decode kernel, which then does the merges
+    warps: int = 0  # in each of its blocks
 
 
 class _Functions(NamedTuple):
     attend: driver.Function
     merge: driver.Function
     write: driver.Function
-    decode: driver.Function | None
+    decode: dict[int, driver.Function]  # by warps
 
 
 @cache
 def _load(variant: Variant, device: torch.device) -> _Functions:
     with compiling(f"HOPPER_ATTN for head size {variant.head}"), torch.cuda.device(device):
         module = driver.load_module(cached_cubin(*variant.sources(), "sm_90a"))
-        decode = 32 * variant.decode_warps, variant.decode_shared_bytes
+        decode = {
+            warps: driver.Function(module, "decode", 32 * warps, variant.decode_shared_bytes(warps))
+            for warps in (variant.decode_warps // 2, variant.decode_warps)
+            if variant.decodes
+        }
         return _Functions(
             driver.Function(module, "attend", 128 * (variant.warpgroups + 1), variant.shared_bytes),
             driver.Function(module, "merge", 128),
             driver.Function(module, "write", 256),
-            driver.Function(module, "decode", *decode) if variant.decodes else None,
+            decode,
         )
 
 
@@ -68,14 +74,14 @@ class Kernels:
         processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._workers = min(processors, MAX_WORKERS)
         self.geometry = Geometry(variant.tile_tokens, variant.tile_keys, self._workers)
-        self.step_keys = variant.decode_warps * variant.warp_keys
+        self.variant = variant
         self._is_paged, self._run_keys = variant.paged, variant.run_keys
         self._team_bytes = 2 * spec.num_kv_heads * variant.part_bytes
         self._q_box = variant.box_tokens, variant.group
         self._left, self._right = reach(spec)
         self._scale = (spec.softcap or spec.scale) * LOG2_E
         self._cap_scale = spec.scale / (spec.softcap or 1)
-        self._merge_rows = -(-spec.num_heads * spec.value_head_size // (4 * 128))
+        self._merge_spans = -(-spec.num_heads * spec.value_head_size // (4 * 128))
 
     def attend(
         self,
@@ -90,9 +96,15 @@ class Kernels:
         if torch._C._cuda_getDevice() != self._index:
             with torch.cuda.device(self._device):
                 return self.attend(work, q, k, v, mask, sinks, out)
-        spec, listed, q = self._spec, work.listed, aligned(q)
+        q_at, q_strides = q.data_ptr(), q.stride()
+        keys, values = (k.data_ptr(), k.shape, k.stride()), (v.data_ptr(), v.shape, v.stride())
+        is_ready = driver.can_copy(q_at, q_strides)
         if not self._is_paged:  # an odd cache goes to another backend
-            k, v = aligned(k), aligned(v)
+            is_ready = is_ready and driver.can_copy(*keys[::2]) and driver.can_copy(*values[::2])
+        if not is_ready:
+            return self.attend(work, aligned(q), aligned(k), aligned(v), mask, sinks, out)
+
+        spec, listed = self._spec, work.listed
         if out is None:
             is_like_q = spec.value_head_size == spec.head_size and q.is_contiguous()
             out = torch.empty_like(q) if is_like_q else q.new_empty(*q.shape[:-1], v.shape[-1])
@@ -103,7 +115,7 @@ class Kernels:
         lists = 0, 0, 0
         if listed is not None:
             listed.use_on(stream)
-            lists = listed.buffer.data_ptr(), listed.merges_at, listed.blocks_at
+            lists = listed.address, listed.merges_at, listed.blocks_at
 
         team_bytes = work.teams * self._team_bytes if work.teams > 1 else 0
         rows = work.slots * spec.num_heads
@@ -112,18 +124,20 @@ class Kernels:
         scratch = size and torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
         try:
             call = _CALL.pack(
-                q.data_ptr(), out.data_ptr(), 0 if lse is None else lse.data_ptr(),
+                q_at, out.data_ptr(), 0 if lse is None else lse.data_ptr(),
                 0 if sinks is None else sinks.data_ptr(),
                 scratch + team_bytes, scratch + size - 4 * rows, *lists, spec.num_kv_heads,
                 sinks is not None and sinks.dtype is torch.float32, *work.sizes,
             )  # fmt: skip
             if work.items:
-                self._launch_items(work, stream, call, q, k, v, mask)
+                self._launch_items(
+                    work, stream, call, (q_at, q.shape, q_strides), keys, values, mask
+                )
             if work.teams:
-                self._launch_teams(work, stream, call, q, k, v, scratch)
+                self._launch_teams(work, stream, call, q_strides, keys, values, scratch)
             elif work.merges:
-                most = MERGE_BLOCKS_PER_WORKER * self._workers // self._merge_rows + 1
-                self._functions.merge.launch(min(work.merges, most), self._merge_rows, stream, call)
+                blocks = min(work.merges * self._merge_spans, MERGE_BLOCKS * self._workers)
+                self._functions.merge.launch(blocks, 1, stream, call)
         finally:
             if scratch:
                 torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
@@ -134,15 +148,14 @@ class Kernels:
         work: Work,
         stream: int,
         call: bytes,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
+        queries: View,
+        keys: View,
+        values: View,
         mask: torch.Tensor | None,
     ) -> None:
-        q_strides, v_at, v_shape, v_strides = q.stride(), v.data_ptr(), v.shape, v.stride()
-        q_map = driver.tensor_map(q.data_ptr(), q.shape, q_strides, *self._q_box)
-        k_map = driver.tensor_map(k.data_ptr(), k.shape, k.stride(), self._box)
-        v_map = driver.tensor_map(v_at, v_shape, v_strides, self._box)
+        q_strides, (v_at, v_shape, v_strides) = queries[2], values
+        q_map = driver.tensor_map(queries, *self._q_box)
+        k_map, v_map = driver.tensor_map(keys, self._box), driver.tensor_map(values, self._box)
         mask_at = mask_stride = 0
         if mask is not None:
             if mask.shape[3] != v_shape[1] or mask.stride(3) != 1:
@@ -164,20 +177,22 @@ class Kernels:
         work: Work,
         stream: int,
         call: bytes,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
+        q_strides: tuple[int, ...],
+        keys: View,
+        values: View,
         scratch: int,
     ) -> None:
-        listed, decode = work.listed, self._functions.decode
-        assert listed and decode
-        k_map = driver.tensor_map(k.data_ptr(), k.shape, k.stride(), self._run_keys)
-        v_map = driver.tensor_map(v.data_ptr(), v.shape, v.stride(), self._run_keys)
+        listed, box = work.listed, self._run_keys
+        assert listed
         operands = _DECODE.pack(
-            scratch, *q.stride()[:2], listed.sequences_at, listed.max_sequences, q.shape[0],
+            scratch, q_strides[0], q_strides[1],
+            listed.sequences_at, listed.max_sequences, listed.num_tokens,
             self._left, self._right, counter_set(stream), self._scale, self._cap_scale,
         )  # fmt: skip
-        decode.launch(self._spec.num_kv_heads, work.teams, stream, k_map + v_map + call + operands)
+        parameter = driver.tensor_map(keys, box) + driver.tensor_map(values, box) + call + operands
+        self._functions.decode[work.warps].launch(
+            self._spec.num_kv_heads, work.teams, stream, parameter
+        )
 
     def write(self, listed: WorkList, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
         if torch._C._cuda_getDevice() != self._index:
@@ -189,6 +204,6 @@ class Kernels:
         parameter = _WRITE.pack(
             k.data_ptr(), keys.data_ptr(), *k.stride()[:2], *keys.stride()[:3],
             v.data_ptr(), values.data_ptr(), *v.stride()[:2], *values.stride()[:3],
-            listed.buffer.data_ptr() + 4 * listed.slots_at, k.shape[1], cache.num_blocks,
+            listed.address + 4 * listed.slots_at, k.shape[1], cache.num_blocks,
         )  # fmt: skip
         return self._functions.write.launch(k.shape[0], 1, stream, parameter)

@@ -103,6 +103,12 @@ DEVICE const Merge* merges_of(const Call& call) {
   return (const Merge*)(call.work + call.merges_at);
 }
 
+// The list leads to block ids and those to keys. This makes the first two trips to memory one.
+DEVICE void prefetch_work(const Call& call) {
+  u32 at = ((lane_id() * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * 32;
+  if (at < call.work_ints) prefetch_line(call.work + at);
+}
+
 // In base 2.
 DEVICE float sink_of(const Call& call, int head) {
   if (call.sinks_are_wide) return ((const float*)call.sinks)[head] * LOG2_E;

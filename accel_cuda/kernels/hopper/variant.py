@@ -15,7 +15,7 @@ DECODE_ROWS = 16  # the most query tokens times heads in a group that the decode
 MAX_WORKERS = 144  # multiprocessors of a whole Hopper chip
 _DERIVED = (
     *("headroom", "box_tokens", "box_keys", "kv_stages", "shared_bytes", "counters"),
-    *("run_keys", "decode_shared_bytes"),
+    *("run_keys", "part_bytes"),
 )
 
 
@@ -40,7 +40,6 @@ class Variant:
     takes_turns: bool
     decode_warps: int
     warp_keys: int
-    decode_stages: int = 1
 
     @classmethod
     def of(cls, spec: AttentionSpec, block_size: int, masked: bool = False) -> "Variant":
@@ -63,7 +62,7 @@ class Variant:
             takes_turns=widest <= 64,
             tile_keys=128 if widest <= 128 else 64,
             q_stages=3 if widest <= 64 else 2 if widest <= 192 else 1,
-            # A step of the decode kernel is 64 KiB. With more in flight, memory serves less fairly.
+            # The decode kernel has 64 KiB in flight. With more, memory serves blocks less evenly.
             decode_warps=8 if widest <= 128 else 4,
             warp_keys=32 if widest <= 64 else 16,
         )
@@ -113,16 +112,13 @@ class Variant:
         """At least the size of `PartRows`."""
         return DECODE_ROWS * 4 * (_padded(self.value_head) + 4)
 
-    @property
-    def decode_shared_bytes(self) -> int:
+    def decode_shared_bytes(self, warps: int) -> int:
         tile_bytes = self._stage_bytes // self.tile_keys * self.warp_keys
-        return (
-            self.decode_warps * (self.decode_stages * tile_bytes + self.part_bytes) + CONTROL_BYTES
-        )
+        return CONTROL_BYTES + warps * (tile_bytes + self.part_bytes)
 
     @property
     def counters(self) -> int:
-        return MAX_WORKERS if self.decodes else 1
+        return 2 * MAX_WORKERS if self.decodes else 1
 
     @property
     def _q_bytes(self) -> int:

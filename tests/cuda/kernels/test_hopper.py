@@ -44,8 +44,8 @@ def test_every_head_size_fits_shared_memory_twice_over():
     for size in range(8, 257, 8):
         for value_size in (8, size, 256):
             chosen = variant("paged", head_size=size, value_head_size=value_size)
-            assert chosen.kv_stages >= 2
-            assert max(chosen.shared_bytes, chosen.decode_shared_bytes) <= SHARED_LIMIT
+            assert chosen.kv_stages >= 2 and chosen.shared_bytes <= SHARED_LIMIT
+            assert 2 * chosen.decode_shared_bytes(chosen.decode_warps // 2) <= SHARED_LIMIT
 
 
 def test_a_damaged_stored_kernel_is_compiled_again(tmp_path, monkeypatch):

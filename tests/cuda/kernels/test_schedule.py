@@ -8,6 +8,7 @@ import pytest
 import accel
 from accel_cuda.kernels import entries as fields
 from accel_cuda.kernels.entries import Geometry, count_pieces, reach
+from accel_cuda.kernels.prefixes import find_sharing
 from accel_cuda.kernels.schedule import bounds, schedule
 from tests.support import make_spec, shuffled_tables
 
@@ -17,6 +18,10 @@ def step_of(spec, query_lens, kv_lens, tables, capacity=None):
         query_lens=query_lens, kv_lens=kv_lens, block_tables=tables, new_kv_lens=[0] * len(kv_lens)
     )
     return accel.get_platform("cpu").get_attn_backend(spec)._check(batch, capacity)
+
+
+def scheduled(step, geometry):
+    return schedule(step, geometry, step.tables.starts, find_sharing(step, geometry))
 
 
 def slots_seen(step, planned):
@@ -65,7 +70,7 @@ def test_each_key_is_seen_once(seed):
     room = accel.Capacity(sequences=count or 1, tokens=tokens, max_query_len=40, max_kv_len=2200)
     step = step_of(spec, query_lens, kv_lens, tables, room if seed % 2 else None)
 
-    planned = schedule(step, geometry, step.tables.starts)
+    planned = scheduled(step, geometry)
 
     padding = [[]] * (step.num_tokens - sum(query_lens))
     assert slots_seen(step, planned) == [
@@ -76,20 +81,20 @@ def test_each_key_is_seen_once(seed):
     assert planned.entries.shape[1] <= most_entries and planned.slots <= most_slots
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_decode_that_takes_earlier_cuts_follows_its_own_lengths_and_tables(seed):
     rng = random.Random(seed)
     spec = make_spec("paged", rng.choice(["decoder", "encoder"]))
     geometry = Geometry(8, 32, rng.choice([3, 16, 132]))
     query_lens = [1] + [rng.choice([0, 1, 1, 4]) for _ in range(rng.randrange(5))]
     tiles = [rng.choice([0, 1, rng.randint(2, 30)]) for _ in query_lens]
-    room = accel.Capacity(sequences=5, tokens=40, max_query_len=4, max_kv_len=1000)
-    merges = []
+    room = accel.Capacity(sequences=5, tokens=40, max_query_len=4, max_kv_len=1600)
+    merges, shared = [], 37 * (seed % 3 == 0)  # blocks, which end inside a tile
     for _ in range(3):
-        kv_lens = [max(32 * count - rng.randrange(32), 0) for count in tiles]
-        tables, _ = shuffled_tables(kv_lens, 16)
+        kv_lens = [max(32 * count - rng.randrange(12), 0) + 16 * shared for count in tiles]
+        tables, _ = shuffled_tables(kv_lens, 16, shared)
         step = step_of(spec, query_lens, kv_lens, tables, room if seed % 2 else None)
-        planned = schedule(step, geometry, step.tables.starts)
+        planned = scheduled(step, geometry)
         seen = slots_seen(step, planned)[: sum(query_lens)]
         assert seen == list(slots_visible(spec, query_lens, kv_lens, tables))
         merges.append(planned.merges)
@@ -99,7 +104,7 @@ def test_a_decode_that_takes_earlier_cuts_follows_its_own_lengths_and_tables(see
 def test_a_shared_prefix_is_read_once():
     kv_lens = [4096 + 20] * 16
     step = step_of(make_spec("paged"), [1] * 16, kv_lens, shuffled_tables(kv_lens, 16, 256)[0])
-    entries = schedule(step, Geometry(32, 128, 132), step.tables.starts).entries
+    entries = scheduled(step, Geometry(32, 128, 132)).entries
     assert (entries[fields.KEY_END] - entries[fields.KEY_BEGIN]).sum() == 4096 + 16 * 20
 
 

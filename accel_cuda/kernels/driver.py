@@ -2,12 +2,14 @@
 
 import ctypes
 import struct
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref, c_char, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache, lru_cache
 from typing import Any
 
+import numpy.typing as npt
 import torch
 
+View = tuple[int, tuple[int, ...], tuple[int, ...]]  # a tensor's address, shape and strides
 INVALID_CONTEXT, OUT_OF_MEMORY = 201, 2
 MAX_DYNAMIC_SHARED_BYTES = 8  # a function attribute
 UINT16, SWIZZLE_128_BYTES, FETCH_128_BYTES = 1, 3, 2
@@ -44,6 +46,12 @@ def load_module(cubin: bytes) -> c_void_p:
     return module
 
 
+def copy_to_device(address: int, values: npt.NDArray[Any], stream: int) -> None:
+    """Up to 64 KiB, CUDA takes the values at once and does not wait for the stream."""
+    host, size = byref(c_char.from_buffer(values.data)), c_size_t(values.nbytes)
+    _call("cuMemcpyHtoDAsync_v2", c_size_t(address), host, size, c_void_p(stream))
+
+
 def capture_id(stream: int) -> int:
     """Of the graph that the stream is being captured into; no other in this process has it."""
     status, number = c_int(), c_size_t()
@@ -60,24 +68,31 @@ class Function:
         if shared_bytes:
             _call("cuFuncSetAttribute", self._handle, MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
         self._threads, self._shared_bytes = threads, shared_bytes
-        self._attributes = ctypes.addressof(_START_EARLY)
+        self._attributes, self._launch = ctypes.addressof(_START_EARLY), _library().cuLaunchKernelEx
 
     def launch(self, columns: int, rows: int, stream: int, parameter: bytes) -> None:
         config = _LAUNCH_CONFIG.pack(
             columns, rows, 1, self._threads, 1, 1, self._shared_bytes, stream, self._attributes, 1
         )
-        _call("cuLaunchKernelEx", config, self._handle, byref(c_char_p(parameter)), None)
+        arguments = config, self._handle, byref(c_char_p(parameter)), None
+        if self._launch(*arguments):  # nothing was queued, so `_call` may try again
+            _call("cuLaunchKernelEx", *arguments)
+
+
+def can_copy(pointer: int, strides: tuple[int, ...]) -> bool:
+    """`is_aligned` for 16-bit tensors of three or four axes, in a fraction of its time."""
+    steps = strides[0] | strides[-3] | strides[-2]
+    return not (pointer % 16 or steps % 8 or 0 in strides) and strides[-1] == 1
 
 
 @lru_cache(4096)
-def tensor_map(
-    pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], tokens: int, heads: int = 0
-) -> bytes:
+def tensor_map(view: View, tokens: int, heads: int = 0) -> bytes:
     """How to copy a box, 64 columns wide, of a 16-bit `[outer, tokens, heads, size]` tensor.
 
     Coordinates run column, token, head, outer; given the box's `heads`, head comes before
     token. With three axes, `outer` is 1. The tensor is aligned.
     """
+    pointer, shape, strides = view
     sizes = (1, *shape)[-4:]
     steps = (strides[0], *strides)[-4:]
     order, box = ((2, 1, 0), (heads, tokens)) if heads else ((1, 2, 0), (tokens, 1))
