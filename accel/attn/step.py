@@ -29,7 +29,8 @@ class Step:
 
     Attributes:
         query_lens, kv_lens, new_kv_lens: the batch's lengths with their defaults filled in.
-        total_queries, total_new_keys: their sums, which are the exact row counts of `run`.
+        total_queries, total_keys, total_new_keys: their sums. `run` takes the first and the last
+            as its exact row counts.
         num_tokens, num_kv_tokens: those row counts as a capacity rounds them up.
         tables: the block tables, if paged.
         device_kv_lens: the exact lengths, if only the device knows them.
@@ -58,7 +59,7 @@ class Step:
                 keys = _exact_lens(batch.device_kv_lens, keys)
 
         self.query_lens, self.kv_lens = queries.array, keys.array
-        self.total_queries = queries.total
+        self.total_queries, self.total_keys = queries.total, keys.total
         self.max_query_len, self.max_kv_len = queries.most, keys.most
         self.new_kv_lens, self.total_new_keys = self._new_keys(keys, new_keys)
         self.num_tokens, self.num_kv_tokens = self._row_counts(num_kv_tokens)

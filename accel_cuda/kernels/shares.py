@@ -19,6 +19,7 @@ FIRST_STEP, FIRST_TOKEN, KEYS, KEY_SOURCE = range(4)
 SEQUENCE_INTS = 4
 MAX_STEPS = 1 << 30
 MAX_RUN_KEYS = 32  # a window's first step begins fewer keys before it
+TOLERATED_SURPLUS = 0.04
 JOINS_PER_STEP = 8  # one block joins this many teams' results in the time of a step
 
 
@@ -43,5 +44,7 @@ def share_out(step: Step, teams: Teams, key_sources: Ints) -> Schedule:
     np.add.accumulate(rows[:, :2], out=rows[:, :2])
     total = rows.item(-1, FIRST_STEP)
     share = max(-(-total // most_teams), math.isqrt(longest // step_keys // JOINS_PER_STEP), 1)
+    if (each := -(-longest // step_keys)) and -share % each <= share * TOLERATED_SURPLUS:
+        share += -share % each  # then sequences of equal length are not cut
     heads = step.spec.num_kv_heads
     return Schedule(NO_ENTRIES, NO_MERGES, 0, heads, rows, share, -(-total // share))

@@ -179,8 +179,8 @@ def _key_sources(step: Step) -> tuple[Ints | torch.Tensor, Ints]:
     ids, starts = step.tables.ids, step.tables.starts
     fits = step.capacity is None or len(ids) <= _block_room(step)
     if isinstance(ids, np.ndarray):
-        padding = len(ids) - SLICE_INTS * len(starts)
-        if fits and (padding <= 0 or padding <= step.end_blocks.sum()):
+        padding = len(ids) - step.total_keys // step.block_size
+        if fits and padding <= SLICE_INTS * len(starts) + UNPINNED_INTS // 2:
             return ids, starts
         view, spans = ids.data, zip(starts.tolist(), step.end_blocks.tolist(), strict=True)
         joined = b"".join([view[start : start + count] for start, count in spans])

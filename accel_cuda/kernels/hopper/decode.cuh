@@ -31,7 +31,7 @@ using PartRows = PartRow[DECODE_ROWS];
 
 // After it come a tile for each warp, keys and then values, and a part for each warp.
 struct alignas(1024) DecodeControl {
-  Barrier full[DECODE_WARPS];
+  Barrier full[DECODE_WARPS][2];  // of keys, of values
   int sequence, first, end;
 };
 static_assert(sizeof(PartRows) <= PART_BYTES, "variant.py sizes shared memory and scratch");
@@ -70,15 +70,16 @@ struct Place {
     find_blocks(d);
   }
 
+  template <bool VALUES>
   DEVICE void fetch(const Decode& d, u32 tile, Barrier& full) const {
+    constexpr int PANELS = VALUES ? V_PANELS : K_PANELS;
+    __syncwarp();
     if (!elected()) return;
-    full.arrive_expecting(WARP_TILE_BYTES);
-    UNROLL for (int n = 0; n < (K_PANELS + V_PANELS) * RUNS; ++n) {
-      const int panel = n / RUNS, run = n % RUNS;
-      const bool is_key = panel < K_PANELS;
-      copy_box(tile + n * RUN_KEYS * 128, is_key ? d.k_map : d.v_map, full,
-               (is_key ? panel : panel - K_PANELS) * 64, (u32)(key + run * RUN_KEYS) % BLOCK_SIZE,
-               blockIdx.x, blocks[run], true);
+    full.arrive_expecting(PANELS * WARP_PANEL_BYTES);
+    UNROLL for (int n = 0; n < PANELS * RUNS; ++n) {
+      const u32 token = (u32)(key + n % RUNS * RUN_KEYS) % BLOCK_SIZE;
+      copy_box(tile + n * RUN_KEYS * 128, VALUES ? d.v_map : d.k_map, full, n / RUNS * 64, token,
+               blockIdx.x, blocks[n % RUNS], true);
     }
   }
 };
@@ -88,7 +89,7 @@ DEVICE bool is_uncut(int steps) { return (u64)steps * warps() * WARP_KEYS <= UNC
 // A warp's attention over its keys of one sequence. A thread holds two rows of each product.
 struct Attention {
   uint4 q[INNER];
-  float outputs[COLUMNS][4], top[2], sum[2];
+  float scores[EIGHTS][4], outputs[COLUMNS][4], top[2], sum[2];
 
   DEVICE void load_queries(const Decode& d, const Place& at) {
     const u32* rows[2];
@@ -108,9 +109,9 @@ struct Attention {
     top[0] = top[1] = NO_SCORE, sum[0] = sum[1] = 0.f;
   }
 
-  DEVICE void attend(const Decode& d, const Place& at, u32 keys) {
-    const u32 values = keys + K_PANELS * WARP_PANEL_BYTES, lane = lane_id();
-    float scores[EIGHTS][4] = {};
+  DEVICE void score(u32 keys) {
+    const u32 lane = lane_id();
+    UNROLL for (int i = 0; i < EIGHTS * 4; ++i) scores[i / 4][i % 4] = 0.f;
     UNROLL for (int i = 0; i < INNER; ++i) {
       UNROLL for (int e = 0; e < EIGHTS; e += 2) {
         u32 row = 8 * e + lane / 16 * 8 + lane % 8, chunk = 2 * i + lane / 8 % 2;
@@ -118,14 +119,18 @@ struct Attention {
         add_product(scores[e], q[i], k.x, k.y), add_product(scores[e + 1], q[i], k.z, k.w);
       }
     }
+  }
+
+  DEVICE void add_values(const Decode& d, const Place& at, u32 values) {
+    const u32 lane = lane_id();
     UNROLL for (int i = 0; i < EIGHTS * 4; ++i) {
       float& x = scores[i / 4][i % 4];
       x = (SOFTCAP ? capped(x, d.cap_scale) : x) * d.scale;
     }
     const bool is_clear = at.key + WARP_KEYS <= at.own.keys - at.tokens &&
                           (!WINDOWED || at.key >= at.own.keys - 1 - d.left);
-    if (!is_clear) hide(d, at, scores, values);
-    weigh(scores);
+    if (!is_clear) hide(d, at, values);
+    weigh();
     UNROLL for (int e = 0; e < EIGHTS; e += 2) {
       const float *low = scores[e], *high = scores[e + 1];
       const uint4 weights = {pack(low[0], low[1]), pack(low[2], low[3]), pack(high[0], high[1]),
@@ -139,7 +144,7 @@ struct Attention {
   }
 
   // A weight of zero would not hide a NaN, so values that no row sees are cleared.
-  DEVICE void hide(const Decode& d, const Place& at, float (&scores)[EIGHTS][4], u32 values) {
+  DEVICE void hide(const Decode& d, const Place& at, u32 values) {
     UNROLL for (int i = 0; i < EIGHTS * 4; ++i) {
       int key = at.key + column_of(i) + lane_id() % 4 * 2;
       int position = at.own.keys - at.tokens + (lane_id() / 4 + i / 2 % 2 * 8) / GROUP;
@@ -159,7 +164,7 @@ struct Attention {
   }
 
   // As in softmax.cuh, `top` is raised only for a score that passes it by HEADROOM.
-  DEVICE void weigh(float (&scores)[EIGHTS][4]) {
+  DEVICE void weigh() {
     float most[2] = {-INFINITE, -INFINITE};
     UNROLL for (int i = 0; i < EIGHTS * 4; ++i) {
       most[i / 2 % 2] = fmaxf(most[i / 2 % 2], scores[i / 4][i % 4]);
@@ -264,15 +269,17 @@ extern "C" __global__ void __launch_bounds__(32 * DECODE_WARPS, 1)
   extern __shared__ __align__(1024) char memory[];
   DecodeControl& control = *(DecodeControl*)memory;
   const int warp = uniform(threadIdx.x / 32);
-  const u32 tile = address(&control + 1) + warp * WARP_TILE_BYTES;
+  const u32 keys = address(&control + 1) + warp * WARP_TILE_BYTES;
+  const u32 values = keys + K_PANELS * WARP_PANEL_BYTES;
   PartRows* parts = (PartRows*)((char*)(&control + 1) + warps() * WARP_TILE_BYTES);
-  Barrier& full = control.full[warp];
+  auto& [has_keys, has_values] = control.full[warp];
   if (lane_id() == 0) {
     if (warp < 2) prefetch(warp ? d.v_map : d.k_map);
-    full.init(1);
+    has_keys.init(1), has_values.init(1);
     fence_for_tensor_cores();
   }
   if (warp == 0) prefetch_work(d.call);
+  let_next_kernel_start();
   wait_for_previous_kernel();
   const Sequence* listed = (const Sequence*)(d.call.work + d.sequences_at);
   const int share = d.call.work[3], real_tokens = listed[d.sequences].first_token;
@@ -286,15 +293,17 @@ extern "C" __global__ void __launch_bounds__(32 * DECODE_WARPS, 1)
     next.find_sequence(d);
     next.find_blocks(d);
     attention.load_queries(d, next);
-    next.fetch(d, tile, full);
+    next.fetch<false>(d, keys, has_keys), next.fetch<true>(d, values, has_values);
     attention.clear();
     _Pragma("unroll 1") for (int parity = 0; next.step < end; parity ^= 1) {
       const Place at = next;
       next.advance(d, end);
-      full.wait(parity);
-      if (at.key < at.own.keys) attention.attend(d, at, tile);
-      __syncwarp();
-      if (next.step < end) next.fetch(d, tile, full);
+      has_keys.wait(parity);
+      attention.score(keys);
+      if (next.step < end) next.fetch<false>(d, keys, has_keys);
+      has_values.wait(parity);
+      if (at.key < at.own.keys) attention.add_values(d, at, values);
+      if (next.step < end) next.fetch<true>(d, values, has_values);
       if (next.step < min(end, at.end_step)) continue;
       attention.hand_over(parts[warp], at.tokens * GROUP);
       if (next.step < end) attention.load_queries(d, next);

@@ -17,6 +17,8 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
   Shared& shared = *(Shared*)memory;
   constexpr int WARPS = 4 * WARPGROUPS;
   const int warp = uniform(threadIdx.x / 32);
+  let_next_kernel_start();
+  if (!DENSE && warp == 4) prefetch_work(p.call);
   // A graph holds this launch even for steps that leave it nothing. Then one block keeps the order
   // of kernels, and the others make room for the next. No kernel writes the count.
   if (PAGED && !p.section && !p.call.work[0]) {
@@ -30,7 +32,6 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
     if (warp == 3) prefetch(p.q_map), shared.q_ring.init(1, WARPS);
     fence_for_tensor_cores();
   }
-  if (!DENSE && warp == 4) prefetch_work(p.call);
   __syncthreads();
   wait_for_previous_kernel();
   if (warp < 4) {
@@ -46,6 +47,7 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
 }
 
 extern "C" __global__ void __launch_bounds__(128) merge(const __grid_constant__ Call call) {
+  let_next_kernel_start();
   wait_for_previous_kernel();
   merge_slots(call);
 }
@@ -65,6 +67,7 @@ struct Write {
 // One block per new token.
 extern "C" __global__ void __launch_bounds__(256) write(const __grid_constant__ Write w) {
   constexpr int KEY_CHUNKS = HEAD / 8, CHUNKS = KEY_CHUNKS + VALUE_HEAD / 8;
+  let_next_kernel_start();
   wait_for_previous_kernel();
   const int slot = w.slots[blockIdx.x], block = slot / BLOCK_SIZE, token = slot % BLOCK_SIZE;
   if (slot < 0 || block >= w.blocks) return;

@@ -124,8 +124,7 @@ DEVICE void load_tiles(const Params& p, Shared& shared) {
       if (is_copied) {
         UNROLL for (int panel = 0; panel < PANELS; ++panel) {
           u32 to = tile + panel * KV_PANEL_BYTES + lane_id() * BOX_BYTES;
-          if (PAGED) copy_box(to, map, full, panel * 64, token, item.head, outer, is_decode);
-          else copy_box(to, map, full, panel * 64, token, item.head, outer);
+          copy_box(to, map, full, panel * 64, token, item.head, outer, PAGED && is_decode);
         }
       }
       __syncwarp();

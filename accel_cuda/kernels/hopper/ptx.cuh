@@ -12,8 +12,6 @@ using i64 = long long;
 constexpr u32 WHOLE_WARP = 0xffffffff;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
-constexpr u64 EVICT_NORMAL = 0x1000ull << 48, EVICT_FIRST = 0x12f0ull << 48;  // L2 policies
-
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -41,11 +39,10 @@ DEVICE float widen(u16 element) {
   return wide;
 }
 
-// Our kernels may start before the one ahead of them ends, and touch no global memory until this.
-DEVICE void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.launch_dependents;");
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-}
+// Our kernels may start before the one ahead of them ends. Until they have waited for it, they
+// touch no memory that a kernel writes.
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 struct Barrier {
   u64 state;
@@ -92,19 +89,11 @@ DEVICE void copy_16_bytes(u32 to, const void* from, bool is_real) {
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// The tensor copy engine. What lies outside the tensor arrives as zeros.
+// The tensor copy engine. What lies outside the tensor arrives as zeros. The L2 cache gives up
+// lines that are read once before any others.
 DEVICE void copy_box(u32 to, const TensorMap& map, Barrier& done, int column, int inner, int middle,
-                     int outer) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
-      "l"(&map), "r"(address(&done)), "r"(column), "r"(inner), "r"(middle), "r"(outer)
-      : "memory");
-}
-
-// The same, saying whether the L2 cache should give up these lines before any others.
-DEVICE void copy_box(u32 to, const TensorMap& map, Barrier& done, int column, int inner, int middle,
-                     int outer, bool is_read_once) {
+                     int outer, bool is_read_once = false) {
+  constexpr u64 EVICT_NORMAL = 0x1000ull << 48, EVICT_FIRST = 0x12f0ull << 48;
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
@@ -124,13 +113,13 @@ DEVICE bool elected() {
 template <bool TRANSPOSED>
 DEVICE uint4 load_matrices(u32 from) {
   uint4 x;
-#define LOAD(HOW)                                                                  \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" HOW ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)                        \
-               : "r"(from)                                                         \
-               : "memory")
-  if (TRANSPOSED) LOAD(".trans");
-  else LOAD("");
+  asm volatile(
+      "{.reg .pred turned; setp.ne.b32 turned, %5, 0;\n"
+      "@turned ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];\n"
+      "@!turned ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];}"
+      : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+      : "r"(from), "n"((int)TRANSPOSED)
+      : "memory");
   return x;
 }
 
