@@ -97,7 +97,6 @@ class WorkList:
     def _lay_out(self, step: Step, planned: Schedule, ids: int) -> None:
         spec, room, is_paged = step.spec, step.capacity, step.spec.layout is Layout.PAGED
         entries, merges, slots = planned.entries.shape[1], len(planned.merges), planned.slots
-        self.num_tokens = step.num_tokens
         self.max_sequences = room.sequences if room else len(step.kv_lens)
         if room:
             ids = _block_room(step) * is_paged

@@ -1,6 +1,7 @@
 """One variant's kernels on one device, and the packing of their parameters."""
 
 import struct
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from accel_cuda.kernels import driver
 from accel_cuda.kernels.driver import View
 from accel_cuda.kernels.entries import Geometry, reach
 from accel_cuda.kernels.hopper.counters import counter_set
-from accel_cuda.kernels.hopper.variant import MAX_WORKERS, Variant
+from accel_cuda.kernels.hopper.variant import CROWDS, MAX_WORKERS, Variant
+from accel_cuda.kernels.hopper.work import Work
 from accel_cuda.kernels.nvrtc import cached_cubin
 from accel_cuda.kernels.worklist import WorkList
 
@@ -27,34 +29,22 @@ _WRITE = struct.Struct("2P5q2P5qP2i")
 MERGE_BLOCKS = 16  # for each multiprocessor
 
 
-class Work(NamedTuple):
-    """The sizes of one launch. layout.cuh says which the kernels take from the work list."""
-
-    items: int
-    entries: int
-    section: int
-    merges: int
-    slots: int
-    sizes: tuple[int, int, int, int]  # Call.batch to Call.pieces
-    listed: WorkList | None = None
-    teams: int = 0  # of the decode kernel, which then does the merges
-    warps: int = 0  # in each of its blocks
-
-
 class _Functions(NamedTuple):
     attend: driver.Function
     merge: driver.Function
     write: driver.Function
-    decode: dict[int, driver.Function]  # by warps
+    decode: dict[int, driver.Function]  # by crowd
+    empty: Callable[..., torch.Tensor]  # torch's quickest way to a tensor, which Inductor takes
 
 
 @cache
 def _load(variant: Variant, device: torch.device) -> _Functions:
     with compiling(f"HOPPER_ATTN for head size {variant.head}"), torch.cuda.device(device):
         module = driver.load_module(cached_cubin(*variant.sources(), "sm_90a"))
+        threads, shared_bytes = 32 * variant.decode_warps, variant.decode_shared_bytes
         decode = {
-            warps: driver.Function(module, "decode", 32 * warps, variant.decode_shared_bytes(warps))
-            for warps in (variant.decode_warps // 2, variant.decode_warps)
+            crowd: driver.Function(module, "decode", threads // crowd, shared_bytes(crowd))
+            for crowd in reversed(CROWDS)  # the last sets the function's limit of shared memory
             if variant.decodes
         }
         return _Functions(
@@ -62,6 +52,7 @@ def _load(variant: Variant, device: torch.device) -> _Functions:
             driver.Function(module, "merge", 128),
             driver.Function(module, "write", 256),
             decode,
+            vars(torch._C._dynamo.guards)["_empty_strided_cuda"],
         )
 
 
@@ -106,8 +97,7 @@ class Kernels:
 
         spec, listed = self._spec, work.listed
         if out is None:
-            is_like_q = spec.value_head_size == spec.head_size and q.is_contiguous()
-            out = torch.empty_like(q) if is_like_q else q.new_empty(*q.shape[:-1], v.shape[-1])
+            out = self._functions.empty(work.out_shape, work.out_strides, spec.dtype)
         lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if spec.return_lse else None
         if sinks is not None:
             sinks = (sinks if sinks.dtype is spec.dtype else sinks.float()).contiguous()
@@ -120,7 +110,6 @@ class Kernels:
         team_bytes = work.teams * self._team_bytes if work.teams > 1 else 0
         rows = work.slots * spec.num_heads
         size = team_bytes + 4 * rows * (spec.value_head_size + 1)
-        # From torch's allocator. A tensor would take several times as long to make.
         scratch = size and torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
         try:
             call = _CALL.pack(
@@ -130,9 +119,8 @@ class Kernels:
                 sinks is not None and sinks.dtype is torch.float32, *work.sizes,
             )  # fmt: skip
             if work.items:
-                self._launch_items(
-                    work, stream, call, (q_at, q.shape, q_strides), keys, values, mask
-                )
+                queries = q_at, q.shape, q_strides
+                self._launch_items(work, stream, call, queries, keys, values, mask)
             if work.teams:
                 self._launch_teams(work, stream, call, q_strides, keys, values, scratch)
             elif work.merges:
@@ -186,24 +174,26 @@ class Kernels:
         assert listed
         operands = _DECODE.pack(
             scratch, q_strides[0], q_strides[1],
-            listed.sequences_at, listed.max_sequences, listed.num_tokens,
+            listed.sequences_at, listed.max_sequences, work.out_shape[0],
             self._left, self._right, counter_set(stream), self._scale, self._cap_scale,
         )  # fmt: skip
         parameter = driver.tensor_map(keys, box) + driver.tensor_map(values, box) + call + operands
-        self._functions.decode[work.warps].launch(
-            self._spec.num_kv_heads, work.teams, stream, parameter
-        )
+        heads = self._spec.num_kv_heads
+        self._functions.decode[work.crowd].launch(heads, work.teams, stream, parameter)
 
     def write(self, listed: WorkList, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
         if torch._C._cuda_getDevice() != self._index:
             with torch.cuda.device(self._device):
                 return self.write(listed, k, v, cache)
-        k, v, keys, values = aligned(k), aligned(v), cache.key, cache.value
+        k_at, k_strides, v_at, v_strides = k.data_ptr(), k.stride(), v.data_ptr(), v.stride()
+        if not (driver.can_copy(k_at, k_strides) and driver.can_copy(v_at, v_strides)):
+            return self.write(listed, aligned(k), aligned(v), cache)
+        keys, values = cache._key, cache._value
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         listed.use_on(stream)
         parameter = _WRITE.pack(
-            k.data_ptr(), keys.data_ptr(), *k.stride()[:2], *keys.stride()[:3],
-            v.data_ptr(), values.data_ptr(), *v.stride()[:2], *values.stride()[:3],
-            listed.address + 4 * listed.slots_at, k.shape[1], cache.num_blocks,
+            k_at, keys.data_ptr(), *k_strides[:2], *keys.stride()[:3],
+            v_at, values.data_ptr(), *v_strides[:2], *values.stride()[:3],
+            listed.address + 4 * listed.slots_at, self._spec.num_kv_heads, cache._num_blocks,
         )  # fmt: skip
         return self._functions.write.launch(k.shape[0], 1, stream, parameter)

@@ -12,6 +12,7 @@ from accel_cuda.kernels.hopper.counters import COUNTER_SETS
 SHARED_LIMIT = 227 << 10
 CONTROL_BYTES = 1024  # of shared memory, for barriers and items
 DECODE_ROWS = 16  # the most query tokens times heads in a group that the decode kernel takes
+CROWDS = 1, 2  # the blocks among which it may divide a multiprocessor's warps
 MAX_WORKERS = 144  # multiprocessors of a whole Hopper chip
 _DERIVED = (
     *("headroom", "box_tokens", "box_keys", "kv_stages", "shared_bytes", "counters"),
@@ -112,13 +113,15 @@ class Variant:
         """At least the size of `PartRows`."""
         return DECODE_ROWS * 4 * (_padded(self.value_head) + 4)
 
-    def decode_shared_bytes(self, warps: int) -> int:
-        tile_bytes = self._stage_bytes // self.tile_keys * self.warp_keys
-        return CONTROL_BYTES + warps * (tile_bytes + self.part_bytes)
+    def decode_shared_bytes(self, crowd: int) -> int:
+        """Too much for more blocks than the crowd, or an early start would heap them up."""
+        warp_bytes = self._stage_bytes // self.tile_keys * self.warp_keys + self.part_bytes
+        needed = self.decode_warps // crowd * warp_bytes
+        return CONTROL_BYTES + max(needed, SHARED_LIMIT // (crowd + 1))
 
     @property
     def counters(self) -> int:
-        return 2 * MAX_WORKERS if self.decodes else 1
+        return max(CROWDS) * MAX_WORKERS if self.decodes else 1
 
     @property
     def _q_bytes(self) -> int:

@@ -45,7 +45,7 @@ def test_every_head_size_fits_shared_memory_twice_over():
         for value_size in (8, size, 256):
             chosen = variant("paged", head_size=size, value_head_size=value_size)
             assert chosen.kv_stages >= 2 and chosen.shared_bytes <= SHARED_LIMIT
-            assert 2 * chosen.decode_shared_bytes(chosen.decode_warps // 2) <= SHARED_LIMIT
+            assert [SHARED_LIMIT // chosen.decode_shared_bytes(n) for n in (1, 2)] == [1, 2]
 
 
 def test_a_damaged_stored_kernel_is_compiled_again(tmp_path, monkeypatch):
