@@ -7,7 +7,7 @@ from torch import Tensor
 
 import accel
 from accel.attn.cache import KVCache
-from accel.attn.plan import LIVE_PLANS
+from accel.attn.handles import owner_of
 
 Pair = tuple[Tensor, Tensor]  # the second is empty without `return_lse`
 
@@ -102,7 +102,7 @@ def run_plan(
 ) -> tuple[Tensor, Tensor]:
     """The plan comes as a number in a tensor, so that another plan is no reason to recompile."""
     cache = None if keys is None or values is None else KVCache(keys, values)
-    return _pair(LIVE_PLANS[int(handle)].run(q, k, v, cache, sinks=sinks))
+    return _pair(owner_of(handle).run(q, k, v, cache, sinks=sinks))
 
 
 @run_plan.register_fake

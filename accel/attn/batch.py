@@ -10,7 +10,15 @@ import numpy as np
 import torch
 
 from accel.attn import scalars
-from accel.attn.tables import INDEX_DTYPES, MAX_SEQUENCES, BlockTables, Ints, host_integers, largest
+from accel.attn.tables import (
+    INDEX_DTYPES,
+    MAX_SEQUENCES,
+    BlockTables,
+    Ints,
+    host_integers,
+    largest,
+    offsets,
+)
 from accel.errors import InvalidInputError
 
 MAX_TOKENS = 2**27  # in one sequence, and in the tensors of one step
@@ -21,7 +29,7 @@ Lengths = Sequence[int] | Ints | torch.Tensor
 class Counts:
     """One checked length per sequence, in each form that planning needs."""
 
-    __slots__ = ("array", "most", "total", "values")
+    __slots__ = ("_starts", "array", "most", "total", "values")
 
     @staticmethod
     def of(name: str, given: Lengths) -> "Counts":
@@ -45,6 +53,14 @@ class Counts:
                 f"{name}[{index}] is {values[index]}; lengths run from 0 to {MAX_TOKENS}"
             )
         self.total = sum(values)
+        self._starts: Ints | None = None
+
+    @property
+    def starts(self) -> Ints:
+        """0, then the running totals."""
+        if self._starts is None:
+            self._starts = offsets(self.array)
+        return self._starts
 
 
 @lru_cache(256)

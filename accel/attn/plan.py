@@ -2,15 +2,14 @@
 
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from accel.attn import checks
 from accel.attn.batch import Batch
 from accel.attn.cache import CACHE_AXES, KVCache
+from accel.attn.handles import handle_for
 from accel.attn.kernel import Launch
 from accel.attn.results import deliver, without_keys
 from accel.attn.spec import AttentionSpec, Layout
@@ -20,8 +19,6 @@ from accel.errors import BuildError, InvalidInputError
 
 if TYPE_CHECKING:
     from accel.attn.backend import AttentionBackend
-
-LIVE_PLANS: "WeakValueDictionary[int, Plan]" = WeakValueDictionary()  # for compiled graphs
 
 
 class Plan:
@@ -35,7 +32,7 @@ class Plan:
         self._passed: Hashable = None  # the form of the last call, if its checks still hold
         self._indices: dict[str, torch.Tensor] = {}
         self._cache_blocks: int | None = None
-        LIVE_PLANS[id(self)], self._handle = self, torch.from_numpy(np.array(id(self)))
+        self._handle = handle_for(self)
         if step.capacity is not None:  # made now, as their first use may be inside a capture
             self._both_indices = both = step.indices()
             self._indices = {"positions": both[: step.num_tokens], "slots": both[step.num_tokens :]}

@@ -17,7 +17,6 @@ from accel.attn.tables import (
     Ints,
     check_count,
     largest,
-    offsets,
     ranges,
 )
 from accel.attn.tensors import upload
@@ -58,7 +57,7 @@ class Step:
             if device_is_host:
                 keys = _exact_lens(batch.device_kv_lens, keys)
 
-        self.query_lens, self.kv_lens = queries.array, keys.array
+        self._queries, self.query_lens, self.kv_lens = queries, queries.array, keys.array
         self.total_queries, self.total_keys = queries.total, keys.total
         self.max_query_len, self.max_kv_len = queries.most, keys.most
         self.new_kv_lens, self.total_new_keys = self._new_keys(keys, new_keys)
@@ -214,10 +213,10 @@ class Step:
         reach = min(self.spec.window, MAX_TOKENS) - 1
         return np.maximum(self.kv_lens - self.query_lens - reach, 0)
 
-    @cached_property
+    @property
     def query_starts(self) -> Ints:
         """Each sequence's first query row, then the total."""
-        return offsets(self.query_lens)
+        return self._queries.starts
 
     @cached_property
     def host_slots(self) -> Ints:

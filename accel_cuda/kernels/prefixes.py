@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,8 @@ def find_sharing(step: Step, geometry: Geometry) -> Sharing | None:
     """`None` unless it pays. A member has few queries, and is in one group."""
     if step.has_device_values or not may_share(step.spec, len(step.kv_lens), step.max_kv_len):
         return None
-    groups = _groups(step, geometry.tile_tokens // 2)
+    if not (groups := _groups(step, geometry.tile_tokens // 2)):
+        return None
     saved = sum([(len(members) - 1) * keys for members, keys in groups]) // geometry.tile_keys
     if saved * step.spec.num_kv_heads <= MERGE_STEPS * geometry.workers:
         return None
@@ -83,16 +85,17 @@ def _groups(step: Step, max_query_len: int) -> list[tuple[list[int], int]]:
     size, ids, starts = step.block_size, step.tables.ids, step.tables.starts
     assert isinstance(ids, np.ndarray)
     probe = (MIN_SHARED_KEYS - 1) // size
-    long_ones = (step.kv_lens > probe * size).nonzero()[0]
-    probed = ids[probe:].take(starts.take(long_ones)).tolist()
-    if len(set(probed)) == len(probed):
-        return []
+    probed = ids[probe:].take(starts, mode="clip").tolist()
+    if _all_differ(probed) or _all_differ(
+        [*compress(probed, (step.kv_lens > probe * size).tolist())]
+    ):
+        return []  # the second look leaves out the padding of short tables
 
     queries, firsts = step.query_lens.tolist(), starts.tolist()
     seen_by_all = step.kv_lens - step.query_lens if step.spec.is_causal else step.kv_lens
     blocks = (seen_by_all // size).tolist()
     alike = defaultdict(list)
-    for sequence, block in zip(long_ones.tolist(), probed, strict=True):
+    for sequence, block in enumerate(probed):
         if blocks[sequence] > probe and 0 < queries[sequence] <= max_query_len:
             alike[block].append(sequence)
     raw, groups = ids.tobytes(), []
@@ -103,6 +106,10 @@ def _groups(step: Step, max_query_len: int) -> list[tuple[list[int], int]]:
             if common > probe:
                 groups.append((members, common * size))
     return groups
+
+
+def _all_differ(blocks: list[int]) -> bool:
+    return len(set(blocks)) == len(blocks)
 
 
 def _common(ids: Ints, raw: bytes, starts: list[int], most: int) -> int:

@@ -32,19 +32,19 @@ def share_out(step: Step, teams: Teams, key_sources: Ints) -> Schedule:
     queries, keys, longest = step.query_lens, step.kv_lens, step.max_kv_len
     step_keys, most_teams = teams
     rows = np.zeros((len(keys) + 1, SEQUENCE_INTS), np.int64)
-    rows[:-1, KEYS], rows[:-1, KEY_SOURCE] = keys, key_sources
+    rows[:, FIRST_TOKEN], rows[:-1, KEYS] = step.query_starts, keys
+    rows[:-1, KEY_SOURCE] = key_sources
     if step.spec.window is not None:
         longest = min(longest, step.spec.window + step.max_query_len + MAX_RUN_KEYS - 2)
         keys = np.minimum(keys, longest)
-    steps = rows[1:, FIRST_STEP]
-    np.floor_divide(keys + (step_keys - 1), step_keys, steps)
-    rows[1:, FIRST_TOKEN] = queries
-    if np.count_nonzero(rows[1:, :2]) < 2 * len(keys):  # no keys need an output; no queries do not
-        steps[:] = np.maximum(steps, 1) * (queries > 0)
-    np.add.accumulate(rows[:, :2], out=rows[:, :2])
-    total = rows.item(-1, FIRST_STEP)
-    share = max(-(-total // most_teams), math.isqrt(longest // step_keys // JOINS_PER_STEP), 1)
-    if (each := -(-longest // step_keys)) and -share % each <= share * TOLERATED_SURPLUS:
-        share += -share % each  # then sequences of equal length are not cut
+    steps = (keys + (step_keys - 1)) // step_keys
+    if np.count_nonzero(steps) + np.count_nonzero(queries) < 2 * len(steps):
+        steps = np.maximum(steps, 1) * (queries > 0)  # queries with no keys still need an output
+    np.add.accumulate(steps, out=rows[1:, FIRST_STEP])
+
+    total, most_steps = rows.item(-1, FIRST_STEP), -(-longest // step_keys) or 1
+    share = max(-(-total // most_teams), math.isqrt(most_steps // JOINS_PER_STEP), 1)
+    if (surplus := -share % most_steps) <= share * TOLERATED_SURPLUS:
+        share += surplus  # then sequences of equal length are not cut
     heads = step.spec.num_kv_heads
     return Schedule(NO_ENTRIES, NO_MERGES, 0, heads, rows, share, -(-total // share))

@@ -22,6 +22,7 @@ from accel_cuda.kernels.prefixes import find_sharing, may_share
 from accel_cuda.kernels.schedule import bounds, schedule
 from accel_cuda.kernels.shares import SEQUENCE_INTS, Teams, share_out
 
+CPU = torch.device("cpu")
 HEADER_INTS = 8  # entries, merges, section_heads, share, unused
 UNPINNED_INTS = 1 << 14  # CUDA copies up to 64 KiB of ordinary memory without waiting
 SLICE_INTS = 256  # taking one sequence's blocks apart costs as much as copying this many
@@ -43,7 +44,7 @@ class WorkList:
 
     def __init__(self, step: Step, geometry: Geometry, teams: Teams | None = None) -> None:
         self._geometry, self._teams = geometry, teams
-        self._is_gpu = step.device.type == "cuda"
+        self._is_gpu = step.device != CPU  # where Triton's interpreter runs
         self._streams: set[int] = set()
         self._is_laid_out = False
         self.update(step)

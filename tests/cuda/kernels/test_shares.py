@@ -65,6 +65,11 @@ def test_teams_fill_the_chip_unless_joining_them_would_cost_more(kv_lens, heads,
     assert listed_for(kv_lens, heads=heads).schedule.teams == teams
 
 
+def test_sequences_of_equal_length_are_not_cut_for_a_last_team():
+    planned = listed_for([4096] * 64, heads=4).schedule
+    assert (planned.share, planned.teams) == (64, 32)
+
+
 def test_a_shared_prefix_is_left_to_entries():
     planned = listed_for([4096 + 20] * 16, shared_blocks=256).schedule
     assert planned.entries.size and not planned.share and not planned.teams
