@@ -37,21 +37,24 @@ def dense(batch: int, tokens: int, causal: bool) -> None:
     report(f"dense {batch} x {tokens}, causal={causal}", accel=ours, torch=theirs)
 
 
-def plans(sequences: int, keys: int) -> None:
-    """A decode step reuses an earlier step's cuts until a sequence grows into another tile."""
+def plans(sequences: int, keys: int, shared_blocks: int = 0) -> None:
+    """Some plans take an earlier step's cuts, so a benchmark that repeats a batch flatters them."""
     sizes: Any = {"num_heads": 32, "num_kv_heads": 8, "head_size": 128}
     spec = accel.AttentionSpec(attn_type="decoder", layout="paged", dtype=DTYPE, **sizes)
     backend = platform.get_attn_backend(spec)
     width = -(-keys // backend.block_size)
     tables = torch.randperm(sequences * width, dtype=torch.int32).view(sequences, width)
-    steps = torch.randint(keys // 2, keys, (1000, sequences)).tolist()
+    tables[:, :shared_blocks] = tables[0, :shared_blocks].clone()
+    steps = torch.randint(
+        max(keys // 2, shared_blocks * backend.block_size + 1), keys, (1000, sequences)
+    ).tolist()
 
     def plan(lengths: Any) -> None:
         queries = [1] * sequences
         backend.plan(accel.Batch(query_lens=queries, kv_lens=next(lengths), block_tables=tables))
 
-    new, reused = (partial(plan, itertools.cycle(some)) for some in (steps, steps[:1]))
-    report(f"plan {sequences} x {keys}", new_cuts=new, reused_cuts=reused)
+    new, same = (partial(plan, itertools.cycle(some)) for some in (steps, steps[:1]))
+    report(f"plan {sequences} x {keys}, {shared_blocks} blocks shared", new=new, repeated=same)
 
 
 if __name__ == "__main__":
@@ -61,3 +64,4 @@ if __name__ == "__main__":
         dense(4, 512, causal=False)
         plans(8, 8192)
         plans(256, 1024)
+        plans(64, 8448, shared_blocks=512)

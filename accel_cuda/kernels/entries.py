@@ -35,6 +35,7 @@ NO_ENTRIES, NO_MERGES = np.zeros((9, 0), np.int64), np.zeros((0, MERGE_INTS), np
 MERGE_STEPS = 3  # what the second kernel costs
 MIN_PIECE_STEPS = 2
 PIECES_PER_WORKER = 2
+COSTLY_PIECE_STEPS = 3  # what a piece's partial results must cost its worker to be weighed
 TOLERATED_IMBALANCE = 1.06
 ONE_WAVE_IMBALANCE = 1.15
 
@@ -45,6 +46,7 @@ class Geometry(NamedTuple):
     tile_tokens: int
     tile_keys: int  # a multiple of 16
     workers: int  # thread blocks that run at once
+    token_steps: float = 0  # what one token's partial result adds to the whole launch
 
 
 class Schedule(NamedTuple):
@@ -67,9 +69,7 @@ def count_pieces(steps: Ints, heads: int, workers: int) -> Ints | None:
     """Into how many ranges of keys to cut each tile, or `None` if cutting would not pay."""
     longest_first = sorted(steps.tolist(), reverse=True)
     share = sum(longest_first) * heads / workers
-    # Of the longest `wave * workers + 1` pieces of work, some worker gets `wave + 1`.
-    firsts = range(0, len(steps) * heads, workers)
-    uncut = max([wave * longest_first[at // heads] for wave, at in enumerate(firsts, 1)])
+    uncut = _longest_turn(longest_first, heads, workers)
     if uncut <= max(share, 1) * TOLERATED_IMBALANCE + MERGE_STEPS:
         return None
     if len(steps) * heads <= workers:
@@ -80,6 +80,32 @@ def count_pieces(steps: Ints, heads: int, workers: int) -> Ints | None:
             return np.array(pieces)
     size = max(int(share / PIECES_PER_WORKER) + 1, MIN_PIECE_STEPS)
     return None if longest_first[0] <= size else np.maximum((steps + (size - 1)) // size, 1)
+
+
+def cheaper_pieces(
+    pieces: Ints, steps: Ints, tokens: Ints, heads: int, geometry: Geometry
+) -> Ints | None:
+    """Fewer for tiles of many tokens, if their partial results would cost more than they save."""
+    costs = tokens * geometry.token_steps
+    is_costly = (pieces > 1) & (costs * geometry.workers > COSTLY_PIECE_STEPS * heads)
+    if not np.count_nonzero(is_costly):
+        return pieces
+
+    def time(option: Ints) -> float:
+        lengths = sorted((-(-steps // option)).repeat(option).tolist(), reverse=True)
+        even = sum(lengths) * heads / geometry.workers
+        partials = (costs * option)[option > 1].sum()
+        longest = _longest_turn(lengths, heads, geometry.workers)
+        return float(max(even, longest) + (partials and partials + MERGE_STEPS))
+
+    best = min((np.where(is_costly, n, pieces) for n in (1, (pieces + 1) // 2, pieces)), key=time)
+    return best if np.count_nonzero(best > 1) else None
+
+
+def _longest_turn(longest_first: list[int], heads: int, workers: int) -> int:
+    """Of the longest `wave * workers + 1` pieces of work, some worker gets `wave + 1`."""
+    firsts = range(0, len(longest_first) * heads, workers)
+    return max([wave * longest_first[at // heads] for wave, at in enumerate(firsts, 1)])
 
 
 def cut(tiles: Ints, steps: Ints, pieces: Ints, tile_keys: int) -> tuple[Ints, Ints]:

@@ -63,7 +63,7 @@ def _cut_prefixes(
     prefixes: tuple[Prefix, ...], geometry: Geometry, heads: int
 ) -> tuple[Ints, Ints, Ints, Ints]:
     """They fill the chip by themselves, as a prefix's many rows are costly to merge."""
-    tile_tokens, tile_keys, workers = geometry
+    tile_tokens, tile_keys, workers, _ = geometry
     tiles: list[tuple[int, ...]] = []
     first_tiles, merge = [], 0
     for members, first, tokens, keys, first_member in prefixes:
@@ -86,10 +86,11 @@ def _groups(step: Step, max_query_len: int) -> list[tuple[list[int], int]]:
     assert isinstance(ids, np.ndarray)
     probe = (MIN_SHARED_KEYS - 1) // size
     probed = ids[probe:].take(starts, mode="clip").tolist()
-    if _all_differ(probed) or _all_differ(
-        [*compress(probed, (step.kv_lens > probe * size).tolist())]
-    ):
-        return []  # the second look leaves out the padding of short tables
+    if _all_differ(probed):
+        return []
+    is_real = (step.kv_lens > probe * size).tolist()  # and not the padding of a short table
+    if _all_differ(list(compress(probed, is_real))):
+        return []
 
     queries, firsts = step.query_lens.tolist(), starts.tolist()
     seen_by_all = step.kv_lens - step.query_lens if step.spec.is_causal else step.kv_lens

@@ -23,6 +23,7 @@ from accel_cuda.kernels.entries import (
     TOKENS,
     Geometry,
     Schedule,
+    cheaper_pieces,
     count_pieces,
     cut,
     reach,
@@ -43,7 +44,7 @@ def schedule(
     This runs at every step of a server, and its cost is the number of calls into numpy. So a
     decode step takes the cuts of an earlier one, until some sequence grows into another tile.
     """
-    heads, (tile_tokens, tile_keys, _) = step.spec.num_kv_heads, geometry
+    heads, (tile_tokens, tile_keys) = step.spec.num_kv_heads, geometry[:2]
     queries, keys = step.query_lens, step.kv_lens
     is_decode = 0 < step.max_query_len <= tile_tokens and len(queries) <= MAX_REMEMBERED
     if not is_decode or step.spec.window is not None:
@@ -75,7 +76,7 @@ def _new_schedule(
     step: Step, geometry: Geometry, key_sources: Ints, sharing: Sharing | None
 ) -> Schedule:
     spec, heads = step.spec, step.spec.num_kv_heads
-    tile_tokens, tile_keys, workers = geometry
+    tile_tokens, tile_keys, workers, token_steps = geometry
     tiles = _tiles(step, tile_tokens, key_sources)
     if not tiles.shape[1]:
         return Schedule(tiles, NO_MERGES, 0, heads)
@@ -84,6 +85,8 @@ def _new_schedule(
 
     steps = (tiles[KEY_END] - tiles[KEY_BEGIN] + (tile_keys - 1)) // tile_keys
     pieces, merges, slots = count_pieces(steps, heads, workers), NO_MERGES, 0
+    if pieces is not None and token_steps and step.max_query_len > 1:
+        pieces = cheaper_pieces(pieces, steps, tiles[TOKENS], heads, geometry)
     if pieces is not None:
         merges, slots = _assign_slots(tiles, pieces, sharing, step.max_query_len)
         tiles, steps = cut(tiles, steps, pieces, tile_keys)

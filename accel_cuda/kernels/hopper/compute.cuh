@@ -7,6 +7,8 @@ DEVICE u64 describe(u32 tile, int offset, int panel_bytes = 16) {
   return (u64)(1024 / 16 | 1u << 30) << 32 | low;
 }
 
+constexpr bool TAKES_TURNS = WARPGROUPS > 2;
+
 struct Warpgroup {
   const Params& p;
   Shared& shared;
@@ -14,8 +16,8 @@ struct Warpgroup {
   Cursor<Q_STAGES> q;
   Cursor<KV_STAGES> k, v;
 
-  // Three groups pass a token around, so that their products reach the tensor cores in turn.
-  // Two fall into turns by themselves.
+  // Three or more groups pass a token around, so that their products reach the tensor cores in
+  // turn. Two fall into turns by themselves.
   DEVICE void take_turn() { asm volatile("bar.sync %0, 256;" ::"r"(1 + index) : "memory"); }
   DEVICE void pass_turn() {
     asm volatile("bar.arrive %0, 256;" ::"r"(index + 1 == WARPGROUPS ? 1 : index + 2) : "memory");

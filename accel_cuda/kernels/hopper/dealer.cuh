@@ -35,10 +35,10 @@ DEVICE void keep_visible_keys(Item& item, const Params& p) {
 DEVICE Item dense_item(const Params& p, int entry, int entries, int pair) {
   const Call& call = p.call;
   Item item{};
-  int first = (entries - 1 - entry) / call.pieces * TILE_TOKENS;
+  int first = (entries - 1 - entry) / call.pieces * call.tile_tokens;
   item.source = pair / call.kv_heads, item.head = pair % call.kv_heads;
   item.first_token = item.source * call.queries + first;
-  item.tokens = min(call.queries - first, TILE_TOKENS);
+  item.tokens = min(call.queries - first, call.tile_tokens);
   item.position = first + call.keys - call.queries;
   item.end = call.keys, item.piece = -1;
   keep_visible_keys(item, p);

@@ -56,10 +56,12 @@ DEVICE void merge_slots(const Call& call) {
     if (index >= (DENSE ? call.batch * call.queries : call.work[1])) return;
     if (head >= heads) continue;
     Part sum = Part::of_sink(call, head);
-    sum.add<16>(merge.slots, [&](int i) {
+    auto read = [&](int i) {
       const i64 row = (i64)(merge.first_slot + i) * heads + head;
       return Part{call.partial_lses[row], 1.f, ((const float4*)call.partials)[row * QUADS + quad]};
-    });
+    };
+    if (merge.slots <= 4) sum.add<4>(merge.slots, read);
+    else sum.add<16>(merge.slots, read);
     sum.store(call, (i64)merge.token * heads + head, quad);
   }
 }

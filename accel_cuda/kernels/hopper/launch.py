@@ -15,7 +15,8 @@ from accel_cuda.kernels import driver
 from accel_cuda.kernels.driver import View
 from accel_cuda.kernels.entries import Geometry, reach
 from accel_cuda.kernels.hopper.counters import counter_set
-from accel_cuda.kernels.hopper.variant import CROWDS, MAX_WORKERS, Variant
+from accel_cuda.kernels.hopper.tiling import token_steps
+from accel_cuda.kernels.hopper.variant import CROWDS, MAX_WORKERS, TILE_KEYS, Variant
 from accel_cuda.kernels.hopper.work import Work
 from accel_cuda.kernels.nvrtc import cached_cubin
 from accel_cuda.kernels.worklist import WorkList
@@ -64,7 +65,7 @@ class Kernels:
         self._functions, self._box = _load(variant, device), variant.box_keys
         processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._workers = min(processors, MAX_WORKERS)
-        self.geometry = Geometry(variant.tile_tokens, variant.tile_keys, self._workers)
+        self.geometry = Geometry(variant.tile_tokens, TILE_KEYS, self._workers, token_steps(spec))
         self.variant = variant
         self._is_paged, self._run_keys = variant.paged, variant.run_keys
         self._team_bytes = 2 * spec.num_kv_heads * variant.part_bytes
@@ -102,10 +103,8 @@ class Kernels:
         if sinks is not None:
             sinks = (sinks if sinks.dtype is spec.dtype else sinks.float()).contiguous()
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        lists = 0, 0, 0
         if listed is not None:
             listed.use_on(stream)
-            lists = listed.address, listed.merges_at, listed.blocks_at
 
         team_bytes = work.teams * self._team_bytes if work.teams > 1 else 0
         rows = work.slots * spec.num_heads
@@ -115,8 +114,8 @@ class Kernels:
             call = _CALL.pack(
                 q_at, out.data_ptr(), 0 if lse is None else lse.data_ptr(),
                 0 if sinks is None else sinks.data_ptr(),
-                scratch + team_bytes, scratch + size - 4 * rows, *lists, spec.num_kv_heads,
-                sinks is not None and sinks.dtype is torch.float32, *work.sizes,
+                scratch + team_bytes, scratch + size - 4 * rows, *work.places,
+                spec.num_kv_heads, sinks is not None and sinks.dtype is torch.float32, *work.sizes,
             )  # fmt: skip
             if work.items:
                 queries = q_at, q.shape, q_strides

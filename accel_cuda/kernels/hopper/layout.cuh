@@ -22,12 +22,16 @@ struct Call {
   float* partials;      // [slots, heads, VALUE_HEAD]
   float* partial_lses;  // [slots, heads], in base 2
   const int* work;      // see worklist.py; null if dense
-  int merges_at, blocks_at;
+  union {
+    int tile_tokens;  // if dense: up to TILE_TOKENS
+    int merges_at;    // if not
+  };
+  int blocks_at;
   int kv_heads, sinks_are_wide;
   int batch, queries;  // if not dense: 1 and 0
   union {
-    int keys;        // if dense
-    int max_merges;  // if not
+    int keys;
+    int max_merges;
   };
   union {
     int pieces;

@@ -11,6 +11,7 @@ from accel_cuda.kernels.hopper.counters import COUNTER_SETS
 
 SHARED_LIMIT = 227 << 10
 CONTROL_BYTES = 1024  # of shared memory, for barriers and items
+TILE_KEYS = 64
 DECODE_ROWS = 16  # the most query tokens times heads in a group that the decode kernel takes
 CROWDS = 1, 2  # the blocks among which it may divide a multiprocessor's warps
 MAX_WORKERS = 144  # multiprocessors of a whole Hopper chip
@@ -36,9 +37,7 @@ class Variant:
     sinks: bool
     masked: bool
     warpgroups: int
-    tile_keys: int
     q_stages: int
-    takes_turns: bool
     decode_warps: int
     warp_keys: int
 
@@ -58,10 +57,8 @@ class Variant:
             softcap=spec.softcap is not None,
             sinks=spec.has_sinks,
             masked=masked,
-            # Small heads wait for the softmax, not the products, so a third group helps.
-            warpgroups=3 if widest <= 64 else 2,
-            takes_turns=widest <= 64,
-            tile_keys=128 if widest <= 128 else 64,
+            # As many as the registers allow: more rows share each key, and hide each softmax.
+            warpgroups=4 if widest <= 64 else 3 if widest <= 128 else 2,
             q_stages=3 if widest <= 64 else 2 if widest <= 192 else 1,
             # The decode kernel has 64 KiB in flight. With more, memory serves blocks less evenly.
             decode_warps=8 if widest <= 128 else 4,
@@ -87,8 +84,8 @@ class Variant:
     def box_keys(self) -> int:
         """The keys of one copy."""
         if self.dense:
-            return self.tile_keys
-        return math.gcd(self.tile_keys, self.block_size if self.paged else 32, 32)
+            return TILE_KEYS
+        return math.gcd(TILE_KEYS, self.block_size if self.paged else 32, 32)
 
     @property
     def kv_stages(self) -> int:
@@ -115,7 +112,7 @@ class Variant:
 
     def decode_shared_bytes(self, crowd: int) -> int:
         """Too much for more blocks than the crowd, or an early start would heap them up."""
-        warp_bytes = self._stage_bytes // self.tile_keys * self.warp_keys + self.part_bytes
+        warp_bytes = self._stage_bytes // TILE_KEYS * self.warp_keys + self.part_bytes
         needed = self.decode_warps // crowd * warp_bytes
         return CONTROL_BYTES + max(needed, SHARED_LIMIT // (crowd + 1))
 
@@ -129,18 +126,22 @@ class Variant:
 
     @property
     def _stage_bytes(self) -> int:
-        return self.tile_keys * 2 * (_padded(self.head) + _padded(self.value_head))
+        return TILE_KEYS * 2 * (_padded(self.head) + _padded(self.value_head))
 
     def sources(self) -> tuple[str, dict[str, str]]:
         """The program, and its headers by name."""
         folder = resources.files(__package__)
         names = [field.name for field in fields(self)[1:]]
         constants = {name.upper(): int(getattr(self, name)) for name in (*names, *_DERIVED)}
-        constants |= {"DECODE_ROWS": DECODE_ROWS, "COUNTER_SETS": COUNTER_SETS}
+        constants |= {
+            "DECODE_ROWS": DECODE_ROWS,
+            "COUNTER_SETS": COUNTER_SETS,
+            "TILE_KEYS": TILE_KEYS,
+        }
         lines = [f'#define ELEMENT "{self.element}"']
         lines += [f"constexpr int {name} = {value};" for name, value in constants.items()]
         headers = {f.name: f.read_text() for f in folder.iterdir() if f.name.endswith(".cuh")}
-        headers["products.cuh"] = _products(self.element, self.tile_keys, _padded(self.value_head))
+        headers["products.cuh"] = _products(self.element, TILE_KEYS, _padded(self.value_head))
         lines += [(folder / "kernels.cu").read_text()] + ['#include "decode.cuh"'] * self.decodes
         return "\n".join(lines), headers
 

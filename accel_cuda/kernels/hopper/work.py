@@ -5,13 +5,14 @@ from typing import NamedTuple
 from accel.attn.shape import Shape
 from accel.attn.spec import AttentionSpec
 from accel.attn.step import Step
-from accel_cuda.kernels.entries import MERGE_STEPS, Geometry
+from accel_cuda.kernels.entries import Geometry
+from accel_cuda.kernels.hopper.tiling import best_tiling
 from accel_cuda.kernels.hopper.variant import DECODE_ROWS, Variant
 from accel_cuda.kernels.schedule import section_heads
 from accel_cuda.kernels.shares import MAX_STEPS, Teams
 from accel_cuda.kernels.worklist import WorkList
 
-MAX_SPLIT_WAVES = 4
+FEW_TILES = 4  # for each multiprocessor; with more, the largest tile is always the best
 
 
 class Work(NamedTuple):
@@ -24,6 +25,7 @@ class Work(NamedTuple):
     section: int
     merges: int
     slots: int
+    places: tuple[int, int, int]  # Call.work to Call.blocks_at
     sizes: tuple[int, int, int, int]  # Call.batch to Call.pieces
     listed: WorkList | None = None
     teams: int = 0  # of the decode kernel, which then does any merges too
@@ -31,13 +33,11 @@ class Work(NamedTuple):
 
 
 def dense_work(spec: AttentionSpec, geometry: Geometry, shape: Shape) -> Work:
-    (batch, queries, keys), (tile_tokens, tile_keys, workers) = shape[:3], geometry
+    batch, queries, keys = shape[:3]
+    tile_tokens, pieces = best_tiling(spec, geometry, batch, queries, keys)
     pairs, tiles = batch * spec.num_kv_heads, -(-queries // tile_tokens)
-    span = min(keys, (spec.window or keys) * (1 if spec.is_causal else 2) + tile_tokens)
-    rows = min(queries, tile_tokens) * spec.group_size
-    pieces = _dense_pieces(pairs * tiles, -(-span // tile_keys), rows, workers)
     # Only where tiles differ in cost is it worth starting the long ones of several heads first.
-    is_uneven = spec.is_causal and span == keys
+    is_uneven = spec.is_causal and keys <= (spec.window or keys) + tile_tokens
     section = section_heads(spec, pairs, keys) if is_uneven else 1
     merges = batch * queries * (pieces > 1)
     heads, size = spec.num_heads, spec.value_head_size
@@ -49,25 +49,15 @@ def dense_work(spec: AttentionSpec, geometry: Geometry, shape: Shape) -> Work:
         section=section,
         merges=merges,
         slots=merges * pieces,
+        places=(0, tile_tokens, 0),
         sizes=(batch, queries, keys, pieces),
     )
-
-
-def _dense_pieces(items: int, steps: int, rows: int, workers: int) -> int:
-    """Into how many ranges to cut the keys, when there are too few items to fill the chip."""
-
-    def cost(pieces: int) -> float:
-        per_item = -(-steps // pieces) + 0.5 + (pieces > 1) * rows / 64
-        return -(-items * pieces // workers) * per_item + (pieces > 1) * MERGE_STEPS
-
-    filling = (min(waves * workers // items, steps) for waves in range(1, MAX_SPLIT_WAVES + 1))
-    return min([1, *filter(None, filling)], key=cost)
 
 
 def listed_work(step: Step, geometry: Geometry, variant: Variant) -> Work:
     spec, room = step.spec, step.capacity
     crowd, teams = _decode_teams(step, geometry.workers, variant)
-    listed = WorkList(step, geometry, teams)
+    listed = WorkList(step, geometry if teams or room else _fitted(step, geometry), teams)
     heads, size, planned = spec.num_heads, spec.value_head_size, listed.schedule
     return Work(
         out_shape=(step.num_tokens, heads, size),
@@ -77,11 +67,23 @@ def listed_work(step: Step, geometry: Geometry, variant: Variant) -> Work:
         section=0 if room else planned.section_heads,
         merges=listed.max_merges,
         slots=listed.max_slots,
+        places=(listed.address, listed.merges_at, listed.blocks_at),
         sizes=(1, 0, listed.max_merges, listed.size),
         listed=listed,
         teams=teams.most if room and teams else planned.teams,
         crowd=crowd,
     )
+
+
+def _fitted(step: Step, geometry: Geometry) -> Geometry:
+    """With smaller tiles, if the step is a short prefill of about equal lengths."""
+    spec, (sequences, queries, keys) = step.spec, step.shape[:3]
+    tiles = step.total_queries * spec.num_kv_heads / geometry.tile_tokens
+    is_even = queries * spec.group_size > 64 and sequences * queries < 2 * step.total_queries
+    if not (is_even and keys and tiles < FEW_TILES * geometry.workers):
+        return geometry
+    tile_tokens, _ = best_tiling(spec, geometry, sequences, queries, keys)
+    return Geometry(tile_tokens, *geometry[1:])
 
 
 def _decode_teams(step: Step, workers: int, variant: Variant) -> tuple[int, Teams | None]:

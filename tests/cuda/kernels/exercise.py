@@ -25,9 +25,14 @@ def attention(name):
     check_paged(paged, [1] * 90, [*range(1, 91)])  # more items than blocks
     check_paged(paged, [1] * 30, [*range(1030, 1060)], shared_blocks=64)
     check_paged(paged, [2, 1], [700, 9], capacity=accel.Capacity(sequences=3, tokens=9, **room))
+    check_paged(paged, [5, 1], [3000, 17])  # too many rows for Hopper's decode kernel
+    decode = accel.Capacity(sequences=31, tokens=40, max_query_len=1, max_kv_len=1100)
+    for shared_blocks in (0, 64):
+        check_paged(paged, [1] * 30, [*range(1030, 1060)], None, shared_blocks, decode)
     small = {"num_heads": 6, "head_size": 64}
     varied = make("paged", **small, window=50, softcap=2.0, has_sinks=True, return_lse=True)
     check_paged(varied, [130, 1], [301, 77])
+    check_paged(varied, [5, 1], [301, 7])
     check_packed(make("packed", "encoder", **small), [200, 1, 0, 33], [270, 3, 4, 0])
     dense = make("dense", has_mask=True)
     check_dense(dense, 2, 77, 301, torch.rand(2, 1, 1, 301, device="cuda") > 0.3)

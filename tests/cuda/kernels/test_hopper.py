@@ -5,6 +5,8 @@ import torch
 
 import accel
 from accel_cuda.kernels import nvrtc
+from accel_cuda.kernels.entries import Geometry
+from accel_cuda.kernels.hopper.tiling import best_tiling, token_steps
 from accel_cuda.kernels.hopper.variant import SHARED_LIMIT, Variant
 from tests.support import (
     assert_same,
@@ -46,6 +48,33 @@ def test_every_head_size_fits_shared_memory_twice_over():
             chosen = variant("paged", head_size=size, value_head_size=value_size)
             assert chosen.kv_stages >= 2 and chosen.shared_bytes <= SHARED_LIMIT
             assert [SHARED_LIMIT // chosen.decode_shared_bytes(n) for n in (1, 2)] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "tiling"),
+    [
+        (1, 256, 256, (64, 1)),
+        (1, 1024, 1024, (128, 1)),
+        (1, 2048, 2048, (128, 1)),
+        (1, 3072, 3072, (192, 1)),
+        (40, 5000, 5000, (192, 1)),
+        (1, 1, 30000, (192, 8)),
+    ],
+)
+def test_few_tiles_are_made_smaller_or_cut(batch, queries, keys, tiling):
+    spec = make_spec("dense", "encoder", num_heads=16, num_kv_heads=16, head_size=128)
+    geometry = Geometry(192, 64, 132, token_steps(spec))
+    assert best_tiling(spec, geometry, batch, queries, keys) == tiling
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_a_tile_of_any_group_fits_the_kernel(size):
+    for group in range(1, 129):
+        spec = make_spec("dense", num_heads=group, num_kv_heads=1, head_size=size)
+        most = Variant.of(spec, 1).tile_tokens
+        for queries in (1, 40, 3000):
+            tokens, _ = best_tiling(spec, Geometry(most, 64, 132), 1, queries, 3000)
+            assert 1 <= tokens <= most
 
 
 def test_a_damaged_stored_kernel_is_compiled_again(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 import accel
 from accel_cuda.kernels import entries as fields
 from accel_cuda.kernels.entries import Geometry, count_pieces, reach
+from accel_cuda.kernels.hopper.tiling import token_steps
 from accel_cuda.kernels.prefixes import find_sharing
 from accel_cuda.kernels.schedule import bounds, schedule
 from tests.support import make_spec, shuffled_tables
@@ -66,6 +67,7 @@ def test_each_key_is_seen_once(seed):
     for table in tables[::2] * (seed % 3 == 0):  # a second group, with a prefix of its own
         table[:shared] = range(10_000, 10_000 + shared)
     geometry = Geometry(rng.choice([1, 8, 32]), rng.choice([32, 160]), rng.choice([3, 16, 132]))
+    geometry = geometry._replace(token_steps=rng.choice([0, 0.02, 0.5]))
     tokens = sum(query_lens) + rng.randint(1, 20)
     room = accel.Capacity(sequences=count or 1, tokens=tokens, max_query_len=40, max_kv_len=2200)
     step = step_of(spec, query_lens, kv_lens, tables, room if seed % 2 else None)
@@ -106,6 +108,18 @@ def test_a_shared_prefix_is_read_once():
     step = step_of(make_spec("paged"), [1] * 16, kv_lens, shuffled_tables(kv_lens, 16, 256)[0])
     entries = scheduled(step, Geometry(32, 128, 132)).entries
     assert (entries[fields.KEY_END] - entries[fields.KEY_BEGIN]).sum() == 4096 + 16 * 20
+
+
+@pytest.mark.parametrize(
+    ("query_lens", "kv_lens", "merged_tokens"),
+    [([512], [512], 0), ([512], [4096], 0), ([128], [4096], 128), ([512, 1], [1024, 30000], 1)],
+)
+def test_a_prefill_is_cut_only_where_that_repays_its_partial_results(
+    query_lens, kv_lens, merged_tokens
+):
+    spec = make_spec("paged", num_heads=32, num_kv_heads=8, head_size=128)
+    step = step_of(spec, query_lens, kv_lens, shuffled_tables(kv_lens, 16)[0])
+    assert len(scheduled(step, Geometry(48, 64, 132, token_steps(spec))).merges) == merged_tokens
 
 
 @pytest.mark.parametrize(
