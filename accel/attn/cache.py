@@ -6,7 +6,7 @@ import torch
 from accel.attn import checks
 from accel.attn.batch import Lengths
 from accel.attn.tables import INDEX_DTYPES, MAX_SLOTS, Ints, host_integers
-from accel.attn.tensors import is_aligned, shares_memory, upload, wants_grad
+from accel.attn.tensors import is_aligned, upload, wants_grad
 from accel.errors import InvalidInputError
 
 CACHE_AXES = "blocks, block_size, kv_heads, size"
@@ -68,8 +68,6 @@ class KVCache:
             checks.check_tensor(name, rows, shape, ROW_AXES, store.dtype, device)
         if wants_grad(k, v):
             raise InvalidInputError("a cache cannot carry gradients; write under torch.no_grad()")
-        if shares_memory(self._key, k, v) or shares_memory(self._value, k, v):
-            k, v = k.clone(), v.clone()
         store_rows(self, k, v, index)
 
     def copy_blocks(self, src: Lengths, dst: Lengths) -> None:
@@ -85,13 +83,23 @@ class KVCache:
             self._key[written], self._value[written] = keys, values
 
 
+def apart_from(cache: KVCache, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Copies of rows that are views of the cache, which the write itself could change."""
+    taken = cache._key.untyped_storage().data_ptr(), cache._value.untyped_storage().data_ptr()
+    if k.untyped_storage().data_ptr() in taken or v.untyped_storage().data_ptr() in taken:
+        return k.clone(), v.clone()
+    return k, v
+
+
 @torch.inference_mode()  # which may write to tensors made inside it or outside
 def store_rows(cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
     """`KVCache.write` without its checks. It never waits for the device."""
     if not slots.numel() or not cache.num_blocks:
         return
     total = cache.num_blocks * cache.block_size
-    if not (slots.is_cpu and 0 <= int(slots.min()) <= int(slots.max()) < total):
+    if slots.is_cpu and 0 <= int(slots.min()) <= int(slots.max()) < total:
+        k, v = apart_from(cache, k, v)
+    else:
         kept = (slots >= 0) & (slots < total)
         # Dropping rows would make the shape depend on the data. So a skipped row repeats a
         # kept one, or, when none is kept, rewrites slot 0 with what it holds.

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from accel.attn.cache import KVCache
+from accel.attn.cache import KVCache, apart_from
 from accel.attn.kernel import Launch
 from accel.attn.merge import add_sinks
 from accel.attn.results import without_keys
 from accel.attn.spec import Layout
 from accel.attn.step import Step, blind_rows
 from accel.attn.tables import Ints, offsets, ranges
-from accel.attn.tensors import Result, aligned, shares_memory, upload
+from accel.attn.tensors import Result, aligned, upload
 from accel_cuda.adapter.sequences import Sequences
 
 if TYPE_CHECKING:
@@ -55,8 +55,7 @@ class VarlenLaunch(Launch):
     def write(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
         if self._written is None:
             return
-        if shares_memory(cache.key, k, v) or shares_memory(cache.value, k, v):
-            k, v = k.clone(), v.clone()
+        k, v = apart_from(cache, k, v)
         if self._tails is not None:
             cache.key[self._tails] = cache.value[self._tails] = k.new_zeros(())
         rows, places = self._written

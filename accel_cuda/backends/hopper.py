@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from accel.attn.backend import AttentionBackend
-from accel.attn.cache import KVCache
+from accel.attn.cache import KVCache, apart_from
 from accel.attn.kernel import DenseCall, Launch
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
 from accel.attn.shape import MaskKind, Shape
@@ -66,7 +66,7 @@ class _HopperLaunch(Launch):
         self.step = step
 
     def write(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
-        self._kernels.write(self._listed, k, v, cache)
+        self._kernels.write(self._listed, cache, *apart_from(cache, k, v))
 
     def attend(
         self,

@@ -141,6 +141,15 @@ def test_prefixes_that_only_some_sequences_share(make):
     assert_same(backend.plan(batch).run(*inputs), expected)
 
 
+def test_new_rows_may_be_views_of_the_cache(make):
+    backend = make("paged", block_size=16)
+    batch = accel.Batch(query_lens=[9], kv_lens=[9], block_tables=[[1]])
+    cache, (q, *_) = random_cache(backend, 2), inputs_for(backend, [9], [])
+    k, v = cache.value[1, 3:12], cache.key[1, 3:12]
+    expected = expected_for(backend, batch, q, k, v, cache)
+    assert_same(backend.plan(batch).run(q, k, v, cache), expected)
+
+
 def test_all_writes_land_before_any_read(make):
     """The first sequence reads a prefix that the second writes in the same step."""
     backend = make("paged", block_size=16)

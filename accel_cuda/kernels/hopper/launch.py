@@ -180,13 +180,13 @@ class Kernels:
         heads = self._spec.num_kv_heads
         self._functions.decode[work.crowd].launch(heads, work.teams, stream, parameter)
 
-    def write(self, listed: WorkList, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
+    def write(self, listed: WorkList, cache: KVCache, k: torch.Tensor, v: torch.Tensor) -> None:
         if torch._C._cuda_getDevice() != self._index:
             with torch.cuda.device(self._device):
-                return self.write(listed, k, v, cache)
+                return self.write(listed, cache, k, v)
         k_at, k_strides, v_at, v_strides = k.data_ptr(), k.stride(), v.data_ptr(), v.stride()
         if not (driver.can_copy(k_at, k_strides) and driver.can_copy(v_at, v_strides)):
-            return self.write(listed, aligned(k), aligned(v), cache)
+            return self.write(listed, cache, aligned(k), aligned(v))
         keys, values = cache._key, cache._value
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         listed.use_on(stream)

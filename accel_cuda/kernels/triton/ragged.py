@@ -2,7 +2,7 @@
 
 import torch
 
-from accel.attn.cache import KVCache
+from accel.attn.cache import KVCache, apart_from
 from accel.attn.kernel import Launch
 from accel.attn.step import Step
 from accel.attn.tensors import Result
@@ -48,6 +48,7 @@ class RaggedLaunch(Launch):
         )
         if is_strided:
             variants.attention(self._kind, NO_MASK, True)  # it may fail to build
+        k, v = apart_from(cache, k, v)
         k, k_strides = readable(k, vector)
         v, v_strides = readable(v, vector)
         stream = stream_of(variants.device)
