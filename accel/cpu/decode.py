@@ -40,14 +40,13 @@ class CpuPagedLaunch(PagedLaunch):
         gathers = None
         for group in groups:
             if is_readable and group.rows.shape[1] == 1:
-                rows = group.rows.view(-1)
-                results.put(rows, _decode(spec, group, q.index_select(0, rows), k, v, sinks))
+                results.put(group.places, _decode(spec, group, group.queries_of(q), k, v, sinks))
             elif group.slots.shape[1] > piece_keys and pieces.can_cut(spec, group):
                 gathers = gathers or (self._gatherer(k, piece_keys), self._gatherer(v, piece_keys))
                 result = pieces.attend_in_pieces(
-                    spec, group, q[group.rows], gathers, piece_keys, sinks
+                    spec, group, group.queries_of(q), gathers, piece_keys, sinks
                 )
-                results.put(group.rows.view(-1), result)
+                results.put(group.places, result)
             else:
                 others.append(group)
         super()._attend_groups(others, results, q, k, v, sinks)
@@ -64,7 +63,7 @@ def _decode(
     """Seen as matrices, the cache's tensors have a row for each slot and key head."""
     _start_sparse()
     (sequences, keys), heads = group.slots.shape, spec.num_heads
-    q, k, v = q.reshape(-1, q.shape[2]), k.view(-1, k.shape[3]), v.view(-1, v.shape[3])
+    q, k, v = q.contiguous().view(-1, q.shape[3]), k.view(-1, k.shape[3]), v.view(-1, v.shape[3])
     rows = torch.add(
         _key_heads(heads, spec.group_size), group.slots[:, None], alpha=spec.num_kv_heads
     )

@@ -57,6 +57,14 @@ class Group:
     slots: torch.Tensor  # [sequences, keys] of the cache
     kv_lens: torch.Tensor | None
     unread: torch.Tensor | None  # [sequences, keys]: slots that may hold anything
+    span: slice | None = None  # the rows, if they follow one another, which spares indexing
+
+    @property
+    def places(self) -> slice | torch.Tensor:
+        return self.span or self.rows.view(-1)
+
+    def queries_of(self, q: torch.Tensor) -> torch.Tensor:
+        return q[self.span].unflatten(0, self.rows.shape) if self.span else q[self.rows]
 
 
 class PagedLaunch(Launch):
@@ -79,7 +87,9 @@ class PagedLaunch(Launch):
     def _group(self, members: Ints, first_keys: Ints) -> Group:
         step, device = self.step, self.step.device
         queries = step.query_lens[members]
-        rows = upload(ranges(step.query_starts[members], queries).reshape(len(members), -1), device)
+        listed = ranges(step.query_starts[members], queries)
+        rows, first = upload(listed.reshape(len(members), -1), device), int(listed[0])
+        span = slice(first, first + len(listed)) if (np.diff(listed) == 1).all() else None
         spans = step.kv_lens[members] - first_keys
         # Padding repeats a sequence's last key, which is finite if any of them is.
         keys = first_keys[:, None] + np.minimum(np.arange(spans.max()), spans[:, None] - 1)
@@ -89,11 +99,11 @@ class PagedLaunch(Launch):
         slots = upload(keys - columns * step.block_size, device).add(blocks, alpha=step.block_size)
         if step.device_kv_lens is None:
             kv_lens = upload(spans, device) if spans.min() < spans.max() else None
-            return Group(rows, slots, kv_lens, None)
+            return Group(rows, slots, kv_lens, None, span)
         kv_lens = step.device_kv_lens[upload(members, device)]
         back = kv_lens[:, None] - torch.arange(keys.shape[1], device=device)
         reach = int(queries[0]) + min(step.spec.window or keys.shape[1], keys.shape[1])
-        return Group(rows, slots, kv_lens, (back <= 0) | (back >= reach))
+        return Group(rows, slots, kv_lens, (back <= 0) | (back >= reach), span)
 
     def attend(
         self,
@@ -122,8 +132,10 @@ class PagedLaunch(Launch):
         gather_keys, gather_values = (self._gatherer(store, most_keys) for store in (k, v))
         for group in groups:
             keys, values = gather_keys(group), gather_values(group)
-            result = self._attend(q[group.rows], keys, values, None, sinks, None, group.kv_lens)
-            results.put(group.rows.view(-1), result)
+            result = self._attend(
+                group.queries_of(q), keys, values, None, sinks, None, group.kv_lens
+            )
+            results.put(group.places, result)
 
     def _gatherer(self, store: torch.Tensor, most_keys: int) -> Callable[[Group], torch.Tensor]:
         """Every group is gathered into one buffer, which so stays in the processor's cache."""
