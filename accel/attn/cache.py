@@ -6,7 +6,7 @@ import torch
 from accel.attn import checks
 from accel.attn.batch import Lengths
 from accel.attn.tables import INDEX_DTYPES, MAX_SLOTS, Ints, host_integers
-from accel.attn.tensors import is_aligned, upload, wants_grad
+from accel.attn.tensors import is_aligned, shares_memory, upload, wants_grad
 from accel.errors import InvalidInputError
 
 CACHE_AXES = "blocks, block_size, kv_heads, size"
@@ -85,8 +85,7 @@ class KVCache:
 
 def apart_from(cache: KVCache, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Copies of rows that are views of the cache, which the write itself could change."""
-    taken = cache._key.untyped_storage().data_ptr(), cache._value.untyped_storage().data_ptr()
-    if k.untyped_storage().data_ptr() in taken or v.untyped_storage().data_ptr() in taken:
+    if shares_memory(cache._key, k, v) or shares_memory(cache._value, k, v):
         return k.clone(), v.clone()
     return k, v
 

@@ -67,7 +67,7 @@ class Kernels:
         self._workers = min(processors, MAX_WORKERS)
         self.geometry = Geometry(variant.tile_tokens, TILE_KEYS, self._workers, token_steps(spec))
         self.variant = variant
-        self._is_paged, self._run_keys = variant.paged, variant.run_keys
+        self._run_keys = variant.run_keys
         self._team_bytes = 2 * spec.num_kv_heads * variant.part_bytes
         self._q_box = variant.box_tokens, variant.group
         self._left, self._right = reach(spec)
@@ -91,7 +91,7 @@ class Kernels:
         q_at, q_strides = q.data_ptr(), q.stride()
         keys, values = (k.data_ptr(), k.shape, k.stride()), (v.data_ptr(), v.shape, v.stride())
         is_ready = driver.can_copy(q_at, q_strides)
-        if not self._is_paged:  # an odd cache goes to another backend
+        if not self.variant.paged:  # an odd cache goes to another backend
             is_ready = is_ready and driver.can_copy(*keys[::2]) and driver.can_copy(*values[::2])
         if not is_ready:
             return self.attend(work, aligned(q), aligned(k), aligned(v), mask, sinks, out)
