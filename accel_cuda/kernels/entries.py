@@ -77,7 +77,7 @@ def count_pieces(steps: Ints, heads: int, workers: int) -> Ints | None:
         pieces = [count for _, count in even]
         longest = max([each / count for each, count in even])
         if longest <= share * ONE_WAVE_IMBALANCE + 1 and sum(pieces) * heads <= workers:
-            return np.array(pieces)
+            return np.array(pieces) if max(pieces) > 1 else None
     size = max(int(share / PIECES_PER_WORKER) + 1, MIN_PIECE_STEPS)
     return None if longest_first[0] <= size else np.maximum((steps + (size - 1)) // size, 1)
 

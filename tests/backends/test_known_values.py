@@ -146,3 +146,17 @@ def test_left_padding_hides_all_keys_of_the_first_causal_rows(make):
     backend = make("dense", has_mask=True)
     mask = as_mask(torch.arange(5) >= 2, "bool", backend)
     assert_rows(caller(backend, [5], [5])(*ramp(backend, 5, 5), mask=mask), [0, 0, 2, 2.5, 3])
+
+
+@each_layout
+@pytest.mark.parametrize("queries", [1, 200])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float16, 1e4), (torch.bfloat16, 1e4), (torch.bfloat16, 1e12)]
+)
+def test_huge_scores_that_tie_share_their_weight(make, layout, queries, dtype, size):
+    backend = make(layout, "encoder", dtype=dtype)
+    run = caller(backend, [queries], [300])
+    q, k, v = ramp(backend, queries, 300)
+    k.zero_()[100:201] = size
+    assert_rows(run(q.fill_(size), k, v), [150] * queries)
+    assert_rows(run(q.fill_(-size), k.fill_(size), v.fill_(3)), [3] * queries)

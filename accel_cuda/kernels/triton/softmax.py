@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-LN_2 = tl.constexpr(0.6931471805599453)
 HIDDEN = tl.constexpr(float("-inf"))
+LARGEST = tl.constexpr(3.4028234663852886e38)
+COARSE_SCORE = tl.constexpr(2.0**26)  # below it, a scaled score's rounding error is at most 2
 
 
 class Queries(NamedTuple):
@@ -51,7 +52,7 @@ def attend(
 ) -> Sums:
     """Reads keys `begin` to `end`. Every row sees all from `clear_begin` to `clear_end`."""
     values = tl.full((F.rows, F.value_width), 0, tl.float32)
-    top = tl.full((F.rows,), HIDDEN, tl.float32)
+    top = tl.full((F.rows,), HIDDEN, tl.float32)  # before scaling, if the scale is folded
     total = tl.full((F.rows,), 0, tl.float32)
     tiles = tl.cdiv(tl.maximum(end - begin, 0), F.keys)
     before, clear = 0, 0
@@ -78,7 +79,7 @@ def attend(
         else:
             values, top, total = _add(values, top, total, queries, keys, start, end, seen, True, F)
     if F.folds_scale:
-        top *= LN_2
+        top = _rounded(top * queries.scale)
     return Sums(values, top, total)
 
 
@@ -117,17 +118,19 @@ def _add(
         scores = queries.softcap * _tanh(scores * (1 / queries.softcap))
     if F.has_bias:
         scores += _load_mask(queries, index, exists, F).to(tl.float32)
+    elif not F.folds_scale:
+        scores = _rounded(scores)
     if IS_EDGE:
         scores = tl.where(seen, scores, HIDDEN)
 
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    base = finite(new_top)
     if F.folds_scale:
-        gain = queries.scale * LOG2_E
-        new_top = tl.maximum(top, tl.max(scores, 1) * gain)
-        base = finite(new_top)
-        weights, fade = tl.exp2(scores * gain - base[:, None]), tl.exp2(top - base)
+        gain = _row_gain(base, queries.scale * LOG2_E)
+        base = _rounded(base * gain)
+        weights = tl.exp2(scores * gain[:, None] - base[:, None])
+        fade = tl.exp2(_rounded(top * gain) - base)
     else:  # subtracting first, as the lowest float times LOG2_E would overflow
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        base = finite(new_top)
         weights, fade = tl.exp2((scores - base[:, None]) * LOG2_E), tl.exp2((top - base) * LOG2_E)
     v = load_rows(v_rows, exists, keys.v_strides[3], F.value_size, F.value_width, F)
     values = tl.dot(weights.to(v.dtype), v, values * fade[:, None], input_precision="ieee")
@@ -170,6 +173,25 @@ def _load_mask(queries: Queries, index: tl.tensor, exists: tl.tensor, F: tl.cons
 def finite(top: tl.tensor) -> tl.tensor:
     """What to subtract from scores, such that a row that has seen nothing gives no NaN."""
     return tl.where(top == HIDDEN, 0.0, top)
+
+
+@triton.jit
+def _rounded(product: tl.tensor) -> tl.tensor:
+    """Stops the compiler from fusing this product into a later subtraction.
+
+    A fused `a * b - round(a * b)` is the rounding error, whose exponential can overflow.
+    """
+    return tl.minimum(product, LARGEST, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _row_gain(top: tl.tensor, gain: tl.tensor) -> tl.tensor:
+    """`gain`, or the power of two below it for a row of huge scores, whose products are then exact.
+
+    Unequal scores of that size are so far apart that either gain gives all weight to the largest.
+    """
+    power_of_two = (gain.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(top) * gain > COARSE_SCORE, power_of_two, gain)
 
 
 @triton.jit
