@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from accel import _compat as _compat
 from accel import distributed, integrations, ops
 from accel.attn.backend import AttentionBackend
 from accel.attn.batch import Batch, Capacity

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accel.attn import checks, scalars
 from accel.attn.merge import merge_attention
-from accel.attn.tensors import accumulator_dtype, wants_grad
 from accel.errors import InvalidInputError
 from accel.functional import attention
 from accel.platform.detection import get_platform
+from accel.utils import checks, validate
+from accel.utils.tensors import accumulator_dtype, wants_grad
 
 __all__ = ["init_process_group", "merge_across_ranks", "sequence_parallel_attention"]
 
@@ -31,7 +31,7 @@ def init_process_group(timeout: float = 600.0) -> torch.device:
     needed = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
     if missing := [name for name in needed if not os.environ.get(name)]:
         raise InvalidInputError(f"{missing[0]} is not set; start the program with torchrun")
-    if not scalars.real("timeout", timeout) > 0:
+    if not validate.real("timeout", timeout) > 0:
         raise InvalidInputError(f"timeout must be above 0 seconds, got {timeout}")
     platform = get_platform()
     platform.set_device(None if platform.is_cpu() else int(os.environ["LOCAL_RANK"]))

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from accel.attn import checks, scalars
 from accel.errors import InvalidInputError, UnsupportedError
 from accel.functional import attention
+from accel.utils import checks, validate
 
 
 def scaled_dot_product_attention(
@@ -45,7 +45,7 @@ def scaled_dot_product_attention(
         checks.check_is_tensor("attn_mask", mask)
         mask = _flat_batch(mask, leading) if len(leading) > 1 and mask.ndim > 3 else mask
 
-    if not scalars.flag("is_causal", is_causal):
+    if not validate.flag("is_causal", is_causal):
         out = attention(q, k, v, mask=mask, scale=scale)
     else:
         # No query sees a key past the square, and each query past it sees every key.

@@ -9,17 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import torch
 
-from accel.attn import scalars
-from accel.attn.tables import (
-    INDEX_DTYPES,
-    MAX_SEQUENCES,
-    BlockTables,
-    Ints,
-    host_integers,
-    largest,
-    offsets,
-)
+from accel.attn.tables import INDEX_DTYPES, MAX_SEQUENCES, BlockTables
 from accel.errors import InvalidInputError
+from accel.utils import validate
+from accel.utils.index import Ints, indptr, largest
+from accel.utils.validate import host_integers
 
 MAX_TOKENS = 2**27  # in one sequence, and in the tensors of one step
 MAX_REMEMBERED = 1024  # sequences of a batch of which anything is kept for later ones
@@ -59,7 +53,7 @@ class Counts:
     def starts(self) -> Ints:
         """0, then the running totals."""
         if self._starts is None:
-            self._starts = offsets(self.array)
+            self._starts = indptr(self.array)
         return self._starts
 
 
@@ -134,7 +128,7 @@ class Capacity:
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):
             most = MAX_SEQUENCES if name == "sequences" else MAX_TOKENS
-            vars(self)[name] = scalars.integer(name, getattr(self, name), most=most)
+            vars(self)[name] = validate.integer(name, getattr(self, name), most=most)
 
 
 def _is_index_vector(value: object) -> bool:

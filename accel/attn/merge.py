@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from accel.attn import checks
-from accel.attn.tensors import accumulator_dtype
 from accel.errors import InvalidInputError
+from accel.utils import checks
+from accel.utils.tensors import accumulator_dtype
 
 
 def merge_attention(

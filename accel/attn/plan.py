@@ -1,92 +1,145 @@
 """One step's host work, done once and run by every layer."""
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from accel.attn import checks
-from accel.attn.batch import Batch
-from accel.attn.cache import CACHE_AXES, KVCache
-from accel.attn.handles import handle_for
-from accel.attn.kernel import Launch
-from accel.attn.results import deliver, without_keys
+from accel.attn.batch import Batch, Capacity
+from accel.attn.cache import KVCache
+from accel.attn.descriptor import BatchDescriptor
+from accel.attn.handles import plan_handle
+from accel.attn.impl import AttentionImpl
+from accel.attn.inputs import AttentionInputs, check_gradients, check_optional, direct_output
+from accel.attn.metadata import AttentionMetadata
+from accel.attn.results import deliver, empty_result
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.step import Step
-from accel.attn.tensors import Result, pad_rows
 from accel.errors import BuildError, InvalidInputError
+from accel.utils.checks import check_axes, check_tensor
+from accel.utils.tensors import Result, pad_rows, without_autocast
 
-if TYPE_CHECKING:
-    from accel.attn.backend import AttentionBackend
+Built = TypeVar("Built")
+ROW_AXES = "tokens, heads, size"
+
+
+class Backend(Protocol):
+    """What a plan needs of `AttentionBackend`."""
+
+    name: str
+    spec: AttentionSpec
+
+    def build_metadata(
+        self, batch: Batch, capacity: Capacity | None, num_kv_tokens: int | None
+    ) -> AttentionMetadata: ...
+
+    def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl: ...
+
+    def refuses_cache(self, cache: KVCache) -> str | None: ...
+
+    def _require(self, descriptor: BatchDescriptor, cache: KVCache | None = None) -> None: ...
+
+    def _select(
+        self,
+        descriptor: BatchDescriptor,
+        build: Callable[[Any], Built],
+        cache: KVCache | None = None,
+    ) -> tuple[Any, Built]: ...
+
+    def _disable(self, selected: Any, error: BuildError) -> None: ...
+
+
+class _CheckedCall(NamedTuple):
+    """What the checks found, which holds for every call of the same signature."""
+
+    signature: Hashable
+    impl: AttentionImpl
+    query_rows: int
+    key_rows: int
 
 
 class Plan:
     """Made by `backend.plan(batch)`. It is a value, and serves one thread at a time."""
 
-    def __init__(self, backend: "AttentionBackend", step: Step) -> None:
-        self._backend, self._step, self._spec = backend, step, backend.spec
-        self._server, launch = backend._route(step.shape, lambda each: each._prepare(step))
-        # By whether the cache's strides are odd, which shows only in `run`.
-        self._servers, self._launches = {False: self._server}, {False: launch}
-        self._passed: Hashable = None  # the form of the last call, if its checks still hold
+    def __init__(self, backend: Backend, step: AttentionMetadata) -> None:
+        self._backend, self._metadata, self._spec = backend, step, backend.spec
+        self._device_type = step.device.type
+        self._selected, impl = backend._select(step.descriptor, self._build)
+        # More than one only if a cache, which shows first in `run`, needs another backend.
+        self._impls: dict[Backend, AttentionImpl] = {self._selected: impl}
+        self._last_call: _CheckedCall | None = None
         self._indices: dict[str, torch.Tensor] = {}
-        self._cache_blocks: int | None = None
-        self._handle = handle_for(self)
+        self._fewest_blocks: int | None = None
+        self._handle = plan_handle(self)
         if step.capacity is not None:  # made now, as their first use may be inside a capture
-            self._both_indices = both = step.indices()
-            self._indices = {"positions": both[: step.num_tokens], "slots": both[step.num_tokens :]}
+            self._both_indices = step.indices()
+            positions, slots = self._both_indices.split([step.num_tokens, step.num_kv_tokens])
+            self._indices = {"positions": positions, "slot_mapping": slots}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is planned anew, so it has buffers and a handle of its own."""
+        return type(self), (self._backend, self._metadata)
 
     @property
     def spec(self) -> AttentionSpec:
         return self._spec
 
     @property
+    def metadata(self) -> AttentionMetadata:
+        """The checked batch, for a platform's own kind of plan."""
+        return self._metadata
+
+    @property
     def backend_name(self) -> str:
         """The kernel family that runs."""
-        return self._server.name
+        return self._selected.name
 
     @property
     def num_tokens(self) -> int:
         """Query rows, as rounded up by a capacity."""
-        return self._step.num_tokens
+        return self._metadata.num_tokens
 
     @property
     def num_kv_tokens(self) -> int:
         """New key rows, as rounded up by a capacity."""
-        return self._step.num_kv_tokens
+        return self._metadata.num_kv_tokens
 
     @property
     def positions(self) -> torch.Tensor:
         """`[num_tokens]`, int64, on the device: each query's position. 0 for padding."""
-        return self._index("positions")
+        return self._index("positions", self.num_tokens)
 
     @property
     def slots(self) -> torch.Tensor:
         """`[num_kv_tokens]`, int64, on the device: each new key's cache slot. -1 for padding."""
-        return self._index("slots")
+        return self._index("slot_mapping", self.num_kv_tokens)
 
-    def _index(self, name: str) -> torch.Tensor:
+    def _index(self, name: str, rows: int) -> torch.Tensor:
+        if is_dynamo_compiling():
+            from accel.attn import traced
+
+            return traced.plan_index(self._handle, name, rows, self._metadata.device)
         if name not in self._indices:  # a copy, so that editing it cannot misdirect a write
-            self._indices[name] = getattr(self._step, name).clone()
+            self._indices[name] = getattr(self._metadata, name).clone()
         return self._indices[name]
 
     def update(self, batch: Batch) -> None:
         """Take another batch within the capacity, at the same addresses."""
-        if self._step.capacity is None:
+        if self._metadata.capacity is None:
             raise InvalidInputError(
                 "only a plan made with capacity=accel.Capacity(...) can be updated; "
                 "otherwise call backend.plan(batch) again"
             )
-        step = self._backend._check(batch, self._step.capacity, self.num_kv_tokens)
-        for server in self._servers.values():
-            server._require(step.shape)
-        self._check_blocks(step, self._cache_blocks)  # a replay will not pass through `run`
+        metadata = self._backend.build_metadata(batch, self._metadata.capacity, self.num_kv_tokens)
+        for backend in self._impls:
+            backend._require(metadata.descriptor)
+        if self._fewest_blocks is not None:  # a replay will not pass through `run`
+            metadata.check_blocks(self._fewest_blocks)
         with torch.inference_mode():
-            for launch in set(self._launches.values()):
-                launch.update(step)
-            self._both_indices.copy_(step.indices())
-        self._step, self._passed = step, None
+            for impl in self._impls.values():
+                impl.update(metadata)
+            self._both_indices.copy_(metadata.indices())
+        self._metadata, self._last_call = metadata, None
 
     def run(
         self,
@@ -111,146 +164,103 @@ class Plan:
         Returns:
             The output, `[rows of q, heads, value size]`; with `return_lse`, `(output, lse)`.
         """
+        inputs = AttentionInputs(q, k, v, None, sinks, out, cache)  # type: ignore[arg-type]
         if is_dynamo_compiling():
-            return self._run_traced(q, k, v, cache, sinks, out)
-        cache_form = cache._whole_form if isinstance(cache, KVCache) else cache is None
-        form = checks.form_of(q, k, v, None, sinks, out), cache_form
-        if form != self._passed:
-            self._passed = None
-            self._check_call(q, k, v, cache, sinks, out)
-            self._passed = form
-        launch = self._launch_for(cache)
+            from accel.attn import traced
+
+            return traced.run_plan(self._handle, self._spec, inputs)
+        if torch.is_autocast_enabled(self._device_type):
+            return without_autocast(self._device_type, self._run, inputs)
+        return self._run(inputs)
+
+    def _run(self, inputs: AttentionInputs) -> Any:
+        k, v, out = inputs.k, inputs.v, inputs.out
+        signature, call = inputs.signature(), self._last_call
+        if call is None or call.signature != signature:
+            self._last_call = None
+            call = self._last_call = self._check(inputs, signature)
         try:
-            return deliver(self._spec, self._attend(launch, q, k, v, cache, sinks, out), out)
+            return deliver(self._spec, self._forward(call, inputs), out)
         except BuildError as error:  # some kernels compile only when first launched
-            self._backend._retire(self._server, error)
-        self._servers, self._launches = {}, {}
-        return self.run(q, k, v, cache, sinks=sinks, out=out)
+            self._backend._disable(self._selected, error)
+        self._impls, self._last_call = {}, None
+        inputs.k, inputs.v, inputs.out = k, v, out
+        return self._run(inputs)
 
-    def _run_traced(self, q: Any, k: Any, v: Any, cache: Any, sinks: Any, out: Any) -> Any:
-        from accel import compiled
-
-        spec, stores = self._spec, (None, None) if cache is None else (cache._key, cache._value)
-        checks.check_gradients(spec, out, q, k, v, sinks)
-        form = spec.value_head_size, spec.return_lse
-        result, lse = compiled.run_plan(self._handle, q, k, v, *stores, sinks, *form)
-        if out is not None:
-            checks.check_tensor("out", out, result.shape, "tokens, heads, size", q.dtype, q.device)
-            result = out.copy_(result)
-        return (result, lse) if spec.return_lse else result
-
-    def _attend(
-        self,
-        launch: Launch,
-        q: torch.Tensor,
-        k: Any,
-        v: Any,
-        cache: KVCache | None,
-        sinks: torch.Tensor | None,
-        out: torch.Tensor | None,
-    ) -> Result:
-        step, rows = self._step, self._rows
+    def _forward(self, call: _CheckedCall, inputs: AttentionInputs) -> Result:
+        metadata, cache, rows = self._metadata, inputs.cache, call.query_rows
         if cache is not None:
-            if self._key_rows and cache._num_blocks:
-                launch.write(k, v, cache)
-            k, v = cache._key, cache._value
-        elif self._key_rows != step.num_kv_tokens:
-            k, v = pad_rows(k, step.num_kv_tokens), pad_rows(v, step.num_kv_tokens)
-        if not rows or not (step.num_kv_tokens if cache is None else cache._num_blocks):
-            return without_keys(self._spec, q, sinks)
-        if rows == step.num_tokens:
-            direct = None if out is None else checks.direct_output(out, q, k, v)
-            return launch.attend(q, k, v, sinks, direct)
-        padded, lse = launch.attend(pad_rows(q, step.num_tokens), k, v, sinks, None)
+            if call.key_rows and cache._num_blocks:
+                call.impl.store(inputs.k, inputs.v, cache)
+            inputs.k, inputs.v = cache._key, cache._value
+        elif call.key_rows != metadata.num_kv_tokens:
+            inputs.k = pad_rows(inputs.k, metadata.num_kv_tokens)
+            inputs.v = pad_rows(inputs.v, metadata.num_kv_tokens)
+        if not rows or not (metadata.num_kv_tokens if cache is None else cache._num_blocks):
+            return empty_result(self._spec, inputs.q, inputs.sinks)
+        if rows == metadata.num_tokens:
+            if inputs.out is not None:
+                inputs.out = direct_output(inputs, inputs.out)
+            return call.impl.forward(inputs)
+        padded, lse = call.impl.forward(inputs.padded(metadata.num_tokens))
         return padded[:rows], None if lse is None else lse[:rows]
 
-    def _check_call(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor | None,
-        v: torch.Tensor | None,
-        cache: KVCache | None,
-        sinks: torch.Tensor | None,
-        out: torch.Tensor | None,
-    ) -> None:
-        """Also notes the call's row counts."""
-        spec, step = self._spec, self._step
-        self._rows = self._check_rows("q", q, step.total_queries, step.num_tokens, spec.num_heads)
-        self._key_rows = self._check_keys(k, v)
-        if sinks is not None:
-            checks.check_sinks(spec, step.device, sinks)
-        if out is not None:
-            checks.check_output(spec, out, q)
-        checks.check_gradients(spec, out, q, k, v, sinks)
+    def _build(self, backend: Backend) -> AttentionImpl:
+        return backend.build_varlen(self._metadata)
+
+    def _impl_for(self, cache: KVCache | None) -> AttentionImpl:
+        for backend in self._impls:
+            if cache is None or not backend.refuses_cache(cache):
+                break
+        else:
+            backend, impl = self._backend._select(self._metadata.descriptor, self._build, cache)
+            self._impls[backend] = impl
+        self._selected = backend
+        return self._impls[backend]
+
+    def _check(self, inputs: AttentionInputs, signature: Hashable) -> _CheckedCall:
+        spec, metadata = self._spec, self._metadata
+        rows = self._check_rows("q", inputs.q, metadata.total_queries, metadata.num_tokens)
+        key_rows = self._check_keys(inputs.k, inputs.v)
+        check_optional(spec, metadata.device, inputs)
         if spec.layout is Layout.PAGED:
-            cache = self._checked_cache(cache)
-            checks.check_gradients(spec, None, cache._key, cache._value)
-        elif cache is not None:
+            self._check_cache(inputs.cache)
+        elif inputs.cache is not None:
             raise InvalidInputError("cache needs layout='paged', got 'packed'")
+        return _CheckedCall(signature, self._impl_for(inputs.cache), rows, key_rows)
 
-    def _launch_for(self, cache: KVCache | None) -> Launch:
-        is_odd = cache is not None and cache._is_odd
-        if is_odd not in self._launches:
-            made = {server: self._launches[key] for key, server in self._servers.items()}
-            self._servers[is_odd], self._launches[is_odd] = self._backend._route(
-                self._step.shape._replace(has_odd_cache=is_odd),
-                lambda server: made.get(server) or server._prepare(self._step),
-            )
-        self._server = self._servers[is_odd]
-        return self._launches[is_odd]
-
-    def _check_rows(
-        self, name: str, tensor: torch.Tensor, exact: int, rounded: int, heads: int
-    ) -> int:
+    def _check_rows(self, name: str, tensor: torch.Tensor, exact: int, rounded: int) -> int:
         spec = self._spec
-        axes = "tokens, heads, size"
-        checks.check_axes(name, tensor, 3, axes)
+        check_axes(name, tensor, 3, ROW_AXES)
         rows = rounded if tensor.shape[0] == rounded else exact
+        heads = spec.num_heads if name == "q" else spec.num_kv_heads
         size = spec.value_head_size if name == "v" else spec.head_size
-        checks.check_tensor(name, tensor, (rows, heads, size), axes, spec.dtype, self._step.device)
+        check_tensor(name, tensor, (rows, heads, size), ROW_AXES, spec.dtype, self._metadata.device)
         return rows
 
     def _check_keys(self, k: torch.Tensor | None, v: torch.Tensor | None) -> int:
         """Gives the number of key rows."""
-        spec, step = self._spec, self._step
+        spec, metadata = self._spec, self._metadata
         if k is None and v is None and spec.layout is Layout.PAGED:
-            if step.total_new_keys and spec.is_cross:
+            if metadata.total_new_keys and spec.is_cross:
                 raise InvalidInputError(
-                    f"k and v are None, but new_kv_lens announces {step.total_new_keys} encoder "
-                    "keys; pass them, or set new_kv_lens to zeros once they are cached"
+                    f"k and v are None, but new_kv_lens announces {metadata.total_new_keys} "
+                    "encoder keys; pass them, or set new_kv_lens to zeros once they are cached"
                 )
             return 0
         if k is None or v is None:
             raise InvalidInputError("give both k and v; only a paged plan takes None, for both")
-        counts = step.total_new_keys, step.num_kv_tokens
-        rows = self._check_rows("k", k, *counts, spec.num_kv_heads)
-        return self._check_rows("v", v, rows, rows, spec.num_kv_heads)
+        rows = self._check_rows("k", k, metadata.total_new_keys, metadata.num_kv_tokens)
+        return self._check_rows("v", v, rows, rows)
 
-    def _checked_cache(self, cache: KVCache | None) -> KVCache:
+    def _check_cache(self, cache: KVCache | None) -> None:
         if not isinstance(cache, KVCache):
             raise InvalidInputError(
                 f"cache must be an accel.KVCache, such as backend.new_cache() makes, "
                 f"got {type(cache).__name__}"
             )
-        spec, step = self._spec, self._step
-        blocks = cache._num_blocks
-        rows = (step.block_size, spec.num_kv_heads)
-        if cache._form != (*rows, spec.head_size, spec.value_head_size, spec.dtype, step.device):
-            for name, tensor, size in (
-                ("cache.key", cache.key, spec.head_size),
-                ("cache.value", cache.value, spec.value_head_size),
-            ):
-                shape = (blocks, *rows, size)
-                checks.check_tensor(name, tensor, shape, CACHE_AXES, spec.dtype, step.device)
-        self._check_blocks(step, blocks)
-        self._cache_blocks = min(blocks, self._cache_blocks or blocks)  # a graph may hold any
-        return cache
-
-    @staticmethod
-    def _check_blocks(step: Step, num_blocks: int | None) -> None:
-        if num_blocks is None or step.block_bound < num_blocks:
-            return
-        if step.last_block >= num_blocks:
-            raise InvalidInputError(
-                f"block_tables names block {step.last_block}, but the cache has {num_blocks} blocks"
-            )
+        metadata, blocks = self._metadata, cache._num_blocks
+        cache._check_format(metadata.cache_format)
+        metadata.check_blocks(blocks)
+        check_gradients(self._spec, None, cache._key, cache._value)
+        self._fewest_blocks = min(blocks, self._fewest_blocks or blocks)  # a graph may hold any

@@ -6,7 +6,7 @@ import torch
 
 from accel.attn.merge import add_sinks
 from accel.attn.spec import AttentionSpec
-from accel.attn.tensors import Result, wants_grad
+from accel.utils.tensors import Result, wants_grad
 
 Output = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
@@ -24,7 +24,7 @@ def deliver(spec: AttentionSpec, result: Result, out: torch.Tensor | None) -> Ou
     return out, lse.float().contiguous()
 
 
-def without_keys(
+def empty_result(
     spec: AttentionSpec, q: torch.Tensor, sinks: torch.Tensor | None, *others: torch.Tensor | None
 ) -> Result:
     """The result when there is no key to see, or no query, which no kernel is asked for."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from accel.attn import scalars
 from accel.errors import InvalidInputError
+from accel.utils import validate
 
 DTYPES = {
     "fp16": torch.float16,
@@ -81,25 +81,25 @@ class AttentionSpec:
         block_size: int | None = None,
     ) -> None:
         def size(name: str, value: int | None, default: int | None = None) -> int | None:
-            return default if value is None else scalars.integer(name, value, most=MAX_SIZE)
+            return default if value is None else validate.integer(name, value, most=MAX_SIZE)
 
-        num_heads = scalars.integer("num_heads", num_heads, most=MAX_SIZE)
-        head_size = scalars.integer("head_size", head_size, most=MAX_SIZE)
+        num_heads = validate.integer("num_heads", num_heads, most=MAX_SIZE)
+        head_size = validate.integer("head_size", head_size, most=MAX_SIZE)
         vars(self).update(
-            attn_type=scalars.member("attn_type", attn_type, AttentionType),
-            layout=scalars.member("layout", layout, Layout),
+            attn_type=validate.member("attn_type", attn_type, AttentionType),
+            layout=validate.member("layout", layout, Layout),
             num_heads=num_heads,
             num_kv_heads=size("num_kv_heads", num_kv_heads, num_heads),
             head_size=head_size,
             value_head_size=size("value_head_size", value_head_size, head_size),
             dtype=dtype,
-            scale=head_size**-0.5 if scale is None else scalars.real("scale", scale),
-            window=None if window is None else scalars.integer("window", window),
-            softcap=None if softcap is None else scalars.real("softcap", softcap, positive=True),
-            has_mask=scalars.flag("has_mask", has_mask),
-            has_sinks=scalars.flag("has_sinks", has_sinks),
-            return_lse=scalars.flag("return_lse", return_lse),
-            requires_grad=scalars.flag("requires_grad", requires_grad),
+            scale=head_size**-0.5 if scale is None else validate.real("scale", scale),
+            window=None if window is None else validate.integer("window", window),
+            softcap=None if softcap is None else validate.real("softcap", softcap, positive=True),
+            has_mask=validate.flag("has_mask", has_mask),
+            has_sinks=validate.flag("has_sinks", has_sinks),
+            return_lse=validate.flag("return_lse", return_lse),
+            requires_grad=validate.flag("requires_grad", requires_grad),
             block_size=size("block_size", block_size),
         )
         self._check_combination()
@@ -137,7 +137,7 @@ class AttentionSpec:
 
     @property
     def group_size(self) -> int:
-        """Query heads per key head."""
+        """Query heads per KV head."""
         return self.num_heads // self.num_kv_heads
 
     def __str__(self) -> str:

@@ -13,68 +13,13 @@ import numpy.typing as npt
 import torch
 
 from accel.errors import InvalidInputError
+from accel.utils.index import Ints, indptr
+from accel.utils.validate import MAX_ENTRIES, check_count, count_of, host_integers
 
-Ints = npt.NDArray[Any]
 MAX_SLOTS = 2**31 - 1  # kernels count cache slots in 32 bits
 MAX_SEQUENCES = 2**20
-MAX_ENTRIES = 2**28  # in all the tables of a batch, padding included
 INT32 = np.dtype(np.int32)
 INDEX_DTYPES = (torch.int32, torch.int64)
-
-
-def offsets(counts: Ints) -> Ints:
-    """0, then the running totals."""
-    totals = np.zeros(len(counts) + 1, np.int64)
-    np.add.accumulate(counts, out=totals[1:])
-    return totals
-
-
-def ranges(firsts: Ints | int, counts: Ints) -> Ints:
-    """`first, first + 1, ...` for `count` values, for each pair, end to end."""
-    starts = offsets(counts)
-    return (firsts - starts[:-1]).repeat(counts) + np.arange(starts[-1])
-
-
-def largest(values: Ints) -> int:
-    """Of one or more. `max()` takes several times as long to start."""
-    return int(values[values.argmax()])
-
-
-def check_count(name: str, count: int, most: int) -> None:
-    if count > most:
-        raise InvalidInputError(f"{name} has {count} entries, past the limit of {most}")
-
-
-def count_of(values: Any) -> int:
-    """The length of a list or the size of an array, found without reading it; else 0."""
-    if isinstance(values, (list, tuple)):
-        return len(values)
-    if isinstance(values, range):  # whose `len` may overflow
-        return max(-((values.start - values.stop) // values.step), 0)
-    return math.prod(values.shape) if isinstance(values, np.ndarray | torch.Tensor) else 0
-
-
-def host_integers(name: str, values: Any, most: int = MAX_ENTRIES) -> list[int]:
-    """A list, 1-D array or 1-D CPU tensor of `most` integers or fewer, as a new list."""
-    items: Any = values
-    check_count(name, count_of(values), most)
-    if not isinstance(values, (list, tuple, range)):
-        if isinstance(values, torch.Tensor) and not values.is_cpu:
-            raise InvalidInputError(
-                f"{name} is on {values.device}; give host values (a list, an array or a CPU tensor)"
-            )
-        items = values.tolist() if hasattr(values, "tolist") else None
-        if not isinstance(items, list):
-            raise InvalidInputError(f"{name} must be a list of integers, got {values!r}")
-    if countOf(map(type, items), int) == len(items):
-        return list(items)
-    plain: list[Any] = [
-        x.tolist() if isinstance(x, np.generic | torch.Tensor) else x for x in items
-    ]
-    for item in plain:
-        if isinstance(item, bool) or not isinstance(item, int):
-            raise InvalidInputError(f"{name} must hold integers, got {item!r}")
-    return plain
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +52,7 @@ class BlockTables:
         check_count("block_tables", sum(map(count_of, tables)), MAX_ENTRIES)
         rows = [_packed_row(i, row) for i, row in enumerate(tables)]
         widths = np.fromiter(map(len, rows), np.int64, len(rows)) // 4
-        return cls(np.frombuffer(bytearray().join(rows), np.int32), offsets(widths)[:-1], widths)
+        return cls(np.frombuffer(bytearray().join(rows), np.int32), indptr(widths)[:-1], widths)
 
     @classmethod
     def _padded(cls, table: Ints | torch.Tensor, holds_integers: bool) -> "BlockTables":

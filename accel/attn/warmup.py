@@ -1,22 +1,19 @@
 """Small calls of every kind that a spec allows, to make a backend compile its kernels."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
 from accel.attn.batch import Batch
-from accel.attn.limits import Feature
+from accel.attn.capabilities import Feature
 from accel.attn.spec import Layout
-
-if TYPE_CHECKING:
-    from accel.attn.backend import AttentionBackend
 
 QUERY_LENS = (1, 256)  # decode and prefill
 KV_LEN = 2048  # long enough to be split
 
 
 @torch.inference_mode()
-def run_samples(backend: "AttentionBackend") -> None:
+def run_samples(backend: Any) -> None:
     spec, device = backend.spec, backend.device
 
     def rows(count: int, heads: int, size: int) -> torch.Tensor:
@@ -40,11 +37,11 @@ def run_samples(backend: "AttentionBackend") -> None:
             backend.plan(batch).run(q, k, v, backend.new_cache(len(blocks)), sinks=sinks)
 
 
-def _sample_masks(backend: "AttentionBackend", queries: int) -> list[torch.Tensor | None]:
+def _sample_masks(backend: Any, queries: int) -> list[torch.Tensor | None]:
     if not backend.spec.has_mask:
         return [None]
     full = torch.ones(backend.spec.num_heads, queries, KV_LEN, device=backend.device)
     masks = [None, full[0, 0].bool()]
-    if Feature.GENERAL_MASK not in backend.limits.lacks:
+    if backend.capabilities.supports(Feature.GENERAL_MASK):
         masks += [full.bool(), full, full.to(backend.spec.dtype)]
     return masks

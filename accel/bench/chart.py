@@ -6,8 +6,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from accel import files
 from accel.errors import InvalidInputError, UnsupportedError
+from accel.utils import files
 
 AHEAD, BEHIND = "#2b7bba", "#d1603d"
 MAX_LABEL = 48

@@ -47,7 +47,7 @@ class Bench:
 
 
 def bench_for(platform: OmniPlatform) -> Bench:
-    bench: Bench = pkgutil.resolve_name(platform._bench_class)(platform)
+    bench: Bench = pkgutil.resolve_name(platform.bench_class)(platform)
     return bench
 
 
@@ -76,7 +76,7 @@ def torch_attention(problem: Problem) -> Contender | None:
         return torch.tensor(starts[:-1], device=device)[:, None] + index.minimum(lens - 1)
 
     query_rows, real = (
-        rows(problem.query_starts, i, query_lens),
+        rows(problem.cu_seqlens_q, i, query_lens),
         (i < query_lens).flatten().nonzero()[:, 0],
     )
     places = (

@@ -35,7 +35,7 @@ class Problem:
     def __init__(self, workload: Workload, platform: OmniPlatform) -> None:
         self.workload, self.device = workload, platform.get_torch_device()
         self.spec = spec = workload.spec
-        self.query_starts = [0, *accumulate(workload.query_lens)]
+        self.cu_seqlens_q = [0, *accumulate(workload.query_lens)]
         self.key_starts = [0, *accumulate(workload.kv_lens)]
         self.tables: list[list[int]] = []
         key_rows: tuple[int, ...] = (self.key_starts[-1],)
@@ -53,7 +53,7 @@ class Problem:
             return torch.randn(shape, dtype=spec.dtype, device=self.device)
 
         # Scores of this spread make a wrongly seen key show in the output.
-        self.q = 2 * normal(self.query_starts[-1], spec.num_heads, spec.head_size)
+        self.q = 2 * normal(self.cu_seqlens_q[-1], spec.num_heads, spec.head_size)
         self.k = normal(*key_rows, spec.num_kv_heads, spec.head_size)
         self.v = normal(*key_rows, spec.num_kv_heads, spec.value_head_size)
         self.sinks = normal(spec.num_heads) if spec.has_sinks else None
@@ -115,7 +115,7 @@ class Problem:
             k, v = (x[rows].flatten(0, -3).cpu().double()[None] for x in (self.k, self.v))
             begins, ends = self._visible(i)
             for query in three(len(begins)):
-                row, seen = self.query_starts[i] + query, slice(begins[query], ends[query])
+                row, seen = self.cu_seqlens_q[i] + query, slice(begins[query], ends[query])
                 q = self.q[row].cpu().double()[None, None]
                 samples[row] = reference.run(q, k[:, seen], v[:, seen], sinks=sinks)[0, 0]
         return samples

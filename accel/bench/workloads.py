@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from accel import files
-from accel.attn import scalars
 from accel.attn.batch import MAX_TOKENS, Batch
-from accel.attn.shape import MaskKind, Shape
+from accel.attn.descriptor import BatchDescriptor, MaskKind
 from accel.attn.spec import AttentionSpec, Layout, parse_dtype
 from accel.errors import InvalidInputError, did_you_mean
+from accel.utils import files, validate
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 16 << 20
@@ -68,15 +67,15 @@ class Workload:
             ):
                 raise InvalidInputError("valid_keys must list one count per sequence")
             for count in self.valid_keys:
-                scalars.integer("valid_keys", count, most=self.kv_lens[0])
-        shared = scalars.integer("shared_prefix", self.shared_prefix, 0, min(self.kv_lens))
+                validate.integer("valid_keys", count, most=self.kv_lens[0])
+        shared = validate.integer("shared_prefix", self.shared_prefix, 0, min(self.kv_lens))
         if shared and self.spec.layout is not Layout.PAGED:
             raise InvalidInputError("shared_prefix needs layout 'paged'")
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> BatchDescriptor:
         mask = MaskKind.NONE if self.valid_keys is None else MaskKind.KEYS
-        return Shape(len(self.kv_lens), max(self.query_lens), max(self.kv_lens), mask)
+        return BatchDescriptor(len(self.kv_lens), max(self.query_lens), max(self.kv_lens), mask)
 
 
 def read_workloads(path: Path) -> list[Workload]:

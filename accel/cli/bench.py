@@ -9,7 +9,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from accel import files
 from accel.bench import chart
 from accel.bench.compare import compare, measure_ceilings
 from accel.bench.portable import bench_for
@@ -19,6 +18,7 @@ from accel.cli.options import names
 from accel.cli.report import Report, printable, table
 from accel.errors import InvalidInputError
 from accel.platform.detection import get_platform
+from accel.utils import files
 
 FORMAT_VERSION = 1
 

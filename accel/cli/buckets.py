@@ -9,9 +9,9 @@ import os
 import shlex
 from pathlib import Path
 
-from accel import files
 from accel.cli.report import Report, printable, table
 from accel.errors import InvalidInputError
+from accel.utils import files
 
 MAX_LOG_BYTES = 64 << 20
 LIMITS = {

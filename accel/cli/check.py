@@ -7,8 +7,8 @@ from typing import Any
 from tqdm import tqdm
 
 from accel import settings
-from accel.attn.limits import machine_objections
-from accel.attn.names import resolve_name
+from accel.attn.capabilities import machine_reasons
+from accel.attn.dispatch.names import resolve_name
 from accel.cli.report import Report, printable, table
 from accel.errors import BuildError, UnsupportedError, one_line
 from accel.platform.base import OmniPlatform
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> Report:
 def _backends(platform: OmniPlatform, asked: str | None) -> list[str]:
     machine = platform.get_machine()
     limits = {backend.name: backend.limits for backend in platform.attention_order(machine)}
-    faults = {name: list(machine_objections(each, machine)) for name, each in limits.items()}
+    faults = {name: list(machine_reasons(each, machine)) for name, each in limits.items()}
     if asked is None:
         return [name for name in limits if not faults[name] and not limits[name].by_name_only]
     if faults[name := resolve_name(asked, limits, platform.name)]:

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 
-from accel.attn.selection import Explanation
+from accel.attn.dispatch.select import Explanation
 from accel.attn.spec import AttentionSpec
 from accel.cli.options import add_spec_arguments, names, spec_of
 from accel.cli.report import Report, printable, table

@@ -4,8 +4,8 @@ import argparse
 import platform as python
 from typing import Any
 
-from accel.attn.limits import machine_objections
-from accel.attn.selection import BackendClass
+from accel.attn.capabilities import machine_reasons
+from accel.attn.dispatch.select import BackendClass
 from accel.cli.report import Report, printable, table
 from accel.machine import Machine
 from accel.platform import detection
@@ -59,7 +59,7 @@ def _device(platform: OmniPlatform, index: int) -> dict[str, Any]:
 
 
 def _backend(backend: BackendClass, machine: Machine) -> dict[str, Any]:
-    reasons = list(machine_objections(backend.limits, machine))
+    reasons = list(machine_reasons(backend.limits, machine))
     needed = [machine.package(name) for name in backend.limits.packages]
     if any(package and package.fault for package in needed):
         state = "installed but broken"

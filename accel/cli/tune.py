@@ -7,11 +7,10 @@ from functools import partial
 
 from tqdm import tqdm
 
-from accel.attn import scalars
 from accel.attn.batch import MAX_TOKENS
-from accel.attn.selection import choose
+from accel.attn.dispatch.select import choose
+from accel.attn.dispatch.tuning import load_timings, save_timings, shape_class, tuning_path
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.tuning import load_timings, save_timings, shape_class, tuning_path
 from accel.bench.compare import measure
 from accel.bench.portable import bench_for
 from accel.bench.problem import Problem, check_fits
@@ -20,6 +19,7 @@ from accel.cli.options import add_spec_arguments, spec_of
 from accel.cli.report import Report, printable, table
 from accel.errors import AccelError, InvalidInputError
 from accel.platform.detection import get_platform
+from accel.utils import validate
 
 # Of the default shapes: all keys, and all queries times keys.
 ACCELERATOR_LIMITS, HOST_LIMITS = (1 << 19, 1 << 28), (1 << 12, 1 << 20)
@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> Report:
 
 def _sizes(text: str) -> list[int]:
     try:
-        return [scalars.integer("size", int(part), most=MAX_TOKENS) for part in text.split(",")]
+        return [validate.integer("size", int(part), most=MAX_TOKENS) for part in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of sizes, such as 1,8") from None
 

@@ -6,27 +6,20 @@ from functools import cache
 
 import torch
 
+from accel.attn.backends.sdpa.varlen import Group, PagedImpl, Results
+from accel.attn.inputs import AttentionInputs
 from accel.attn.merge import add_sinks
-from accel.attn.portable.ragged import Group, PagedLaunch, Results
 from accel.attn.spec import AttentionSpec
-from accel.attn.tensors import Result
-from accel.cpu import pieces
+from accel.cpu import split_kv
+from accel.utils.tensors import Result
 
 DTYPES = (torch.float32, torch.float64)  # those of torch's sampled product
 MAX_GROUP_SIZE = 4  # with more heads to a key, a matrix product repays the copy
 
 
-class CpuPagedLaunch(PagedLaunch):
-    def _attend_groups(
-        self,
-        groups: list[Group],
-        results: Results,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        sinks: torch.Tensor | None,
-    ) -> None:
-        spec = self.step.spec
+class CpuPagedImpl(PagedImpl):
+    def attend_groups(self, groups: list[Group], results: Results, inputs: AttentionInputs) -> None:
+        spec, q, k, v, sinks = self.metadata.spec, inputs.q, inputs.k, inputs.v, inputs.sinks
         is_readable = (
             spec.dtype in DTYPES
             and spec.group_size <= MAX_GROUP_SIZE
@@ -34,22 +27,22 @@ class CpuPagedLaunch(PagedLaunch):
             and v.is_contiguous()
             # A pattern lists its columns in any order, and never more than the matrix has.
             and not torch.sparse.check_sparse_tensor_invariants.is_enabled()
-            and self.step.max_kv_len <= k.shape[0] * k.shape[1]
+            and self.metadata.max_kv_len <= k.shape[0] * k.shape[1]
         )
-        others, piece_keys = [], max(self._keys_at_once, pieces.MAX_QUERIES)
+        others, split_keys = [], max(self.keys_at_once, split_kv.MAX_QUERIES)
         gathers = None
         for group in groups:
-            if is_readable and group.rows.shape[1] == 1:
-                results.put(group.places, _decode(spec, group, group.queries_of(q), k, v, sinks))
-            elif group.slots.shape[1] > piece_keys and pieces.can_cut(spec, group):
-                gathers = gathers or (self._gatherer(k, piece_keys), self._gatherer(v, piece_keys))
-                result = pieces.attend_in_pieces(
-                    spec, group, group.queries_of(q), gathers, piece_keys, sinks
+            if is_readable and group.queries == 1:
+                results.put(group.rows, _decode(spec, group, group.queries_of(q), k, v, sinks))
+            elif group.slots.shape[1] > split_keys and split_kv.can_split(spec, group):
+                gathers = gathers or (self.gatherer(k, split_keys), self.gatherer(v, split_keys))
+                result = split_kv.attend_in_splits(
+                    spec, group, group.queries_of(q), gathers, split_keys, sinks
                 )
-                results.put(group.places, result)
+                results.put(group.rows, result)
             else:
                 others.append(group)
-        super()._attend_groups(others, results, q, k, v, sinks)
+        super().attend_groups(others, results, inputs)
 
 
 def _decode(
@@ -60,12 +53,12 @@ def _decode(
     v: torch.Tensor,
     sinks: torch.Tensor | None,
 ) -> Result:
-    """Seen as matrices, the cache's tensors have a row for each slot and key head."""
+    """Seen as matrices, the cache's tensors have a row for each slot and KV head."""
     _start_sparse()
     (sequences, keys), heads = group.slots.shape, spec.num_heads
     q, k, v = q.contiguous().view(-1, q.shape[3]), k.view(-1, k.shape[3]), v.view(-1, v.shape[3])
     rows = torch.add(
-        _key_heads(heads, spec.group_size), group.slots[:, None], alpha=spec.num_kv_heads
+        _kv_heads(heads, spec.group_size), group.slots[:, None], alpha=spec.num_kv_heads
     )
     rows, starts = rows.view(-1), torch.arange(0, sequences * heads * keys + 1, keys, device="cpu")
     sizes = q.shape[0], k.shape[0]
@@ -88,7 +81,7 @@ def _decode(
 
 
 @cache
-def _key_heads(heads: int, group_size: int) -> torch.Tensor:
+def _kv_heads(heads: int, group_size: int) -> torch.Tensor:
     return torch.arange(heads, device="cpu")[:, None] // group_size
 
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-from accel.attn.reference import ReferenceBackend
-from accel.attn.selection import BackendClass
-from accel.attn.shape import Shape
+from accel.attn.backends.reference import ReferenceBackend
+from accel.attn.descriptor import BatchDescriptor
+from accel.attn.dispatch.select import BackendClass
 from accel.attn.spec import AttentionSpec
 from accel.cpu.sdpa import CpuSdpaBackend
-from accel.host import host_memory
 from accel.machine import Machine
 from accel.platform.base import Device, DeviceEvent, OmniPlatform
+from accel.utils.host import host_memory
 
 
 class CpuPlatform(OmniPlatform):
@@ -21,36 +21,39 @@ class CpuPlatform(OmniPlatform):
 
     @classmethod
     def attention_order(
-        cls, machine: Machine, spec: AttentionSpec | None = None, shape: Shape | None = None
+        cls,
+        machine: Machine,
+        spec: AttentionSpec | None = None,
+        shape: BatchDescriptor | None = None,
     ) -> Sequence[BackendClass]:
         return CpuSdpaBackend, ReferenceBackend
 
     def get_torch_device(self, device: Device = None) -> torch.device:
-        self._device_index(device)
+        self.device_index(device)
         return torch.device("cpu")
 
     def set_device(self, device: Device) -> None:
-        self._device_index(device)
+        self.device_index(device)
 
     def get_device_count(self) -> int:
         return 1
 
     def get_device_name(self, device: Device = None) -> str:
-        self._device_index(device)
+        self.device_index(device)
         return _processor_name()
 
     def get_device_memory(self, device: Device = None) -> tuple[int, int]:
-        self._device_index(device)
+        self.device_index(device)
         return host_memory()
 
     def empty_cache(self) -> None:
         """torch keeps no freed memory on the CPU."""
 
     def synchronize(self, device: Device = None) -> None:
-        self._device_index(device)
+        self.device_index(device)
 
     def record_device_event(self, device: Device = None) -> DeviceEvent:
-        self._device_index(device)
+        self.device_index(device)
         return torch.cpu.Event()
 
 

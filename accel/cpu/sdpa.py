@@ -1,4 +1,4 @@
-"""The portable backend on torch's fused CPU kernel."""
+"""The SDPA fallback on torch's fused CPU kernel."""
 
 import math
 from functools import partial
@@ -6,14 +6,15 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from accel.attn.kernel import DenseCall, Launch
-from accel.attn.portable import PortableBackend
-from accel.attn.portable.dense import BAND_ELEMENTS, SKIPPING_BAND_ROWS
-from accel.attn.shape import Shape
+from accel.attn.backends.sdpa import SdpaBackend
+from accel.attn.backends.sdpa.dense import CHUNK_ELEMENTS, SKIPPING_CHUNK_ROWS
+from accel.attn.descriptor import BatchDescriptor
+from accel.attn.impl import AttentionImpl, DenseKernel
+from accel.attn.inputs import AttentionInputs
+from accel.attn.metadata import AttentionMetadata
 from accel.attn.spec import DTYPES, Layout
-from accel.attn.step import Step
-from accel.attn.tensors import Result, accumulator_dtype
-from accel.cpu.decode import CpuPagedLaunch
+from accel.cpu.decode import CpuPagedImpl
+from accel.utils.tensors import Result, accumulator_dtype
 
 # Called directly, because the public function drops the log-sum-exp and may fall back to a whole
 # score matrix.
@@ -25,61 +26,50 @@ _ENDS = {
 SMALL_MASK = 8192  # elements
 
 
-class CpuSdpaBackend(PortableBackend):
+class CpuSdpaBackend(SdpaBackend):
+    capabilities = SdpaBackend.capabilities
     gather_bytes = 4 << 20  # small enough to stay in the processor's cache
 
-    def _bind(self, shape: Shape) -> DenseCall:
-        spec, queries, keys = self.spec, shape.max_query_len, shape.max_kv_len
+    def build_dense(self, descriptor: BatchDescriptor) -> DenseKernel:
+        spec, queries, keys = self.spec, descriptor.max_query_len, descriptor.max_kv_len
         has_window = spec.window is not None and spec.window < max(queries, keys)
         if has_window or spec.softcap or spec.scale <= 0 or spec.return_lse:
-            return self._attend
+            return self.attend_dense
         return partial(self._attend_at_once, spec.is_causal and queries > 1, queries, keys)
 
-    def _prepare(self, step: Step) -> Launch:
+    def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
         if self.spec.layout is Layout.PAGED:
-            return CpuPagedLaunch(step, self._attend, self.gather_bytes)
-        return super()._prepare(step)
+            return CpuPagedImpl(metadata, self.attend_dense, self.gather_bytes)
+        return super().build_varlen(metadata)
 
-    def _attend_at_once(
-        self,
-        is_causal: bool,
-        queries: int,
-        keys: int,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        mask: torch.Tensor | None,
-        sinks: torch.Tensor | None,
-        out: torch.Tensor | None,
-    ) -> Result:
+    def _attend_at_once(self, is_causal: bool, queries: int, keys: int, inputs: AttentionInputs) -> Result:
         """The usual call, with little but the kernel, which gives zeros for a wholly masked row."""
-        bias = None
-        if sinks is not None:
-            return self._attend(q, k, v, mask, sinks)
+        bias, mask = None, inputs.mask
+        if inputs.sinks is not None:
+            return self.attend_dense(inputs)
         if mask is not None or (is_causal and queries != keys):
             bias = self._whole_bias(is_causal, queries, keys, mask)
             if bias is None:
-                return self._attend(q, k, v, mask, sinks)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        return self._fused(q, k, v, bias, is_causal and bias is None, False)[0].transpose(
-            1, 2
-        ), None
+                return self.attend_dense(inputs)
+        q, k, v = inputs.q.transpose(1, 2), inputs.k.transpose(1, 2), inputs.v.transpose(1, 2)
+        out, _ = self.fused_kernel(q, k, v, bias, is_causal and bias is None, False)
+        return out.transpose(1, 2), None
 
     def _whole_bias(
         self, is_causal: bool, queries: int, keys: int, mask: torch.Tensor | None
     ) -> torch.Tensor | None:
-        """The mask and causality as one bias, or `None` if bands of queries would do better."""
+        """The mask and causality as one bias, or `None` if chunks of queries would do better."""
         dtype = self.spec.dtype
-        if is_causal and queries > SKIPPING_BAND_ROWS:
+        if is_causal and queries > SKIPPING_CHUNK_ROWS:
             return None
         if mask is not None:
-            # The way back cannot take a row that a huge negative bias has swamped.
-            if not self._can_fuse(mask) or (self.spec.requires_grad and mask.is_floating_point()):
+            # The backward pass needs each row of a float mask shifted to near zero.
+            if not self.can_fuse(mask) or (self.spec.requires_grad and mask.is_floating_point()):
                 return None
             if mask.dtype is dtype and mask.is_contiguous() and not is_causal:
                 return mask
         batch, heads, rows, _ = (1, 1, 1, 1) if mask is None else mask.shape
-        if batch * heads * (queries if is_causal else rows) * keys > BAND_ELEMENTS:
+        if batch * heads * (queries if is_causal else rows) * keys > CHUNK_ELEMENTS:
             return None
         if not is_causal:
             assert mask is not None
@@ -90,11 +80,11 @@ class CpuSdpaBackend(PortableBackend):
             return future
         return future + (mask if mask.is_floating_point() else _as_bias(mask, dtype))
 
-    def _can_fuse(self, mask: torch.Tensor | None) -> bool:
+    def can_fuse(self, mask: torch.Tensor | None) -> bool:
         widest = accumulator_dtype(self.spec.dtype)
         return mask is None or mask.dtype.itemsize <= widest.itemsize
 
-    def _fused(
+    def fused_kernel(
         self,
         q: torch.Tensor,
         k: torch.Tensor,

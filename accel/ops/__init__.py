@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
-from accel.attn import checks, scalars
 from accel.attn.spec import DTYPES
 from accel.errors import InvalidInputError
 from accel.ops.providers import serve
+from accel.utils import checks, validate
 
 __all__ = ["fused_add_rms_norm", "rms_norm", "rotary_embedding", "silu_and_mul"]
 
@@ -96,6 +96,6 @@ def _rows(name: str, x: torch.Tensor) -> torch.Tensor:
 
 def _norm_terms(x: torch.Tensor, weight: torch.Tensor, eps: float) -> tuple[torch.Tensor, float]:
     checks.check_tensor("weight", weight, x.shape[-1:], "size", x.dtype, x.device)
-    if (eps := scalars.real("eps", eps)) < 0:
+    if (eps := validate.real("eps", eps)) < 0:
         raise InvalidInputError(f"eps must be 0 or more, got {eps}")
     return weight, eps

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from accel.attn.tensors import accumulator_dtype
+from accel.utils.tensors import accumulator_dtype
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from accel.attn.tensors import wants_grad
 from accel.errors import InvalidInputError, UnsupportedError
 from accel.platform.base import OmniPlatform
 from accel.platform.detection import platform_of
+from accel.utils.tensors import wants_grad
 
 
 def serve(operator: str, order: Sequence[str] | None, *arguments: Any) -> Any:
@@ -53,6 +53,6 @@ def checked_order(platform: OmniPlatform, operator: str, order: object) -> tuple
 def _functions(
     platform: OmniPlatform, operator: str, order: tuple[str, ...] | None
 ) -> dict[str, Callable[..., Any]]:
-    modules = {**platform._op_providers, "native": "accel.ops.native"}
+    modules = {**platform.op_providers, "native": "accel.ops.native"}
     names = order or platform.get_default_ir_op_priority()[operator]
     return {name: getattr(importlib.import_module(modules[name]), operator) for name in names}

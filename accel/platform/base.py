@@ -12,18 +12,18 @@ from typing import ClassVar, Protocol
 import torch
 
 from accel import settings
-from accel.attn import scalars
-from accel.attn.automatic import AutomaticBackend
 from accel.attn.backend import DEFAULT_BLOCK_SIZE, AttentionBackend
 from accel.attn.batch import Batch
-from accel.attn.limits import objections
-from accel.attn.names import resolve_name
-from accel.attn.selection import BackendClass, Candidate, Explanation, choose
-from accel.attn.shape import MaskKind, Shape
+from accel.attn.capabilities import unsupported_reasons
+from accel.attn.descriptor import BatchDescriptor, MaskKind
+from accel.attn.dispatch.auto import AutomaticBackend
+from accel.attn.dispatch.names import resolve_name
+from accel.attn.dispatch.select import BackendClass, Candidate, Explanation, choose
+from accel.attn.dispatch.tuning import load_timings, shape_class
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.tuning import load_timings, shape_class
 from accel.errors import AccelError, InvalidInputError, UnsupportedError
 from accel.machine import DeviceCapability, Machine, Package
+from accel.utils import validate
 from accel.version import VERSION
 
 Device = int | str | torch.device | None
@@ -44,8 +44,8 @@ class OmniPlatform(ABC):
 
     name: ClassVar[str]
     dist_backend: ClassVar[str]
-    _op_providers: ClassVar[Mapping[str, str]] = {}  # each name's module; see accel.ops.providers
-    _bench_class: ClassVar[str] = "accel.bench.portable.Bench"
+    op_providers: ClassVar[Mapping[str, str]] = {}  # each name's module; see accel.ops.providers
+    bench_class: ClassVar[str] = "accel.bench.portable.Bench"
 
     def __repr__(self) -> str:
         return f"<{self.name} platform>"
@@ -80,17 +80,17 @@ class OmniPlatform(ABC):
 
     def get_device_capability(self, device: Device = None) -> DeviceCapability | None:
         """The compute capability on CUDA, and `None` elsewhere."""
-        self._device_index(device)
+        self.device_index(device)
         return None
 
     def get_device_version(self, device: Device = None) -> str | None:
         """The version of the vendor's runtime, if there is one."""
-        self._device_index(device)
+        self.device_index(device)
         return None
 
     def is_fully_connected(self, devices: Iterable[int] | None = None) -> bool:
         """Whether each pair of these devices (by default, all) has a direct fast link."""
-        return len(self._device_indices(devices)) <= 1
+        return len(self.device_indices(devices)) <= 1
 
     # Memory and order
 
@@ -138,7 +138,10 @@ class OmniPlatform(ABC):
     @classmethod
     @abstractmethod
     def attention_order(
-        cls, machine: Machine, spec: AttentionSpec | None = None, shape: Shape | None = None
+        cls,
+        machine: Machine,
+        spec: AttentionSpec | None = None,
+        shape: BatchDescriptor | None = None,
     ) -> Sequence[BackendClass]:
         """All of the platform's backends, best first. It looks at its arguments alone.
 
@@ -162,7 +165,7 @@ class OmniPlatform(ABC):
             platform=self.name,
             device_name=self.get_device_name(device),
             capability=self.get_device_capability(device),
-            packages=(*core, *self._kernel_packages()),
+            packages=(*core, *self.kernel_packages()),
         )
 
     def get_attn_backend(
@@ -200,7 +203,7 @@ class OmniPlatform(ABC):
         cls,
         machine: Machine,
         spec: AttentionSpec,
-        shape: Shape | None = None,
+        shape: BatchDescriptor | None = None,
         times: Mapping[str, float] | None = None,
     ) -> Explanation:
         order = cls.attention_order(machine, spec, shape)
@@ -208,7 +211,7 @@ class OmniPlatform(ABC):
         if (named := cls._named_backend(machine, None, None)) is None:
             return verdict
         forced = next(backend for backend in order if backend.name == named.name)
-        reasons = tuple(objections(forced.limits, machine, spec, shape))
+        reasons = tuple(unsupported_reasons(forced.limits, machine, spec, shape))
         others = (candidate for candidate in verdict.candidates if candidate.name != forced.name)
         return dataclasses.replace(
             verdict,
@@ -240,7 +243,7 @@ class OmniPlatform(ABC):
 
         A `head_size` of 0 or less is not yet known, and rules nothing out.
         """
-        head_size = scalars.integer("head_size", head_size, least=-(2**63))
+        head_size = validate.integer("head_size", head_size, least=-(2**63))
         spec = AttentionSpec(
             attn_type="encoder",
             layout="dense",
@@ -273,14 +276,14 @@ class OmniPlatform(ABC):
 
     def get_default_ir_op_priority(self) -> dict[str, list[str]]:
         """Each layer operator's providers, best first."""
-        return {operator: [*self._op_providers, "native"] for operator in LAYER_OPERATORS}
+        return {operator: [*self.op_providers, "native"] for operator in LAYER_OPERATORS}
 
-    def _kernel_packages(self) -> tuple[Package, ...]:
+    def kernel_packages(self) -> tuple[Package, ...]:
         return ()
 
     def _first_choice(self, machine: Machine, spec: AttentionSpec) -> BackendClass:
         forced = self._named_backend(machine, None, None)
-        if forced and not objections(forced.limits, machine, spec):
+        if forced and not unsupported_reasons(forced.limits, machine, spec):
             return forced
         order = self.attention_order(machine, spec)
         chosen = choose(spec, machine, order).chosen
@@ -298,7 +301,7 @@ class OmniPlatform(ABC):
         offered = {backend.name: backend for backend in cls.attention_order(machine, spec)}
         try:
             backend = offered[resolve_name(name, offered, cls.name)]
-            if spec and (reasons := objections(backend.limits, machine, spec)):
+            if spec and (reasons := unsupported_reasons(backend.limits, machine, spec)):
                 able = choose(spec, machine, cls.attention_order(machine, spec)).chosen
                 raise UnsupportedError(
                     f"{backend.name} cannot serve {spec}: {'; '.join(reasons)}. {able} can"
@@ -312,10 +315,10 @@ class OmniPlatform(ABC):
             ) from None
         return backend
 
-    def _current_index(self) -> int:
+    def current_device_index(self) -> int:
         return 0
 
-    def _device_index(self, device: Device) -> int:
+    def device_index(self, device: Device) -> int:
         if isinstance(device, str | torch.device):
             try:
                 parsed = torch.device(device)
@@ -325,19 +328,19 @@ class OmniPlatform(ABC):
                 raise InvalidInputError(f"device '{parsed}' is not of the {self.name} platform")
             device = parsed.index
         if device is None:
-            return self._current_index()
-        index, count = scalars.integer("device", device, least=0), self.get_device_count()
+            return self.current_device_index()
+        index, count = validate.integer("device", device, least=0), self.get_device_count()
         if index >= count:
             raise InvalidInputError(
                 f"device {index} does not exist; the {self.name} platform has {count}, from 0"
             )
         return index
 
-    def _device_indices(self, devices: Iterable[int] | None) -> list[int]:
+    def device_indices(self, devices: Iterable[int] | None) -> list[int]:
         devices = range(self.get_device_count()) if devices is None else devices
         if not isinstance(devices, Iterable) or isinstance(devices, str):
             raise InvalidInputError(f"devices must be a list of indices, got {devices!r}")
-        return sorted({self._device_index(device) for device in devices})
+        return sorted({self.device_index(device) for device in devices})
 
 
 def _check_spec(spec: AttentionSpec) -> AttentionSpec:
@@ -346,7 +349,7 @@ def _check_spec(spec: AttentionSpec) -> AttentionSpec:
     return spec
 
 
-def _shape_of(backend: AttentionBackend, batch: Batch) -> Shape:
+def _shape_of(backend: AttentionBackend, batch: Batch) -> BatchDescriptor:
     spec = backend.spec
     if spec.layout is not Layout.DENSE:
         return backend._check(batch).shape

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 import accel
-from accel.attn import scalars
 from accel.runtime.models.decoder import Decoder
 from accel.runtime.models.fusing import operators_for, plain_linear
 from accel.runtime.models.layers import on_device, refusing_on_failure
@@ -18,6 +17,7 @@ from accel.runtime.request import Request, Sampling
 from accel.runtime.sampling import sample
 from accel.runtime.scheduler import Scheduler
 from accel.runtime.worker import MAX_SEATS, Model, Priority, Worker, checked_ids
+from accel.utils import validate
 
 HOST_MEMORY_SHARE = 0.1  # a host's memory has other users
 Chunk = tuple[Request, int]  # and how many of its tokens are new in this step
@@ -66,14 +66,14 @@ class ARWorker(Worker):
         op_priority: Priority | None = None,
     ) -> None:
         super().__init__(platform, device, token_budget, op_priority)
-        self._seats = scalars.integer("max_sequences", max_sequences, most=MAX_SEATS)
+        self._seats = validate.integer("max_sequences", max_sequences, most=MAX_SEATS)
         if memory_share is not None and num_blocks is not None:
             raise accel.InvalidInputError("give memory_share or num_blocks, not both")
         share = self._default_memory_share if memory_share is None else memory_share
-        if not 0 < scalars.real("memory_share", share) <= 1:
+        if not 0 < validate.real("memory_share", share) <= 1:
             raise accel.InvalidInputError(f"memory_share must be above 0 and up to 1, got {share}")
         if num_blocks is not None:
-            num_blocks = scalars.integer("num_blocks", num_blocks)
+            num_blocks = validate.integer("num_blocks", num_blocks)
 
         loaded = load_decoder(model, dtype, self.platform, self.device)
         kind = Whisper if loaded.config.model_type == "whisper" else Decoder
@@ -155,7 +155,7 @@ class ARWorker(Worker):
         ids = None if prompt is None else checked_ids("prompt", prompt, model.vocabulary)
         ids, unseen, features = model.start(ids, features, language)
         room = self.max_model_len - len(ids) - unseen
-        wanted = max(room, 1) if max_tokens is None else scalars.integer("max_tokens", max_tokens)
+        wanted = max(room, 1) if max_tokens is None else validate.integer("max_tokens", max_tokens)
         if wanted > room:
             raise accel.InvalidInputError(
                 f"a prompt of {len(ids) + unseen} tokens and {wanted} more can never fit: the "
@@ -166,7 +166,7 @@ class ARWorker(Worker):
         stops = model.stop_tokens if stop_tokens is None else stop_tokens
         stops = set(checked_ids("stop_tokens", stops, model.vocabulary))
         sampling = _sampling(temperature, top_k, top_p)
-        seed = None if seed is None else scalars.integer("seed", seed, least=0)
+        seed = None if seed is None else validate.integer("seed", seed, least=0)
         request = Request(ids, unseen, wanted, stops, sampling, features, seed)
         self._scheduler.waiting.append(request)
         return request
@@ -276,9 +276,9 @@ class ARWorker(Worker):
 
 
 def _sampling(temperature: float, top_k: int | None, top_p: float) -> Sampling | None:
-    if scalars.real("temperature", temperature) < 0:
+    if validate.real("temperature", temperature) < 0:
         raise accel.InvalidInputError(f"temperature must be 0 or more, got {temperature}")
-    if not 0 < scalars.real("top_p", top_p) <= 1:
+    if not 0 < validate.real("top_p", top_p) <= 1:
         raise accel.InvalidInputError(f"top_p must be above 0 and up to 1, got {top_p}")
-    top_k = None if top_k is None else scalars.integer("top_k", top_k)
+    top_k = None if top_k is None else validate.integer("top_k", top_k)
     return Sampling(temperature, top_k, top_p) if temperature else None

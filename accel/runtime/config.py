@@ -9,14 +9,13 @@ from typing import Any
 import yaml
 
 import accel
-from accel import files
-from accel.attn import scalars
 from accel.attn.spec import parse_dtype
 from accel.errors import did_you_mean
 from accel.ops import __all__ as OPERATORS
 from accel.platform.detection import platform_names
 from accel.runtime.generation_worker import POOLINGS
 from accel.runtime.worker import MAX_SEATS, MAX_TOKEN_BUDGET
+from accel.utils import files, validate
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
@@ -43,19 +42,19 @@ def _one_of(*choices: str) -> Check:
 
 
 def _share(name: str, value: Any) -> float:
-    if not 0 < scalars.real(name, value) <= 1:
+    if not 0 < validate.real(name, value) <= 1:
         raise accel.InvalidInputError(f"{name} must be above 0 and up to 1, got {value!r}")
     return float(value)
 
 
 def _temperature(name: str, value: Any) -> float:
-    if scalars.real(name, value) < 0:
+    if validate.real(name, value) < 0:
         raise accel.InvalidInputError(f"{name} must be 0 or more, got {value!r}")
     return float(value)
 
 
 def _from_zero(name: str, value: Any) -> int:
-    return scalars.integer(name, value, least=0)
+    return validate.integer(name, value, least=0)
 
 
 COMMON: dict[str, Check] = {
@@ -64,23 +63,23 @@ COMMON: dict[str, Check] = {
     "worker": _one_of("ar", "generation"),
     "device": _from_zero,
     "dtype": lambda _, value: parse_dtype(value),
-    "token_budget": partial(scalars.integer, most=MAX_TOKEN_BUDGET),
-    "max_model_len": scalars.integer,
-    "warm_up": scalars.flag,
+    "token_budget": partial(validate.integer, most=MAX_TOKEN_BUDGET),
+    "max_model_len": validate.integer,
+    "warm_up": validate.flag,
 }
 BY_WORKER: dict[str, dict[str, Check]] = {
     "ar": {
         "input": _one_of("text", "audio"),
         "memory_share": _share,
-        "max_sequences": partial(scalars.integer, most=MAX_SEATS),
-        "max_tokens": scalars.integer,
+        "max_sequences": partial(validate.integer, most=MAX_SEATS),
+        "max_tokens": validate.integer,
         "temperature": _temperature,
-        "top_k": scalars.integer,
+        "top_k": validate.integer,
         "top_p": _share,
         "seed": _from_zero,
         "language": _text,
     },
-    "generation": {"pooling": _one_of(*POOLINGS), "normalize": scalars.flag},
+    "generation": {"pooling": _one_of(*POOLINGS), "normalize": validate.flag},
 }
 FIXED_KEYS = ("name", "worker", "input")  # the same on every platform
 
@@ -109,7 +108,7 @@ class _Reader:
 
     def stages(self, root: yaml.Node) -> list[StageConfig]:
         top = self._mapping(root, None, required=("version",))
-        if (version := self._value("version", top["version"], scalars.integer)) != FORMAT_VERSION:
+        if (version := self._value("version", top["version"], validate.integer)) != FORMAT_VERSION:
             raise self._error(top["version"], f"version is {version}; this accel reads version 1")
         listed = self._mapping(root, ("version", "stages"), required=("stages",))["stages"]
         if not isinstance(listed, yaml.SequenceNode) or not listed.value:

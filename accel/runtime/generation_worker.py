@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import accel
-from accel.attn import scalars
 from accel.runtime.models.encoder import Encoder
 from accel.runtime.models.layers import on_device, refusing_on_failure
 from accel.runtime.models.loading import load_encoder
 from accel.runtime.worker import Model, Priority, Worker, checked_ids
+from accel.utils import validate
 
 POOLINGS = ("mean", "first", "last")
 
@@ -42,7 +42,7 @@ class GenerationWorker(Worker):
         self._pooling = str(pooling).strip().lower()
         if self._pooling not in POOLINGS:
             raise accel.InvalidInputError(f"pooling is {pooling!r}; use {', '.join(POOLINGS)}")
-        self._normalize = scalars.flag("normalize", normalize)
+        self._normalize = validate.flag("normalize", normalize)
         loaded = load_encoder(model, dtype, self.platform, self.device)
         with refusing_on_failure(type(loaded).__name__):
             self._model = Encoder(loaded, self.platform, self._op_priority)

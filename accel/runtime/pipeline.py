@@ -9,11 +9,11 @@ import torch
 from tqdm import tqdm
 
 import accel
-from accel.attn import scalars
 from accel.attn.spec import parse_dtype
 from accel.runtime.config import StageConfig, read_config
 from accel.runtime.stages import Result, make_stage, takes_audio
 from accel.runtime.worker import checked_platform
+from accel.utils import validate
 
 PROGRESS_FORMAT = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}<{remaining}]"
 
@@ -47,7 +47,7 @@ class Pipeline:
         if max_tokens is not None:
             if stages[-1]["worker"] != "ar":
                 raise accel.InvalidInputError(f"{config} generates no tokens; leave out max_tokens")
-            stages[-1]["max_tokens"] = scalars.integer("max_tokens", max_tokens)
+            stages[-1]["max_tokens"] = validate.integer("max_tokens", max_tokens)
         if model is not None:
             _stage_for(str(model), stages)["model"] = str(model)
         self._stages = []

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 import accel
-from accel.attn import scalars
-from accel.attn.tables import host_integers
 from accel.ops.providers import checked_order
+from accel.utils import validate
+from accel.utils.validate import host_integers
 
 MAX_SEATS, MAX_TOKEN_BUDGET = 1 << 14, 1 << 20
 Model = str | Path | torch.nn.Module
@@ -28,7 +28,7 @@ class Worker:
         if device is not None:
             self.platform.set_device(device)
         self.device = self.platform.get_torch_device(device)
-        self._token_budget = scalars.integer("token_budget", token_budget, most=MAX_TOKEN_BUDGET)
+        self._token_budget = validate.integer("token_budget", token_budget, most=MAX_TOKEN_BUDGET)
         if not isinstance(op_priority or {}, Mapping):
             raise accel.InvalidInputError("op_priority must map operators to lists of providers")
         self._op_priority = {
@@ -40,7 +40,7 @@ class Worker:
         return self.platform.get_attn_backend(spec, device=self.device)
 
     def _limit_length(self, asked: int | None, most: int) -> int:
-        return most if asked is None else scalars.integer("max_model_len", asked, most=most)
+        return most if asked is None else validate.integer("max_model_len", asked, most=most)
 
 
 def checked_platform(platform: object) -> accel.OmniPlatform:

@@ -13,12 +13,12 @@ from transformers import masking_utils
 from accel import functional, settings
 from accel.attn.backend import AttentionBackend
 from accel.attn.batch import Batch
-from accel.attn.shape import mask_kind
+from accel.attn.descriptor import mask_kind
 from accel.attn.spec import AttentionSpec
-from accel.attn.tensors import wants_grad
 from accel.errors import InvalidInputError, UnsupportedError
 from accel.integrations.transformers.guards import is_eager_only
 from accel.platform.detection import platform_of
+from accel.utils.tensors import wants_grad
 
 REFUSED_KEYWORDS = {
     "indices": "sparse attention",

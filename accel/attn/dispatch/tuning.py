@@ -8,11 +8,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from accel import files, settings
-from accel.attn.shape import Shape
+from accel import settings
+from accel.attn.descriptor import BatchDescriptor
 from accel.attn.spec import AttentionSpec
 from accel.errors import AccelError, InvalidInputError
 from accel.machine import Machine
+from accel.utils import files
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 << 20
@@ -28,10 +29,11 @@ def tuning_path() -> Path:
     return settings.cache_dir() / "tuning.json"
 
 
-def shape_class(shape: Shape) -> str:
+def shape_class(descriptor: BatchDescriptor) -> str:
     """Shapes whose sizes round up to the same powers of two share their measurements."""
-    sequences, queries, keys = shape.rounded()[:3]
-    return f"sequences={sequences} queries={queries} keys={keys} mask={shape.mask}"
+    rounded = descriptor.rounded()
+    sequences, queries, keys = rounded.sequences, rounded.max_query_len, rounded.max_kv_len
+    return f"sequences={sequences} queries={queries} keys={keys} mask={descriptor.mask}"
 
 
 def load_timings(machine: Machine, spec: AttentionSpec) -> Timings:

@@ -1,21 +1,21 @@
-"""A few queries over a long cache, gathered a piece at a time so that it stays near the core."""
+"""A few queries over a long cache, gathered a split at a time so that it stays near the core."""
 
 import math
 from collections.abc import Callable
 
 import torch
 
+from accel.attn.backends.sdpa.varlen import Group
 from accel.attn.merge import add_sinks, merge_attention
-from accel.attn.portable.ragged import Group
 from accel.attn.spec import AttentionSpec
-from accel.attn.tensors import Result, accumulator_dtype
+from accel.utils.tensors import Result, accumulator_dtype
 
 MAX_QUERIES = 16
 Gather = Callable[[Group], torch.Tensor]
 
 
-def can_cut(spec: AttentionSpec, group: Group) -> bool:
-    queries, keys = group.rows.shape[1], group.slots.shape[1]
+def can_split(spec: AttentionSpec, group: Group) -> bool:
+    queries, keys = group.queries, group.slots.shape[1]
     is_plain = spec.softcap is None and spec.scale > 0 and spec.head_size == spec.value_head_size
     sees_all_but_a_tail = group.kv_lens is None and (queries == 1 or spec.window is None)
     # Parts are merged in float32.
@@ -27,24 +27,23 @@ def can_cut(spec: AttentionSpec, group: Group) -> bool:
     )
 
 
-def attend_in_pieces(
+def attend_in_splits(
     spec: AttentionSpec,
     group: Group,
     q: torch.Tensor,
     gathers: tuple[Gather, Gather],
-    piece_keys: int,
+    split_keys: int,
     sinks: torch.Tensor | None,
 ) -> Result:
-    """`q` is `[sequences, queries, heads, size]`. A piece has at least as many keys as queries."""
+    """`q` is `[sequences, queries, heads, size]`. A split has at least as many keys as queries."""
     (count, queries, heads, size), keys = q.shape, group.slots.shape[1]
-    # A key head's queries become the rows of one product, and read their keys once.
+    # A KV head's queries become the rows of one product, and read their keys once.
     rows = q.transpose(1, 2).reshape(count, spec.num_kv_heads, -1, size).contiguous()
     parts = []
-    for end in range(keys, 0, -piece_keys):
-        piece = Group(
-            group.rows, group.slots[:, max(end - piece_keys, 0) : end].contiguous(), None, None
-        )
-        k, v = (gather(piece).transpose(1, 2) for gather in gathers)
+    for end in range(keys, 0, -split_keys):
+        slots = group.slots[:, max(end - split_keys, 0) : end].contiguous()
+        split = Group(group.rows, queries, slots)
+        k, v = (gather(split).transpose(1, 2) for gather in gathers)
         future = None
         if spec.is_causal and queries > 1 and end == keys:
             future = q.new_full((queries, k.shape[2]), -math.inf).triu_(k.shape[2] - queries + 1)

@@ -1,4 +1,4 @@
-"""What a backend cannot do, as data, and the one function that turns it into reasons."""
+"""What a backend can do, as data, and the one function that says why it cannot serve."""
 
 import enum
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from accel.attn.shape import MaskKind, Shape
+from accel.attn.descriptor import BatchDescriptor, MaskKind
 from accel.attn.spec import DTYPES, AttentionSpec, AttentionType, Layout, dtype_name
 from accel.machine import DeviceCapability, Machine, Package
 
@@ -30,7 +30,7 @@ class Feature(enum.Enum):
     OTHER_VALUE_SIZE = "a value_head_size that differs from head_size"
     NONPOSITIVE_SCALE = "a scale of 0 or less"
     DEVICE_VALUES = "lengths or block tables that only the device holds"
-    ODD_CACHE = "a cache whose rows are strided or not aligned to 16 bytes"
+    UNALIGNED_CACHE = "a cache whose rows are strided or not aligned to 16 bytes"
 
 
 class ChipFamily(NamedTuple):
@@ -44,13 +44,14 @@ class ChipFamily(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
-    """The defaults allow everything.
+class Capabilities:
+    """An allow-list: a backend is never given a spec or a call that needs a feature it omits.
 
     Attributes:
+        features: none by default. The other fields' defaults allow any machine and size.
         min_version: the least major and minor number of `packages`, such as `9.5`.
         if_absent: what else to tell a user who lacks one of them.
-        capabilities: those that will do, each written as `8.6`, `8.x` or `8.0+`.
+        capabilities: the compute capabilities that will do, each written as `8.6`, `8.x` or `8.0+`.
         max_tokens: queries, or keys, in one sequence. Make it a power of two, since automatic
             choice rounds sizes up to those.
     """
@@ -68,8 +69,11 @@ class Limits:
     max_tokens: int | None = None
     max_group_size: int | None = None
     block_size_multiple: int = 1
-    lacks: Collection[Feature] = ()
+    features: Collection[Feature] = ()
     by_name_only: bool = False
+
+    def supports(self, feature: Feature) -> bool:
+        return feature in self.features
 
     def takes_capability(self, have: DeviceCapability | None) -> bool:
         if have is None or not self.capabilities:
@@ -77,8 +81,8 @@ class Limits:
         names = str(have), f"{have.major}.x"
         return any(have >= release(c) if c.endswith("+") else c in names for c in self.capabilities)
 
-    def takes_lengths(self, shape: Shape) -> bool:
-        return not self.max_tokens or max(shape.max_query_len, shape.max_kv_len) <= self.max_tokens
+    def takes_lengths(self, descriptor: BatchDescriptor) -> bool:
+        return not self.max_tokens or max(descriptor.max_query_len, descriptor.max_kv_len) <= self.max_tokens
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -87,28 +91,28 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(map(int, numbers.groups())) if numbers else ()
 
 
-def objections(
-    limits: Limits, machine: Machine, spec: AttentionSpec, shape: Shape | None = None
+def unsupported_reasons(
+    capabilities: Capabilities, machine: Machine, spec: AttentionSpec, descriptor: BatchDescriptor | None = None
 ) -> list[str]:
     """Why the backend cannot serve. An empty list means that it can."""
-    return [*machine_objections(limits, machine), *_call_objections(limits, spec, shape)]
+    return [*machine_reasons(capabilities, machine), *_call_reasons(capabilities, spec, descriptor)]
 
 
-def machine_objections(limits: Limits, machine: Machine) -> Iterator[str]:
-    if not limits.takes_capability(machine.capability):
-        cards = either_card(limits.capabilities)
+def machine_reasons(capabilities: Capabilities, machine: Machine) -> Iterator[str]:
+    if not capabilities.takes_capability(machine.capability):
+        cards = either_card(capabilities.capabilities)
         yield f"needs compute capability {cards}, not {machine.capability}"
-    if limits.chips and not any(chip.includes(machine.device_name) for chip in limits.chips):
-        families = _either([chip.name for chip in limits.chips])
+    if capabilities.chips and not any(chip.includes(machine.device_name) for chip in capabilities.chips):
+        families = _either([chip.name for chip in capabilities.chips])
         yield f"needs a chip of family {families}, not {machine.device_name}"
-    for name in limits.packages:
+    for name in capabilities.packages:
         package = machine.package(name)
         if package is None:
-            yield f"{name} is absent" + (f" ({limits.if_absent})" if limits.if_absent else "")
+            yield f"{name} is absent" + (f" ({capabilities.if_absent})" if capabilities.if_absent else "")
         elif package.fault:
             yield f"{name} is installed but broken: {package.fault}"
-        elif limits.min_version and _is_older(package, limits.min_version):
-            yield f"needs {name} {limits.min_version} or later, but it is {package.version}"
+        elif capabilities.min_version and _is_older(package, capabilities.min_version):
+            yield f"needs {name} {capabilities.min_version} or later, but it is {package.version}"
 
 
 def either_card(cards: Collection[str]) -> str:
@@ -130,32 +134,34 @@ def _is_older(package: Package, least: str) -> bool:
     return package.version != Package.version and release(package.version) < release(least)
 
 
-def _call_objections(limits: Limits, spec: AttentionSpec, shape: Shape | None) -> Iterator[str]:
-    if spec.layout not in limits.layouts:
-        yield f"takes layout {_either(limits.layouts)}, not {spec.layout}"
-    if spec.attn_type not in limits.attn_types:
-        yield f"takes attn_type {_either(limits.attn_types)}, not {spec.attn_type}"
-    if spec.dtype not in limits.dtypes:
-        names = [dtype_name(dtype) for dtype in limits.dtypes]
+def _call_reasons(
+    capabilities: Capabilities, spec: AttentionSpec, descriptor: BatchDescriptor | None
+) -> Iterator[str]:
+    if spec.layout not in capabilities.layouts:
+        yield f"takes layout {_either(capabilities.layouts)}, not {spec.layout}"
+    if spec.attn_type not in capabilities.attn_types:
+        yield f"takes attn_type {_either(capabilities.attn_types)}, not {spec.attn_type}"
+    if spec.dtype not in capabilities.dtypes:
+        names = [dtype_name(dtype) for dtype in capabilities.dtypes]
         yield f"takes dtype {_either(names)}, not {dtype_name(spec.dtype)}"
     for size in sorted({spec.head_size, spec.value_head_size}):
-        if limits.head_sizes is not None and size not in limits.head_sizes:
-            yield f"takes a head size of {_either(limits.head_sizes)}, not {size}"
-    if limits.max_heads and spec.num_heads > limits.max_heads:
-        yield f"takes up to {limits.max_heads} heads, not {spec.num_heads}"
-    if shape is not None and not limits.takes_lengths(shape):
-        yield f"takes sequences of up to {limits.max_tokens} tokens"
-    if limits.max_group_size and spec.group_size > limits.max_group_size:
-        yield f"takes up to {limits.max_group_size} heads per key head, not {spec.group_size}"
-    if spec.block_size and spec.block_size % limits.block_size_multiple:
-        multiple = limits.block_size_multiple
+        if capabilities.head_sizes is not None and size not in capabilities.head_sizes:
+            yield f"takes a head size of {_either(capabilities.head_sizes)}, not {size}"
+    if capabilities.max_heads and spec.num_heads > capabilities.max_heads:
+        yield f"takes up to {capabilities.max_heads} heads, not {spec.num_heads}"
+    if descriptor is not None and not capabilities.takes_lengths(descriptor):
+        yield f"takes sequences of up to {capabilities.max_tokens} tokens"
+    if capabilities.max_group_size and spec.group_size > capabilities.max_group_size:
+        yield f"takes up to {capabilities.max_group_size} heads per KV head, not {spec.group_size}"
+    if spec.block_size and spec.block_size % capabilities.block_size_multiple:
+        multiple = capabilities.block_size_multiple
         yield f"takes a block_size that is a multiple of {multiple}, not {spec.block_size}"
-    for feature, is_needed in _needs(spec, shape).items():
-        if is_needed and feature in limits.lacks:
+    for feature in needed_features(spec, descriptor):
+        if not capabilities.supports(feature):
             yield f"does not support {feature.value}"
 
 
-def _needs(spec: AttentionSpec, shape: Shape | None) -> dict[Feature, bool]:
+def needed_features(spec: AttentionSpec, descriptor: BatchDescriptor | None = None) -> list[Feature]:
     needs = {
         Feature.WINDOW: spec.window is not None,
         Feature.TWO_SIDED_WINDOW: spec.window is not None and not spec.is_causal,
@@ -168,11 +174,10 @@ def _needs(spec: AttentionSpec, shape: Shape | None) -> dict[Feature, bool]:
         Feature.OTHER_VALUE_SIZE: spec.value_head_size != spec.head_size,
         Feature.NONPOSITIVE_SCALE: spec.scale <= 0,
     }
-    if shape is not None:
-        needs[Feature.GENERAL_MASK] = shape.mask is MaskKind.GENERAL
-        needs[Feature.DEVICE_VALUES] = shape.has_device_values
-        needs[Feature.ODD_CACHE] = shape.has_odd_cache
-    return needs
+    if descriptor is not None:
+        needs[Feature.GENERAL_MASK] = descriptor.mask is MaskKind.GENERAL
+        needs[Feature.DEVICE_VALUES] = descriptor.has_device_values
+    return [feature for feature, is_needed in needs.items() if is_needed]
 
 
 def _either(values: Collection[object]) -> str:

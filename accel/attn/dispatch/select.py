@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from accel.attn.backend import AttentionBackend
-from accel.attn.limits import objections
-from accel.attn.shape import Shape
+from accel.attn.capabilities import unsupported_reasons
+from accel.attn.descriptor import BatchDescriptor
 from accel.attn.spec import AttentionSpec
 from accel.machine import Machine
 
@@ -35,23 +35,34 @@ class Explanation:
         return "\n  ".join([f"{self.chosen} for {self.spec}, by {self.basis}", *losers])
 
 
+def why_not(
+    backend: BackendClass,
+    machine: Machine,
+    spec: AttentionSpec,
+    descriptor: BatchDescriptor | None = None,
+) -> list[str]:
+    """Why the backend cannot serve. An empty list means that it can."""
+    return unsupported_reasons(backend.capabilities_on(machine, spec), machine, spec, descriptor)
+
+
 def choose(
     spec: AttentionSpec,
     machine: Machine,
     order: Sequence[BackendClass],
-    shape: Shape | None = None,
+    descriptor: BatchDescriptor | None = None,
     times: Mapping[str, float] | None = None,
 ) -> Explanation:
-    """The first backend with no objection: by measured `times` if any, else in the `order`."""
+    """The first backend that can serve: by measured `times` if any, else in the `order`."""
     ranked = list(order)
     if times:
         ranked.sort(key=lambda backend: times.get(backend.name, math.inf))
-    if shape is not None and shape.has_capacity:
+    if descriptor is not None and descriptor.has_capacity:
         ranked.sort(key=lambda backend: not backend.supports_capture)
     candidates = []
     for backend in ranked:
-        reasons = objections(backend.limits, machine, spec, shape)
-        if backend.limits.by_name_only:
+        capabilities = backend.capabilities_on(machine, spec)
+        reasons = unsupported_reasons(capabilities, machine, spec, descriptor)
+        if capabilities.by_name_only:
             reasons.append("runs only by name")
         candidates.append(Candidate(backend.name, tuple(reasons)))
     chosen = next((c.name for c in candidates if not c.reasons), None)

@@ -1,4 +1,4 @@
-"""Dense attention a band of queries at a time, so that no score matrix or mask is ever whole."""
+"""Dense attention a chunk of queries at a time, so that no score matrix or mask is ever whole."""
 
 import math
 from functools import partial
@@ -7,15 +7,16 @@ from typing import Protocol
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from accel.attn.inputs import AttentionInputs
+from accel.attn.mask import Visibility, restrict, to_bias
 from accel.attn.merge import add_sinks, normalise
-from accel.attn.results import without_keys
+from accel.attn.results import empty_result
 from accel.attn.spec import AttentionSpec
-from accel.attn.tensors import Result, accumulator_dtype, wants_grad
+from accel.utils.tensors import Result, accumulator_dtype, wants_grad
 
-BAND_ELEMENTS = 2**22  # scores or mask entries held at once
-MIN_BAND_ROWS = 16
-SKIPPING_BAND_ROWS = 256  # narrow bands skip more of what a window or causality hides
-SWAMPING_BIAS = -1e30  # added to any score, it leaves nothing of the score
+CHUNK_ELEMENTS = 2**22  # scores or mask entries held at once
+MIN_CHUNK_ROWS = 16
+SKIPPING_CHUNK_ROWS = 256  # narrow chunks skip more of what a window or causality hides
 
 
 class FusedKernel(Protocol):
@@ -37,14 +38,11 @@ class FusedKernel(Protocol):
 def attend_dense(
     spec: AttentionSpec,
     fused: FusedKernel | None,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    sinks: torch.Tensor | None,
-    kv_lens: torch.Tensor | None,
+    inputs: AttentionInputs,
+    kv_lens: torch.Tensor | None = None,
 ) -> Result:
     """`kv_lens`, if given, says how many of each row's keys are real; the rest must be finite."""
+    q, k, v, mask, sinks = inputs.q, inputs.k, inputs.v, inputs.mask, inputs.sinks
     queries, keys = q.shape[1], k.shape[1]
     needs_lse = spec.return_lse or sinks is not None
     needs_grad = spec.requires_grad and wants_grad(q, k, v, mask, sinks)
@@ -58,29 +56,29 @@ def attend_dense(
     if fused and is_plain and (not is_causal or queries == keys):
         out, lse = _call(fused, q, k, v, None, is_causal, needs_lse)
     else:
-        band = partial(_attend_band, spec, fused, is_causal, window, needs_lse)
-        rows = _band_rows(q, keys, mask, fused is not None, is_causal, window)
+        chunk = partial(_attend_chunk, spec, fused, needs_lse)
+        rows = _chunk_rows(q, keys, mask, fused is not None, is_causal, window)
         if rows >= queries:
-            out, lse = band(q, k, v, mask, kv_lens, 0, queries)
+            out, lse = chunk(q, k, v, mask, kv_lens, 0, queries)
         else:
-            if needs_grad:  # recomputed on the way back, or every band's scores would be kept
-                band = partial(checkpoint, band, use_reentrant=False)
-            # Filled in place: pieces kept between the bands' temporaries would fragment the heap.
+            if needs_grad:  # recomputed on the way back, or every chunk's scores would be kept
+                chunk = partial(checkpoint, chunk, use_reentrant=False)
+            # Filled in place: pieces kept between the chunks' temporaries would fragment the heap.
             out = q.new_empty(*q.shape[:-1], v.shape[-1])
             lse = q.new_empty(q.shape[:-1], dtype=accumulator_dtype(q.dtype)) if needs_lse else None
-            # So would temporaries that grow, so the last band, with the most keys, goes first.
+            # So would temporaries that grow, so the last chunk, with the most keys, goes first.
             for first in reversed(range(0, queries, rows)):
                 end = min(first + rows, queries)
-                out[:, first:end], band_lse = band(q, k, v, mask, kv_lens, first, end)
-                if lse is not None and band_lse is not None:
-                    lse[:, first:end] = band_lse
+                out[:, first:end], chunk_lse = chunk(q, k, v, mask, kv_lens, first, end)
+                if lse is not None and chunk_lse is not None:
+                    lse[:, first:end] = chunk_lse
     if sinks is not None:
         assert lse is not None
         return add_sinks(out, lse, sinks)
     return out, lse
 
 
-def _band_rows(
+def _chunk_rows(
     q: torch.Tensor,
     keys: int,
     mask: torch.Tensor | None,
@@ -93,17 +91,15 @@ def _band_rows(
     if is_fused and not skips and (mask is None or mask.shape[2] == 1):
         return queries
     planes = batch * (heads if not is_fused else 1 if mask is None else mask.shape[1])
-    span = keys if window is None else min(keys, 2 * window + SKIPPING_BAND_ROWS)
-    least = SKIPPING_BAND_ROWS // 2 if is_fused and planes == batch else MIN_BAND_ROWS
-    rows = max(least, BAND_ELEMENTS // (planes * span))
-    return min(rows, SKIPPING_BAND_ROWS) if skips else rows
+    span = keys if window is None else min(keys, 2 * window + SKIPPING_CHUNK_ROWS)
+    least = SKIPPING_CHUNK_ROWS // 2 if is_fused and planes == batch else MIN_CHUNK_ROWS
+    rows = max(least, CHUNK_ELEMENTS // (planes * span))
+    return min(rows, SKIPPING_CHUNK_ROWS) if skips else rows
 
 
-def _attend_band(
+def _attend_chunk(
     spec: AttentionSpec,
     fused: FusedKernel | None,
-    is_causal: bool,
-    window: int | None,
     needs_lse: bool,
     q: torch.Tensor,
     k: torch.Tensor,
@@ -115,71 +111,35 @@ def _attend_band(
 ) -> Result:
     """Queries `first` to `end`, over the keys that any of them can see."""
     queries, keys = q.shape[1], k.shape[1]
-    begin, stop = 0, keys
-    if window is not None and kv_lens is None:
-        begin = max(0, first + keys - queries - window + 1)
-    if is_causal or window is not None:
-        stop = max(0, min(keys, end + keys - queries + (0 if is_causal else (window or 1) - 1)))
+    visibility = Visibility.of(spec)
+    begin = visibility.first_key(first + keys - queries) if kv_lens is None else 0
+    _, stop = visibility.key_range(end - 1 + keys - queries, keys)
     q, k, v = q[:, first:end], k[:, begin:stop], v[:, begin:stop]
     if begin >= stop:
-        return without_keys(spec, q, None, k, v, mask)
+        return empty_result(spec, q, None, k, v, mask)
 
-    visible = None
-    if is_causal or window is not None or kv_lens is not None:
-        lens = keys if kv_lens is None else kv_lens.view(-1, 1, 1, 1)
-        j = torch.arange(begin, stop, device=q.device).view(1, 1, 1, -1)
-        visible = j < lens
-        if is_causal or window is not None:
-            p = torch.arange(first, end, device=q.device).view(1, 1, -1, 1) + (lens - queries)
-            visible = j <= p if is_causal else visible & (j < p + (window or 0))
-            if window is not None:
-                visible &= j > p - window
     if mask is not None:
         mask = mask[:, :, first:end] if mask.shape[2] > 1 else mask
         mask = mask[..., begin:stop] if mask.shape[3] > 1 else mask.expand(-1, -1, -1, stop - begin)
-        if visible is not None:
-            is_bool = mask.dtype is torch.bool
-            mask = mask & visible if is_bool else torch.where(visible, mask, -math.inf)
-    else:
-        mask = visible
+    differs_by_row = visibility.hides_earlier(keys) or visibility.hides_later(queries)
+    if differs_by_row or kv_lens is not None:
+        lens = keys if kv_lens is None else kv_lens.view(-1, 1, 1, 1)
+        columns = torch.arange(begin, stop, device=q.device).view(1, 1, 1, -1)
+        rows = torch.arange(first, end if differs_by_row else first + 1, device=q.device)
+        positions = rows.view(1, 1, -1, 1) + (lens - queries)
+        mask = restrict(mask, visibility.mask(positions, columns, lens))
 
-    if fused is None:
+    if mask is None and fused:
+        return _call(fused, q, k, v, None, False, needs_lse)
+    if mask is None or (fused is None and mask.dtype is torch.bool):
         return _arithmetic(spec, q, k, v, mask)
-    assert mask is not None
-    return _call_masked(fused, q, k, v, mask, needs_lse)
-
-
-def _call_masked(
-    fused: FusedKernel,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor,
-    needs_lse: bool,
-) -> Result:
-    """Kernels disagree on rows that are wholly masked, so they are never shown one."""
-    if mask.dtype is torch.bool:
-        blind = mask.view(torch.uint8).amax(-1, keepdim=True) == 0
-        bias = torch.where(mask, 0, torch.where(blind, 0, -math.inf).to(q.dtype))
-        shift = torch.where(blind, -math.inf, 0) if needs_lse else None
+    bias = to_bias(mask, q.dtype)
+    q = bias.prepare_queries(q)
+    if fused is None:
+        out, lse = _arithmetic(spec, q, k, v, bias.values)
     else:
-        top = mask.amax(-1, keepdim=True)
-        blind, swamped = top == -math.inf, top.double() < SWAMPING_BIAS
-        bias, shift = mask, torch.where(swamped, top, 0)
-        if _may_hold_any(swamped):  # such a row attends evenly to its largest entries
-            bias = torch.where(swamped, torch.where(mask == top, 0, -math.inf).to(mask), mask)
-            q = q.masked_fill(swamped.transpose(1, 2), 0)
-    out, lse = _call(fused, q, k, v, bias, False, needs_lse)
-    if _may_hold_any(blind):
-        out = out.masked_fill(blind.transpose(1, 2), 0)
-    if lse is not None and shift is not None:
-        lse = lse + shift[..., 0].transpose(1, 2)
-    return out, lse
-
-
-def _may_hold_any(flags: torch.Tensor) -> bool:
-    """Only on the host can this be known without waiting."""
-    return flags.device.type != "cpu" or bool(flags.any())
+        out, lse = _call(fused, q, k, v, bias.values, False, needs_lse)
+    return bias.correct_output(out), None if lse is None else bias.correct_lse(lse)
 
 
 def _call(

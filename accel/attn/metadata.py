@@ -6,24 +6,20 @@ import numpy as np
 import torch
 
 from accel.attn.batch import MAX_TOKENS, Batch, Capacity, Counts
-from accel.attn.cache import check_distinct
-from accel.attn.checks import check_is_tensor
-from accel.attn.shape import MaskKind, Shape
+from accel.attn.cache import CacheFormat, check_distinct
+from accel.attn.mask import Visibility
+from accel.attn.descriptor import BatchDescriptor, MaskKind
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.tables import (
-    MAX_ENTRIES,
-    MAX_SLOTS,
-    BlockTables,
-    Ints,
-    check_count,
-    largest,
-    ranges,
-)
-from accel.attn.tensors import upload
+from accel.utils.validate import MAX_ENTRIES
+from accel.attn.tables import MAX_SLOTS, BlockTables
 from accel.errors import InvalidInputError
+from accel.utils.checks import check_is_tensor
+from accel.utils.index import Ints, largest, ragged_arange
+from accel.utils.tensors import to_device
+from accel.utils.validate import check_count
 
 
-class Step:
+class AttentionMetadata:
     """Immutable once made. Arrays have one entry per sequence unless they say otherwise.
 
     Attributes:
@@ -33,7 +29,7 @@ class Step:
         num_tokens, num_kv_tokens: those row counts as a capacity rounds them up.
         tables: the block tables, if paged.
         device_kv_lens: the exact lengths, if only the device knows them.
-        block_bound: `last_block` or more. It is quicker to find, as it may count padding.
+        block_bound: an upper bound on `last_block` that is quicker to find.
     """
 
     def __init__(
@@ -66,7 +62,7 @@ class Step:
         if batch.device_kv_lens is not None and not device_is_host:
             # Clamping makes the copy that a plan owns, and keeps kernels inside the tables.
             exact = batch.device_kv_lens.clamp(min=0)
-            self.device_kv_lens = torch.minimum(exact, upload(self.kv_lens, device))
+            self.device_kv_lens = torch.minimum(exact, to_device(self.kv_lens, device))
         self.block_bound = -1
         self.has_device_values = self.device_kv_lens is not None
         if spec.layout is Layout.PAGED:
@@ -140,7 +136,7 @@ class Step:
         if self.block_bound > MAX_SLOTS:
             self.block_bound = self.last_block
         if self.total_new_keys and self.device_kv_lens is None:
-            written = self.host_slots
+            written = self.slot_mapping_cpu
             if self.spec.window is not None:
                 written = written[written >= 0]
             check_distinct("block_tables (as cache slots)", written)
@@ -167,7 +163,7 @@ class Step:
             # A length below its bound moves the window back, onto blocks that may not be -1.
             return self._largest_block_read(ids.clip(min=0), self.first_blocks)
         if self.total_new_keys and self.spec.window is not None:  # it may be written, and not read
-            return max(read, int(self.host_slots.max()) // self.block_size)
+            return max(read, int(self.slot_mapping_cpu.max()) // self.block_size)
         return read
 
     def _largest_block_read(self, ids: Ints, first_blocks: Ints) -> int:
@@ -185,20 +181,35 @@ class Step:
         block = largest(np.maximum.reduceat(unsigned, edges[:-1])[::2])
         if block <= MAX_SLOTS:
             return block
-        at = next(at for at in ranges(begins, ends - begins) if ids[at] < 0)
+        at = next(at for at in ragged_arange(begins, ends - begins) if ids[at] < 0)
         i = int(np.searchsorted(ends, at, side="right"))
         raise InvalidInputError(
             f"block_tables[{i}][{at - self.tables.starts[i]}] is {ids[at]}, but kv_lens[{i}] = "
             f"{self.kv_lens[i]} reads that block; only blocks that are never read may be -1"
         )
 
+    def check_blocks(self, num_blocks: int) -> None:
+        """Refuses host tables that name a block outside a cache of this size."""
+        if self.block_bound >= num_blocks and self.last_block >= num_blocks:
+            raise InvalidInputError(
+                f"block_tables names block {self.last_block}, but the cache has {num_blocks} blocks"
+            )
+
     @property
-    def shape(self) -> Shape:
+    def visibility(self) -> Visibility:
+        return Visibility.of(self.spec)
+
+    @property
+    def cache_format(self) -> CacheFormat:
+        return CacheFormat.of(self.spec, self.block_size, self.device)
+
+    @property
+    def descriptor(self) -> BatchDescriptor:
         if fixed := self.capacity:
             sizes = fixed.sequences, fixed.max_query_len, fixed.max_kv_len
         else:
             sizes = len(self.query_lens), self.max_query_len, self.max_kv_len
-        return Shape(*sizes, MaskKind.NONE, self.has_device_values, fixed is not None)
+        return BatchDescriptor(*sizes, MaskKind.NONE, self.has_device_values, fixed is not None)
 
     @property
     def first_keys(self) -> Ints:
@@ -210,29 +221,38 @@ class Step:
     def _window_starts(self) -> Ints:
         if self.spec.window is None:
             return np.zeros(len(self.kv_lens), np.int64)
-        reach = min(self.spec.window, MAX_TOKENS) - 1
-        return np.maximum(self.kv_lens - self.query_lens - reach, 0)
+        return self.visibility.first_key(self.kv_lens - self.query_lens)
 
     @property
-    def query_starts(self) -> Ints:
+    def cu_seqlens_q(self) -> Ints:
         """Each sequence's first query row, then the total."""
         return self._queries.starts
 
     @cached_property
-    def host_slots(self) -> Ints:
+    def slot_mapping_cpu(self) -> Ints:
         """The cache slot of each new key; -1 where its block lies behind the window and is -1."""
         new, starts, size = self.new_kv_lens, self.tables.starts, self.block_size
         keys = self.kv_lens - new
         if not self.total_new_keys == len(new) == np.count_nonzero(new):  # else one key each
-            keys, starts = ranges(keys, new), starts.repeat(new)
+            keys, starts = ragged_arange(keys, new), starts.repeat(new)
         columns = keys // size
         blocks = np.asarray(self.tables.ids[starts + columns])
         return np.maximum((blocks - columns) * size + keys, -1)
 
+    def block_ids_cpu(self, sequences: Ints, columns: Ints) -> Ints:
+        """Entries of block tables that the host holds. The two indices broadcast."""
+        return np.asarray(self.tables.ids)[self.tables.starts[sequences] + columns]
+
+    def block_ids(self, sequences: Ints, columns: Ints) -> torch.Tensor:
+        """The same entries on the device, wherever the tables are."""
+        if isinstance(ids := self.tables.ids, np.ndarray):
+            return to_device(self.block_ids_cpu(sequences, columns), self.device)
+        return ids[to_device(self.tables.starts[sequences] + columns, self.device)]
+
     @cached_property
     def device_block_ids(self) -> torch.Tensor:
         ids = self.tables.ids
-        return ids if isinstance(ids, torch.Tensor) else upload(ids, self.device)
+        return ids if isinstance(ids, torch.Tensor) else to_device(ids, self.device)
 
     @cached_property
     def positions(self) -> torch.Tensor:
@@ -240,43 +260,39 @@ class Step:
         return _pad(self._last_indices(self.query_lens), self.num_tokens, 0)
 
     @cached_property
-    def slots(self) -> torch.Tensor:
+    def slot_mapping(self) -> torch.Tensor:
         """`[num_kv_tokens]`: each new key's cache slot; -1 for padding, and without a cache."""
         if self.spec.layout is not Layout.PAGED or not self.total_new_keys:
             return torch.full((self.num_kv_tokens,), -1, device=self.device)
         if not self.has_device_values:
-            return _pad(upload(self.host_slots.copy(), self.device), self.num_kv_tokens, -1)
+            return _pad(
+                to_device(self.slot_mapping_cpu.copy(), self.device), self.num_kv_tokens, -1
+            )
         keys = self._last_indices(self.new_kv_lens)
-        starts = upload(self.tables.starts.repeat(self.new_kv_lens), self.device)
+        starts = to_device(self.tables.starts.repeat(self.new_kv_lens), self.device)
         blocks = self.device_block_ids[starts + keys.clamp(min=0) // self.block_size].long()
         slots = blocks * self.block_size + keys % self.block_size
         return _pad(torch.where((keys >= 0) & (blocks >= 0), slots, -1), self.num_kv_tokens, -1)
 
     def indices(self) -> torch.Tensor:
-        """`positions` and then `slots`. Host values go to the device in one copy."""
+        """`positions` and then `slot_mapping`. Host values go to the device in one copy."""
         if self.has_device_values:
-            return torch.cat([self.positions, self.slots])
+            return torch.cat([self.positions, self.slot_mapping])
         rows, queries = self.num_tokens, self.query_lens
         both, firsts = np.zeros(rows + self.num_kv_tokens, np.int64), self.kv_lens - queries
         is_one_each = self.max_query_len == 1 and self.total_queries == len(queries)
-        both[: self.total_queries] = firsts if is_one_each else ranges(firsts, queries)
+        both[: self.total_queries] = firsts if is_one_each else ragged_arange(firsts, queries)
         both[rows:] = -1
         if self.spec.layout is Layout.PAGED and self.total_new_keys:
-            both[rows : rows + self.total_new_keys] = self.host_slots
-        return upload(both, self.device)
+            both[rows : rows + self.total_new_keys] = self.slot_mapping_cpu
+        return to_device(both, self.device)
 
     def _last_indices(self, counts: Ints) -> torch.Tensor:
         """The indices of each sequence's last `count` keys, end to end."""
         if self.device_kv_lens is None:
-            return upload(ranges(self.kv_lens - counts, counts), self.device)
-        owners = upload(np.arange(len(counts)).repeat(counts), self.device)
-        return self.device_kv_lens[owners] + upload(ranges(-counts, counts), self.device)
-
-
-def blind_rows(spec: AttentionSpec, query_lens: Ints, kv_lens: Ints) -> Ints:
-    """How many of each sequence's first queries see no key."""
-    ahead = 0 if spec.is_causal else min(spec.window or MAX_TOKENS, MAX_TOKENS) - 1
-    return np.where(kv_lens > 0, np.maximum(query_lens - kv_lens - ahead, 0), query_lens)
+            return to_device(ragged_arange(self.kv_lens - counts, counts), self.device)
+        owners = to_device(np.arange(len(counts)).repeat(counts), self.device)
+        return self.device_kv_lens[owners] + to_device(ragged_arange(-counts, counts), self.device)
 
 
 def _check_fields(spec: AttentionSpec, batch: Batch) -> None:

@@ -12,32 +12,31 @@ class MaskKind(enum.StrEnum):
     GENERAL = "general"
 
 
-class Shape(NamedTuple):
+class BatchDescriptor(NamedTuple):
     sequences: int
     max_query_len: int
     max_kv_len: int
     mask: MaskKind = MaskKind.NONE
     has_device_values: bool = False
     has_capacity: bool = False
-    has_odd_cache: bool = False
 
     @property
-    def traits(self) -> tuple[object, ...]:
-        """All but the sizes, which no limit looks at."""
-        return self[3:]
+    def dispatch_key(self) -> tuple[MaskKind, bool, bool]:
+        """All but the sizes."""
+        return self.mask, self.has_device_values, self.has_capacity
 
-    def rounded(self) -> "Shape":
-        """With sizes rounded up to powers of two. Shapes that round alike get the same choice."""
-        return Shape(
+    def rounded(self) -> "BatchDescriptor":
+        """With sizes rounded up to powers of two. Batches that round alike get the same choice."""
+        return BatchDescriptor(
             1 << ((self.sequences or 1) - 1).bit_length(),
             1 << ((self.max_query_len or 1) - 1).bit_length(),
             1 << ((self.max_kv_len or 1) - 1).bit_length(),
-            *self[3:],
+            *self.dispatch_key,
         )
 
 
 def mask_kind(mask: torch.Tensor | None) -> MaskKind:
-    """Of a mask with four axes."""
+    """The mask has four axes."""
     if mask is None:
         return MaskKind.NONE
     sizes, strides = mask.shape, mask.stride()

@@ -1,5 +1,5 @@
 """`TORCH_SDPA`: every valid spec, on torch's own operators, in memory linear in the tokens."""
 
-from accel.attn.portable.backend import PortableBackend
+from accel.attn.backends.sdpa.backend import SdpaBackend
 
-__all__ = ["PortableBackend"]
+__all__ = ["SdpaBackend"]

@@ -1,0 +1,1 @@
+"""Choosing a backend: by name, by the platform's order, or by measured speed."""
