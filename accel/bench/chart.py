@@ -43,4 +43,4 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes.set_xlabel("Best peer's time over accel's (above 1, accel is faster)")
         axes.set_title(results["device"], loc="left")
         figure.savefig(picture, format=path.suffix.lower()[1:], metadata={"Date": None})
-    files.write_atomically(path, picture.getvalue())
+    files.write_output(path, picture.getvalue())

@@ -81,7 +81,8 @@ class Workload:
 
 def read_workloads(path: Path) -> list[Workload]:
     workloads = []
-    text = files.read_text(path, MAX_FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+    text = files.read_text(path, MAX_FILE_BYTES, errors="strict")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     for number, line in enumerate(text.split("\n"), 1):
         if _is_blank(line := line.replace("\ufeff", "").strip()):  # joined files keep their marks
             continue

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> Report:
         chart.check_can_draw(args.chart)
     for path in filter(None, (args.output, args.chart)):
         _check_writable(path, args.workloads)
-    if args.output and args.chart and args.output.resolve() == args.chart.resolve():
+    if args.output and args.chart and files.is_same_file(args.output, args.chart):
         raise InvalidInputError(f"--output and --chart are both {args.output}")
     for workload in workloads:
         check_fits(workload, platform)
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> Report:
         "rows": rows,
     }
     if args.output:
-        files.write_atomically(args.output.resolve(), json.dumps(data, indent=1).encode())
+        files.write_output(args.output, json.dumps(data, indent=1).encode())
     if args.chart:
         chart.draw(data, args.chart)
     has_failed = any("failed" in row["accel"] for row in rows)
@@ -76,11 +76,12 @@ def run(args: argparse.Namespace) -> Report:
 
 def _check_writable(path: Path, inputs: list[Path]) -> None:
     """Before the minutes of measuring, not after."""
-    if path.resolve() in [given.resolve() for given in inputs]:
+    if any(files.is_same_file(path, given) for given in inputs):
         raise InvalidInputError(f"{path} is a workload file; write the results elsewhere")
-    folder = next(parent for parent in path.resolve().parents if parent.exists())
-    is_special = path.exists() and not path.is_file()  # a device would be replaced, not written
-    if is_special or not folder.is_dir() or not os.access(folder, os.W_OK):
+    target = Path(os.path.realpath(path))
+    nearest = next(each for each in (target, *target.parents) if os.path.lexists(each))
+    is_right_kind = nearest.is_file() if nearest == target else nearest.is_dir()
+    if not is_right_kind or not os.access(nearest, os.W_OK):  # a pipe could block for ever
         raise InvalidInputError(f"cannot write a file at {path}")
 
 

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> Report:
     from accel_hpu.bucketing.settings import check_size
 
     text = files.read_text(args.log, MAX_LOG_BYTES)
-    if args.output and args.output.exists() and args.output.samefile(args.log):
+    if args.output and files.is_same_file(args.output, args.log):
         raise InvalidInputError(
             f"--output {args.output} would overwrite the log; name another file"
         )
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> Report:
         lines.append(f"Prompts over {settings.max_tokens} tokens, counted as chunks: {chunked}")
     if args.output:
         buckets = strategies.own_prefill(settings, fitted) + strategies.own_decode(settings)
-        files.write_atomically(args.output, format_buckets(buckets).encode())
+        files.write_output(args.output, format_buckets(buckets).encode())
         path = printable(shlex.quote(str(args.output)))
         lines.append(f"Wrote {len(buckets)} buckets. To use them: VLLM_BUCKETING_FROM_FILE={path}")
     else:

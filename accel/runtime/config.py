@@ -87,7 +87,7 @@ FIXED_KEYS = ("name", "worker", "input")  # the same on every platform
 
 def read_config(path: Path, platform: str) -> list[StageConfig]:
     """The stages, with that platform's overrides. Others' keys and values are checked too."""
-    text = files.read_text(path, MAX_FILE_BYTES)
+    text = files.read_text(path, MAX_FILE_BYTES, errors="strict")
     text = re.sub(r"(?m)^[ \t]+(?=\r?$)", "", text)  # YAML refuses a tab even on a blank line
     try:
         root = yaml.compose(text, yaml.SafeLoader)

@@ -19,7 +19,7 @@ logger = logging.getLogger("accel")
 
 
 def _read(path: Path) -> str:
-    return path.read_text(encoding="utf-8")
+    return path.read_text(encoding="utf-8", errors="replace")
 
 
 def make_buckets(
