@@ -1,6 +1,7 @@
 """Bucket files, length logs, and the command that turns one into the other."""
 
 import json
+import os
 
 import pytest
 
@@ -65,6 +66,16 @@ def test_a_bad_bucket_line(line, cause):
         ",length\n0,412\n1,7\n2,1024",
         "time  prompt_len\n0.5  412\n0.7  7\n0.9  1024",
         'prompt,prompt_len\n"a, b\n# c",412\nd,7\n"",1024',
+        "user\tprompt_tokens\tout\n\t412\t900\nb\t7\t\n \t1024\t900",
+        "\tlength\tout\n0\t412\t9\n1\t7\t9\n2\t1024\t9",
+        'prompt,len\n# Title,412\n# a comment, no more\n"#tag",7\n{"a": 1},1024',
+        'prompt,len\n"the\n\nlength\n5\n",412\nsep=;,7\ntokens,1024',
+        pytest.param(f"prompt,len\n{'x' * 150_000},412\nb,7\nc,1024", id="a long cell"),
+        "Export of 3 March\nRows,3\n\nid,prompt_tokens\n1,412\n2,7\n3,1024",
+        "Prompt lengths;;\nid;len;out\n1;412;5\n2;7;5\nid;len;out\n3;1024;5",
+        "len,out\n412,5\n#9,5\n7,5\n1024,5",
+        '{"usage": {"prompt_tokens": 412, "total_tokens": 500}}\n{"prompt": {"tokens": 7}}\n'
+        '{"request": {"inputs": "Hi"}, "reply": {"length": 9}, "length": 1024}',
         '{"prompt_len": 412, "len": 1}\n{"prompt_len": 7}\n{"PROMPT_LEN": "1024"}',
     ],
 )
@@ -74,6 +85,8 @@ def test_forms_of_length_log(text):
 
 def test_a_column_can_be_named():
     assert parse_lengths("a,b\n1,2\n3,4", column="B") == [2, 4]
+    for name in ("b", "usage.b"):
+        assert parse_lengths('{"len": 1, "usage": {"b": 2}}', column=name) == [2]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +109,12 @@ def test_a_column_can_be_named():
         ("id,len\n1,5\nTotal,5", "line 3: .* a summary"),
         ("[5,\n0]", "item 2: a length"),
         ("[5,\n6", "line 2: not JSON"),
+        ("user len out\n     30  900", "line 2: the row has 2 values"),
+        ("user,len,out\na,,900", "line 2: a length"),
+        ("prompt,len\n#a, b,5", "line 2: the row has 3 values"),
+        ("id,len\n1,x\nid,len\n2,5", "line 2: a length"),
+        ('prompt,len\n"a\n\nb",5\nc,x', "line 5: a length"),
+        ('{"reply": {"tokens": 900}}', "line 1: .*--column"),
         ("# nothing\n", "holds no prompt length"),
     ],
 )
@@ -145,6 +164,8 @@ def test_the_table_and_prompts_over_the_budget(tmp_path, capsys):
         ("5\n", ["--count", 0], "--count must be"),
         ("5\n", ["--max-tokens", -1], "max_tokens must be"),
         ("5\n", ["-o", "log"], "overwrite the log"),
+        ("5\n", ["-o", "."], "cannot write .: Is a directory"),
+        ("5\n", ["-o", "log/out"], "cannot write log/out"),
     ],
 )
 def test_the_command_refuses_and_writes_nothing(
@@ -155,3 +176,22 @@ def test_the_command_refuses_and_writes_nothing(
     code, _, error = run_command(capsys, "log", "-o", "out", *options)
     assert code == 2 and message in error
     assert [path.read_text() for path in tmp_path.iterdir()] == [text]
+
+
+def test_stray_bytes_beside_the_numbers_do_not_matter(make, tmp_path, capsys, monkeypatch):
+    (tmp_path / "log").write_bytes("user,len\nRené,30\nZoë,12".encode("cp1252"))
+    assert json.loads(run_command(capsys, tmp_path / "log", "--json")[1])["tokens"] == 42
+    (tmp_path / "buckets").write_bytes("# René\n(1, 96, 0)".encode("cp1252"))
+    monkeypatch.setenv("VLLM_BUCKETING_FROM_FILE", str(tmp_path / "buckets"))
+    assert make("packed").buckets == ((1, 96, 0),)
+
+
+def test_the_output_goes_through_links_and_pipes(tmp_path, capsys):
+    log, plain, link, pipe = (tmp_path / name for name in ("log", "plain", "link", "pipe"))
+    log.write_text("5\n")
+    link.symlink_to("target")
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        assert [run_command(capsys, log, "-o", path)[0] for path in (plain, link, pipe)] == [0] * 3
+        assert reader.read() == (tmp_path / "target").read_text() == plain.read_text()
+    assert link.is_symlink() and pipe.is_fifo()
