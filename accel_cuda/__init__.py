@@ -18,6 +18,10 @@ def detect() -> str | None:
     return PLATFORM_CLASS if is_here else None
 
 
+def why_hidden() -> str:
+    return why_absent() if VISIBLE_DEVICES in os.environ and nvml.has_gpu() and _is_hidden() else ""
+
+
 def why_absent() -> str:
     reasons = []
     if _is_hidden():

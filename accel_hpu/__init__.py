@@ -1,6 +1,7 @@
 """Intel Gaudi. Every process that looks for a platform imports this module, so it stays light."""
 
 PLATFORM_CLASS = "accel_hpu.platform.HpuPlatform"
+VISIBLE_DEVICES = "HABANA_VISIBLE_MODULES"
 
 
 def detect() -> str | None:
@@ -14,6 +15,14 @@ def detect() -> str | None:
     # Asked for by name, a bridge that is there gets the chance to say what is wrong with it.
     is_named = (settings.read(settings.PLATFORM) or "").lower() == "hpu"
     return PLATFORM_CLASS if cards.scan() or (is_named and bridge.is_installed()) else None
+
+
+def why_hidden() -> str:
+    from accel import settings
+    from accel_hpu import cards
+
+    is_hidden = cards.are_hidden() and (settings.simulated()[0] == "hpu" or cards.scan())
+    return cards.why_none() if is_hidden else ""
 
 
 def why_absent() -> str:

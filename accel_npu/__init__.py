@@ -7,6 +7,7 @@ from accel import settings
 from accel_npu import nodes
 
 PLATFORM_CLASS = "accel_npu.platform.NpuPlatform"
+VISIBLE_DEVICES = nodes.VISIBLE_DEVICES
 _STAND_IN_CLASS = "accel_npu.standin.platform.StandInPlatform"
 _INSTALL_CANN = (
     "install CANN (Ascend-cann-toolkit and the kernels package for this chip) "
@@ -20,12 +21,16 @@ def detect() -> str | None:
     return PLATFORM_CLASS if nodes.visible_count(nodes.count()) and _has_torch_npu() else None
 
 
-def why_absent() -> str:
+def why_hidden() -> str:
     present = nodes.count()
-    if present and not nodes.visible_count(present):
-        return nodes.why_hidden(present)
-    if present:
-        return 'an Ascend device is present, but torch-npu is not installed; pip install ".[npu]"'
+    return nodes.why_hidden(present) if present and not nodes.visible_count(present) else ""
+
+
+def why_absent() -> str:
+    if nodes.count():
+        return why_hidden() or (
+            'an Ascend device is present, but torch-npu is not installed; pip install ".[npu]"'
+        )
     reason = f"there is no device node {nodes.FOLDER}/davinci<n>"
     if _has_torch_npu() and not os.environ.get("ASCEND_HOME_PATH"):
         return f"{reason}, and torch-npu is installed without CANN; {_INSTALL_CANN}"

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import ClassVar, Protocol
@@ -46,6 +46,7 @@ class OmniPlatform(ABC):
     dist_backend: ClassVar[str]
     _op_providers: ClassVar[Mapping[str, str]] = {}  # each name's module; see accel.ops.providers
     _bench_class: ClassVar[str] = "accel.bench.portable.Bench"
+    _why_hidden: Callable[[], str] | None = None  # set by detection
 
     def __repr__(self) -> str:
         return f"<{self.name} platform>"
@@ -320,18 +321,22 @@ class OmniPlatform(ABC):
             try:
                 parsed = torch.device(device)
             except RuntimeError as error:
-                raise InvalidInputError(f"device {device!r} is not a torch device") from error
+                raise self._no_device(f"device {device!r} is not a torch device") from error
             if parsed.type != self.get_torch_device().type:
-                raise InvalidInputError(f"device '{parsed}' is not of the {self.name} platform")
+                raise self._no_device(f"device '{parsed}' is not of the {self.name} platform")
             device = parsed.index
         if device is None:
             return self._current_index()
         index, count = scalars.integer("device", device, least=0), self.get_device_count()
         if index >= count:
-            raise InvalidInputError(
+            raise self._no_device(
                 f"device {index} does not exist; the {self.name} platform has {count}, from 0"
             )
         return index
+
+    def _no_device(self, message: str) -> InvalidInputError:
+        reason = self._why_hidden() if self._why_hidden else ""
+        return InvalidInputError(f"{message}; {reason}" if reason else message)
 
     def _device_indices(self, devices: Iterable[int] | None) -> list[int]:
         devices = range(self.get_device_count()) if devices is None else devices

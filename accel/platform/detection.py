@@ -2,14 +2,16 @@
 
 An entry point in the group `accel.platforms` names a light function that returns the dotted
 path of a platform class, or `None` if its device is not here. Its module may also define
-`why_absent() -> str`, for messages, and `PLATFORM_CLASS`, for described machines.
+`why_absent() -> str`, for messages, and `PLATFORM_CLASS`, for described machines. If a variable
+can hide its devices, `VISIBLE_DEVICES` names it, and `why_hidden() -> str` says when it hides all.
 """
 
 import logging
+import os
 import pkgutil
 import sys
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
 
 import torch
@@ -131,7 +133,23 @@ def _detect() -> str:
             f"several platforms report a device: {', '.join(present)}; "
             f"set {settings.PLATFORM} to one of them"
         )
+    if not present and (reason := _why_hidden("cpu")):
+        logger.warning(
+            "accel runs on the CPU: %s. %s=cpu silences this.", reason, settings.PLATFORM
+        )
     return present[0] if present else "cpu"
+
+
+def _why_hidden(name: str) -> str:
+    """The visibility variables that keep devices from a program on this platform, if any."""
+    if name == "cpu":
+        others = (other for other in _entry_points() if not find(other).is_broken)
+        hooks = (_hook(other, "why_hidden") for other in others)
+        return "; ".join(filter(None, (hook() for hook in hooks if callable(hook))))
+    variable = _hook(name, "VISIBLE_DEVICES")
+    if isinstance(variable, str) and variable in os.environ:
+        return f"{variable}={os.environ[variable]!r} selects the visible devices"
+    return ""
 
 
 @cache
@@ -150,4 +168,5 @@ def _load(name: str) -> OmniPlatform:
         ) from error
     if not isinstance(platform, OmniPlatform):
         raise PlatformError(f"{finding.class_path} of the {name} platform is not an OmniPlatform")
+    platform._why_hidden = partial(_why_hidden, name)
     return platform

@@ -93,12 +93,20 @@ def test_indices_follow_the_bus_when_told_to(plug_in, monkeypatch, visible, expe
 
 
 @pytest.mark.parametrize("visible", ["", "-1", "2", "0,0", "none", "GPU-ffff"])
-def test_hidden_cards_leave_the_cpu(plug_in, monkeypatch, visible):
+def test_hidden_cards_leave_the_cpu(plug_in, monkeypatch, caplog, visible):
     plug_in(FIRST, TWIN)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert accel.get_platform().is_cpu()
+    assert f"CUDA_VISIBLE_DEVICES='{visible}'" in caplog.text
     with pytest.raises(accel.PlatformError, match=f"CUDA_VISIBLE_DEVICES='{visible}'"):
         accel.get_platform("cuda")
+
+
+def test_one_hidden_card_names_the_variable(plug_in, monkeypatch):
+    plug_in(FIRST, TWIN)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    with pytest.raises(accel.InvalidInputError, match="CUDA_VISIBLE_DEVICES='1'"):
+        accel.get_platform().get_device_name(1)
 
 
 @pytest.mark.parametrize(

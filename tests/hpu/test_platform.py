@@ -169,6 +169,21 @@ def test_unusable_visible_modules_are_named(add_card, monkeypatch, value):
         accel.get_platform("hpu")
 
 
+def test_hiding_every_card_gives_a_warning(add_card, monkeypatch, caplog):
+    add_card(0, module=0)
+    monkeypatch.setenv("HABANA_VISIBLE_MODULES", "")
+    monkeypatch.setattr("accel_cuda.detect", lambda: None)
+    assert accel.get_platform().is_cpu() and "HABANA_VISIBLE_MODULES is empty" in caplog.text
+
+
+def test_one_hidden_card_names_the_variable(add_card, monkeypatch):
+    add_card(0, module=0), add_card(1, module=1)
+    standin.install()
+    monkeypatch.setenv("HABANA_VISIBLE_MODULES", "1")
+    with pytest.raises(accel.InvalidInputError, match="HABANA_VISIBLE_MODULES='1'"):
+        accel.get_platform("hpu").set_device(1)
+
+
 def test_a_process_holds_one_card(add_card):
     add_card(0, module=0), add_card(1, module=1)
     runtime, platform = standin.install(count=2), HpuPlatform()

@@ -87,6 +87,26 @@ def test_asking_for_hidden_devices_names_the_variable(machine, monkeypatch):
         accel.get_platform("npu")
 
 
+@pytest.mark.parametrize("devices", [2, 0])
+def test_falling_back_to_the_cpu_names_the_variable(machine, monkeypatch, caplog, devices):
+    machine(range(devices), "")
+    monkeypatch.setenv(nodes.VISIBLE_DEVICES, "1,0")
+    monkeypatch.setattr("accel_cuda.detect", lambda: None)
+    assert accel.get_platform().is_cpu()
+    assert caplog.text.count("ASCEND_RT_VISIBLE_DEVICES='1,0'") == bool(devices)
+    for device in (1, "npu:0"):
+        with pytest.raises(accel.InvalidInputError) as caught:
+            accel.get_platform().set_device(device)
+        assert ("ASCEND_RT_VISIBLE_DEVICES" in str(caught.value)) == bool(devices)
+
+
+def test_one_hidden_device_names_the_variable(machine, monkeypatch):
+    monkeypatch.setenv("ACCEL_SIMULATE", "npu")
+    monkeypatch.setenv(nodes.VISIBLE_DEVICES, "0")
+    with pytest.raises(accel.InvalidInputError, match="ASCEND_RT_VISIBLE_DEVICES='0'"):
+        accel.get_platform().set_device(1)
+
+
 def test_a_device_without_torch_npu_says_what_to_install(machine):
     machine([0])
     assert accel_npu.detect() is None
