@@ -1,57 +1,32 @@
 """The autoregressive worker on an NVIDIA GPU: decode steps are CUDA graphs."""
 
-import warnings
-from collections.abc import Callable
-from functools import cached_property
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from accel.runtime import Request
-from accel.runtime.graphs import GraphedARWorker, Replay
-from accel.runtime.models.fusing import plain_linear
+from accel.runtime import GraphedARWorker
 from accel_cuda.ops import one_row_linear
 
 
 class CudaARWorker(GraphedARWorker):
-    _reads_later = True
+    non_blocking_copies = True
 
     @staticmethod
-    def _linear(x: Any, weight: Any, bias: Any, residual: Any = None) -> Any:
+    def linear(x: Any, weight: Any, bias: Any, residual: Any = None) -> Any:
         result = one_row_linear(x, weight, bias, residual)
-        return plain_linear(x, weight, bias, residual) if result is None else result
+        return GraphedARWorker.linear(x, weight, bias, residual) if result is None else result
 
-    @cached_property
-    def _pool_and_stream(self) -> tuple[Any, torch.cuda.Stream]:
-        """All graphs share their memory, as only one runs at a time."""
-        return torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
+    @property
+    def device_module(self) -> Any:
+        return torch.cuda
 
-    def step(self) -> list[tuple[Request, int]]:
-        with torch.cuda.device(self.device):  # a graph belongs to the current device
-            return super().step()
+    def new_graph(self) -> Any:
+        return torch.cuda.CUDAGraph()
 
-    def _capture(self, forward: Callable[[], torch.Tensor]) -> Replay | None:
-        if _waits_for_the_device(forward):
-            return None
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, *self._pool_and_stream, capture_error_mode="thread_local"):
-            logits = forward()
+    def capture(self, graph: Any, pool: Any, stream: Any) -> AbstractContextManager[Any]:
+        """Other threads may go on using the GPU meanwhile."""
+        return torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
 
-        def replay() -> torch.Tensor:
-            graph.replay()
-            return logits
-
-        return replay
-
-
-def _waits_for_the_device(forward: Callable[[], torch.Tensor]) -> bool:
-    """Found out beforehand, as a capture that fails leaves torch's allocator broken."""
-    usual = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            forward()
-        finally:
-            torch.cuda.set_sync_debug_mode(usual)
-    return any("called a synchronizing" in str(warning.message) for warning in caught)
+    def device_guard(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device)

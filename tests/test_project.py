@@ -88,3 +88,10 @@ def test_the_runtime_takes_nothing_private_but_checks_of_arguments():
         "accel.ops.providers.checked_order",
         "accel.platform.detection.platform_names",
     }
+
+
+@pytest.mark.parametrize("path", [*ROOT.glob("accel_*/worker.py")], ids=lambda p: p.parent.name)
+def test_a_vendors_worker_uses_only_the_runtimes_public_hooks(path):
+    names = [name for name in imported_by(path, late_too=True) if name.startswith("accel.runtime")]
+    assert {*names} <= {*(ROOT / "tests" / "public_api.txt").read_text().split()}
+    assert not re.findall(r"(?:    def |self\.|super\(\)\.)_[a-z]\w*", path.read_text())

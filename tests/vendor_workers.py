@@ -22,7 +22,7 @@ def spy_on(owner, name):
 def check_busy_traffic(worker, model):
     """Late arrivals and shared prefixes, for a cache of 4 blocks."""
     common, requests = prompt(130), []
-    set_aside = spy_on(worker._scheduler, "_set_aside")
+    preempted = spy_on(worker._scheduler, "_preempt")
     shared = spy_on(worker._scheduler._pool, "share")
     for ids in (common + prompt(120), prompt(122), common + prompt(119), [5], common, prompt(260)):
         requests.append((ids, worker.submit(ids, max_tokens=12)))
@@ -30,7 +30,7 @@ def check_busy_traffic(worker, model):
     worker.run()
     for ids, request in requests:
         assert request.tokens == generated(model, ids, 12)
-    assert set_aside and any(block is not None for block in shared)
+    assert preempted and any(block is not None for block in shared)
 
 
 def tiny_whisper():
@@ -52,7 +52,7 @@ def tiny_whisper():
 
 def check_whisper(worker, model):
     """Clips that come together and late, for a cache of 3 blocks."""
-    set_aside, requests = spy_on(worker._scheduler, "_set_aside"), []
+    preempted, requests = spy_on(worker._scheduler, "_preempt"), []
     for length, steps in ((124, 0), (0, 2), (123, 1), (3, 0), (0, 0)):
         ids, clip = [1, *prompt(length)], torch.randn(8, 300).to(model.dtype)
         request = worker.submit(ids, features=clip, max_tokens=10, stop_tokens=())
@@ -65,7 +65,7 @@ def check_whisper(worker, model):
         given = {"decoder_input_ids": torch.tensor([ids]), "max_new_tokens": 10}
         tokens = transformers.GenerationMixin.generate(model, clip[None], eos_token_id=[], **given)
         assert request.tokens == tokens[0, len(ids) :].tolist()
-    assert set_aside
+    assert preempted
 
 
 def check_pipelines(capsys):

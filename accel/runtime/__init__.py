@@ -11,7 +11,17 @@ except ImportError as error:
 
 from accel.runtime.ar_worker import ARWorker
 from accel.runtime.generation_worker import GenerationWorker
+from accel.runtime.graphs import GraphedARWorker
 from accel.runtime.pipeline import Pipeline, Result
 from accel.runtime.request import Request
+from accel.runtime.static_shapes import StaticShapes
 
-__all__ = ["ARWorker", "GenerationWorker", "Pipeline", "Request", "Result"]
+__all__ = [
+    "ARWorker",
+    "GenerationWorker",
+    "GraphedARWorker",
+    "Pipeline",
+    "Request",
+    "Result",
+    "StaticShapes",
+]

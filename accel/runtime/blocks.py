@@ -1,4 +1,4 @@
-"""Which cache blocks are in use, and which still hold a prefix that may come again."""
+"""The cache's blocks: reference counts, and prefix caching with LRU eviction."""
 
 import hashlib
 from array import array
@@ -6,49 +6,50 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 
-def digest_of(previous: bytes, ids: Sequence[int]) -> bytes:
-    return hashlib.sha256(previous + array("q", ids).tobytes()).digest()
+def hash_block(parent_hash: bytes, ids: Sequence[int]) -> bytes:
+    return hashlib.sha256(parent_hash + array("q", ids).tobytes()).digest()
 
 
 class BlockPool:
     def __init__(self, count: int) -> None:
-        self._users = [0] * count
-        self._fresh = list(reversed(range(count)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # named and unused, oldest first
-        self._by_digest: dict[bytes, int] = {}
-        self._digests: dict[int, bytes] = {}
+        self._ref_counts = [0] * count
+        self._empty = list(reversed(range(count)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but unused, oldest first
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._fresh) + len(self._idle)
+        return len(self._empty) + len(self._evictable)
 
-    def take(self) -> int:
-        if self._fresh:
-            block = self._fresh.pop()
+    def allocate(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
         else:
-            block, _ = self._idle.popitem(last=False)
-            del self._by_digest[self._digests.pop(block)]
-        self._users[block] = 1
+            block, _ = self._evictable.popitem(last=False)
+            del self._by_hash[self._hashes.pop(block)]
+        self._ref_counts[block] = 1
         return block
 
-    def share(self, digest: bytes) -> int | None:
-        block = self._by_digest.get(digest)
+    def share(self, block_hash: bytes) -> int | None:
+        """Takes a reference to the cached block with this hash, if there is one."""
+        block = self._by_hash.get(block_hash)
         if block is not None:
-            self._users[block] += 1
-            self._idle.pop(block, None)
+            self._ref_counts[block] += 1
+            self._evictable.pop(block, None)
         return block
 
-    def name(self, block: int, digest: bytes) -> None:
-        if self._by_digest.setdefault(digest, block) == block:
-            self._digests[block] = digest
+    def cache(self, block: int, block_hash: bytes) -> None:
+        if self._by_hash.setdefault(block_hash, block) == block:
+            self._hashes[block] = block_hash
 
     def release(self, blocks: Sequence[int]) -> None:
-        """The last go first, so that a prefix outlives what followed it."""
+        """Releases in reverse, so that a prefix is evicted after the blocks that follow it."""
         for block in reversed(blocks):
-            self._users[block] -= 1
-            if self._users[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            if block in self._digests:
-                self._idle[block] = None
+            if block in self._hashes:
+                self._evictable[block] = None
             else:
-                self._fresh.append(block)
+                self._empty.append(block)

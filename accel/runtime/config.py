@@ -16,7 +16,7 @@ from accel.errors import did_you_mean
 from accel.ops import __all__ as OPERATORS
 from accel.platform.detection import platform_names
 from accel.runtime.generation_worker import POOLINGS
-from accel.runtime.worker import MAX_SEATS, MAX_TOKEN_BUDGET
+from accel.runtime.worker import MAX_NUM_SEQS, MAX_TOKEN_BUDGET
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
@@ -72,7 +72,7 @@ BY_WORKER: dict[str, dict[str, Check]] = {
     "ar": {
         "input": _one_of("text", "audio"),
         "memory_share": _share,
-        "max_sequences": partial(scalars.integer, most=MAX_SEATS),
+        "max_sequences": partial(scalars.integer, most=MAX_NUM_SEQS),
         "max_tokens": scalars.integer,
         "temperature": _temperature,
         "top_k": scalars.integer,

@@ -47,7 +47,8 @@ class GenerationWorker(Worker):
         with refusing_on_failure(type(loaded).__name__):
             self._model = Encoder(loaded, self.platform, self._op_priority)
         self.max_model_len = self._limit_length(max_model_len, self._model.max_len)
-        self._model.layers.bind(self._backend_for)
+        self._model.layers.bind(self.get_attn_backend)
+        self._static = self.get_static_shapes(list(self._model.layers.backends.values()))
 
     @torch.inference_mode()
     def embed(self, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
@@ -58,10 +59,16 @@ class GenerationWorker(Worker):
         embeddings = torch.empty(len(checked), self._model.size)
         for group in self._groups([len(ids) for ids in checked]):
             members = [checked[i] for i in group]
-            embeddings[group] = self._pool(self._model.run(members), members).cpu()
+            embeddings[group] = self._run_pass(members)
         return F.normalize(embeddings, dim=-1) if self._normalize else embeddings
 
+    @torch.inference_mode()
     def warm_up(self) -> None:
+        """Run every kind of attention, or every bucket, so that nothing compiles later."""
+        if self._static:
+            for lengths in self._static.warm_up_lengths(self.max_model_len):
+                self._run_pass([[0] * length for length in lengths])
+            return
         self._model.layers.warm_up()
         token = int(self._model.unfit_token == 0)
         self.embed([[token] * min(length, self.max_model_len) for length in (1, 300)])
@@ -82,11 +89,21 @@ class GenerationWorker(Worker):
         first = 0
         while first < len(lengths):
             end, tokens = first + 1, lengths[first]
-            while end < len(lengths) and (tokens := tokens + lengths[end]) <= self._token_budget:
+            while end < len(lengths) and (tokens := tokens + lengths[end]) <= self.token_budget:
                 end += 1
             for group in self._model.layers.split(accel.Batch(query_lens=lengths[first:end])):
                 yield [first + i for i in group]
             first = end
+
+    def _run_pass(self, members: list[list[int]]) -> torch.Tensor:
+        states = self._model.run(members)
+        if not self._static:
+            return self._pool(states, members).cpu()
+        # Pooling gets a fixed number of sequences: empty ones, the members, then the padding.
+        padding = len(states) - sum(map(len, members))
+        filled = [*members, [0] * padding] if padding else members
+        empty = max(self._static.max_prompts + 1 - len(filled), 0)
+        return self._pool(states, [[]] * empty + filled).cpu()[empty : empty + len(members)]
 
     def _pool(self, states: torch.Tensor, members: list[list[int]]) -> torch.Tensor:
         """`states` may end in padding."""

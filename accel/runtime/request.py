@@ -12,7 +12,7 @@ class Sampling(NamedTuple):
     temperature: float
     top_k: int | None
     top_p: float
-    draw: float = 0.0  # from 0 to 1: where among the weights the token lies
+    draw: float = 0.0  # uniform from 0 to 1, for inverse transform sampling
 
 
 class Request:
@@ -36,29 +36,37 @@ class Request:
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
         self._stop_tokens, self._sampling = stop_tokens, sampling
-        self._seed, self._drawn_at = seed, -1
+        self._seed = seed
+        self._draws: list[float] = []  # one for each output token
         self._features = features  # until the encoder has run
-        # The prompt and then the output. A last entry of `~row` is still on the device.
+        # The prompt, then the output. A last entry `~row` stands for a token still on the device.
         self._ids = prompt
-        self._first_output = len(prompt) + unseen_prompt  # the model writes that part itself
-        self._most_ids = self._first_output + max_tokens
-        self._cached = 0  # ids whose keys are in the cache, or on their way
+        # Whisper generates the last `unseen_prompt` tokens of its prompt, such as the language.
+        self._first_output = len(prompt) + unseen_prompt
+        self._max_len = self._first_output + max_tokens
+        self._cached = 0  # the number of ids that are computed or scheduled
         self._blocks: list[int] = []
-        self._digests: list[bytes] = []  # of each whole block with all that precedes it
-        self._seat = -1  # its row of the block tables, and its part of the cross-attention cache
+        self._block_hashes: list[bytes] = []  # of each full block, chained to those before it
+        self._slot = -1  # its row of the block tables, and its part of the cross-attention cache
 
     @cached_property
-    def _draws(self) -> random.Random:
+    def _generator(self) -> random.Random:
         return random.Random(self._seed)
 
     def _next_sampling(self) -> Sampling | None:
         """One draw per token, so a seed means the same in any batch, and after a failed step."""
-        if self._sampling is None or len(self._ids) < self._first_output:
+        position = len(self._ids) - self._first_output
+        if self._sampling is None or position < 0:
             return None
-        if self._drawn_at != len(self._ids):
-            self._drawn_at = len(self._ids)
-            self._sampling = self._sampling._replace(draw=self._draws.random())
-        return self._sampling
+        if position == len(self._draws):
+            self._draws.append(self._generator.random())
+        return self._sampling._replace(draw=self._draws[position])
+
+    def _roll_back(self) -> None:
+        """Forgets the ids that a failed step left unread or did not add to `tokens`."""
+        del self._ids[self._first_output + len(self.tokens) :]
+        if self._ids[-1] < 0:
+            del self._ids[-1]
 
     def __repr__(self) -> str:
         return f"<request with {len(self.tokens)} tokens, {self.finish_reason or 'running'}>"

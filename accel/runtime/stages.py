@@ -109,7 +109,7 @@ class TextStage(Stage):
 
         try:
             for result, requests in zip(results, parts, strict=True):
-                work_until(2 * self._worker._seats)  # a waiting clip holds a megabyte
+                work_until(2 * self._worker.max_sequences)  # a waiting clip holds a megabyte
                 try:
                     for arguments in self._arguments(result.output):
                         requests.append(self._worker.submit(**arguments, **self._options))

@@ -10,8 +10,9 @@ import accel
 from accel.attn import scalars
 from accel.attn.tables import host_integers
 from accel.ops.providers import checked_order
+from accel.runtime.static_shapes import StaticShapes
 
-MAX_SEATS, MAX_TOKEN_BUDGET = 1 << 14, 1 << 20
+MAX_NUM_SEQS, MAX_TOKEN_BUDGET = 1 << 14, 1 << 20
 Model = str | Path | torch.nn.Module
 Priority = Mapping[str, Sequence[str]]
 
@@ -28,7 +29,7 @@ class Worker:
         if device is not None:
             self.platform.set_device(device)
         self.device = self.platform.get_torch_device(device)
-        self._token_budget = scalars.integer("token_budget", token_budget, most=MAX_TOKEN_BUDGET)
+        self.token_budget = scalars.integer("token_budget", token_budget, most=MAX_TOKEN_BUDGET)
         if not isinstance(op_priority or {}, Mapping):
             raise accel.InvalidInputError("op_priority must map operators to lists of providers")
         self._op_priority = {
@@ -36,8 +37,13 @@ class Worker:
             for operator, order in (op_priority or {}).items()
         }
 
-    def _backend_for(self, spec: accel.AttentionSpec) -> accel.AttentionBackend:
+    def get_attn_backend(self, spec: accel.AttentionSpec) -> accel.AttentionBackend:
+        """A hook: the backend for one kind of layer. The worker's limits are set by then."""
         return self.platform.get_attn_backend(spec, device=self.device)
+
+    def get_static_shapes(self, backends: Sequence[accel.AttentionBackend]) -> StaticShapes | None:
+        """A hook, for a device that compiles each shape."""
+        return None
 
     def _limit_length(self, asked: int | None, most: int) -> int:
         return most if asked is None else scalars.integer("max_model_len", asked, most=most)

@@ -1,6 +1,8 @@
 """The autoregressive worker gives the tokens of `generate`, however requests meet in it."""
 
+import itertools
 import random
+import sys
 from collections import Counter
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 import transformers
 
 import accel
-from accel.runtime import ARWorker
+from accel.runtime import ARWorker, Request
 from accel.runtime.request import Sampling
 from accel.runtime.sampling import sample
 from tests.runtime.tiny import FAMILIES, generated, prompt, tiny, tiny_whisper
@@ -93,6 +95,77 @@ def test_a_failed_step_loses_no_request(make_worker):
         worker._forward = forward
     worker.run()
     assert request.tokens == generated(model, ids, 8)
+
+
+def interrupt_at(line, call):
+    """Raises Ctrl-C before that line of the scheduling code. Gives the result, or `None`."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        module = frame.f_globals.get("__name__", "").removeprefix("accel.runtime.")
+        return trace if module in ("ar_worker", "scheduler", "blocks", "request") else None
+
+    usual = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        return call()
+    except KeyboardInterrupt:
+        return None
+    finally:
+        sys.settrace(usual)
+
+
+def test_ctrl_c_at_any_line_loses_nothing():
+    """The cache is too small for all four requests, so they wait and are preempted."""
+    worker = ARWorker(tiny("llama"), platform=accel.get_platform("cpu"), num_blocks=3)
+    prompts, table = [prompt(15), prompt(15), prompt(3), prompt(2)], torch.randn(99, 99)
+
+    def bigram_logits(group):
+        ends = torch.tensor([count for _, count in group]).cumsum(0) - 1
+        return table[worker._input_ids(group)[ends]]
+
+    worker._forward = bigram_logits  # quicker than a model, as there are hundreds of lines
+
+    def serve(line):
+        requests = [
+            worker.submit(ids, max_tokens=count, temperature=1.0, seed=count)
+            for ids, count in zip(prompts, (5, 4, 2, 3), strict=True)
+        ]
+        streamed = worker.step() + worker.step()
+        two_steps = [interrupt_at(line, worker.step) for _ in range(2)]
+        streamed += [
+            pair
+            for step in (*two_steps, *(worker.step() for _ in range(20)))
+            for pair in step or ()
+        ]
+        assert not worker.is_busy and worker._scheduler._pool.free == 3
+        assert len(worker._scheduler._free_slots) == worker.max_sequences
+        for request in requests:
+            assert [token for r, token in streamed if r is request] == request.tokens
+        return [(r.tokens, r.finish_reason) for r in requests], None in two_steps
+
+    expected, _ = serve(-1)
+    for line in itertools.count():
+        outputs, was_interrupted = serve(line)
+        assert outputs == expected
+        if not was_interrupted:
+            break
+    assert line > 150
+
+
+def test_cancelling_does_not_search_the_queue(make_worker, monkeypatch):
+    worker, compared = make_worker(tiny("llama")), []
+    requests = [worker.submit([3], max_tokens=2) for _ in range(300)]
+    worker.step()
+    monkeypatch.setattr(Request, "__eq__", lambda one, other: compared.append(1) or one is other)
+    for request in reversed(requests):
+        worker.cancel(request)
+    assert len(compared) <= len(requests) and not worker.is_busy
+    for stranger in ([], make_worker(tiny("llama")).submit([3])):
+        with pytest.raises(accel.InvalidInputError, match="not one of this worker's"):
+            worker.cancel(stranger)
 
 
 def test_a_seed_means_the_same_in_any_batch(make_worker):

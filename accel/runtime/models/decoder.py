@@ -11,7 +11,7 @@ import torch
 import accel
 from accel.runtime.models import probe
 from accel.runtime.models.fusing import fuse
-from accel.runtime.models.layers import Layers, Plans, on_device, padded_ids
+from accel.runtime.models.layers import Layers, Plans, on_device, padded_rows
 from accel.runtime.request import Request
 
 Chunks = Sequence[tuple[Request, int]]
@@ -19,7 +19,7 @@ Batches = Mapping[bool, accel.Batch]  # by whether it is for cross-attention
 
 
 class Decoder:
-    """Making one refuses a model that cannot be driven correctly."""
+    """The constructor probes the model, and refuses one that would give wrong results."""
 
     encoder_len = 0
 
@@ -68,7 +68,7 @@ class Decoder:
         with layers.serving(keep_query), layers.probing():
             for positions in on_device([[[0, 1]], [[0, 2]]], self.device):
                 self._model(input_ids=ids, position_ids=positions, use_cache=False)
-        if torch.equal(*torch.cat(queries).chunk(2)):  # a probe's rounding could hide this
+        if torch.equal(*torch.cat(queries).chunk(2)):  # the probe's tolerance could hide this
             raise layers.refusal("it ignores position_ids")
         return layers
 
@@ -85,9 +85,9 @@ class Decoder:
         requests = [Request(ids, 0, 1, (), None, self._probe_features()) for ids in sequences]
         for is_last in (False, True):
             chunks = []
-            for seat, request in enumerate(requests):
+            for slot, request in enumerate(requests):
                 start, end = request._cached, len(request._ids) // (1 if is_last else 3)
-                request._seat, request._cached = seat, end
+                request._slot, request._cached = slot, end
                 chunks.append((request, end - start))
             ids = [i for r, count in chunks for i in r._ids[r._cached - count : r._cached]]
             plans = self.plan(self.batches(chunks, tables))
@@ -100,12 +100,12 @@ class Decoder:
 
     @property
     def can_capture(self) -> bool:
-        """Routing to experts reads counts on the host."""
+        """Routing to experts syncs with the host, which a graph cannot do."""
         backends = self.layers.backends.values()
         return not self._has_experts and all(backend.supports_capture for backend in backends)
 
     def cache_bytes(self, block_size: int) -> tuple[int, int]:
-        """Over all layers: of one block, and of one request's encoder output."""
+        """The bytes of one block and of one request's cross-attention cache, over all layers."""
         sizes = {False: 0, True: 0}
         for spec in self.layers.specs:
             row = spec.num_kv_heads * (spec.head_size + spec.value_head_size)
@@ -116,12 +116,12 @@ class Decoder:
         self,
         backend_for: Callable[[accel.AttentionSpec], accel.AttentionBackend],
         num_blocks: int,
-        seats: int,
+        max_num_seqs: int,
     ) -> None:
         def blocks_for(backend: accel.AttentionBackend) -> int:
             self._block_size = backend.block_size
-            per_seat = -(-self.encoder_len // backend.block_size)
-            return seats * per_seat if backend.spec.is_cross else num_blocks
+            per_slot = -(-self.encoder_len // backend.block_size)
+            return max_num_seqs * per_slot if backend.spec.is_cross else num_blocks
 
         self.layers.bind(backend_for, blocks_for)
 
@@ -136,21 +136,30 @@ class Decoder:
         return prompt, 0, None
 
     def split(self, chunks: Chunks, tables: Any) -> list[list[tuple[Request, int]]]:
-        """The passes of a step, in order."""
-        if not self.layers.backends[self.layers.specs[0]].buckets:
+        """The passes of a step, in order. With buckets, each fits one of every backend's."""
+        if not any(backend.buckets for backend in self.layers.backends.values()):
             return [list(chunks)]
-        groups = self.layers.split(self.batches(chunks, tables)[False])
-        return [[chunks[i] for i in group] for group in groups]
+        # A clip gets a pass of its own, so that the encoder has one shape.
+        groups = [[chunk] for chunk in chunks if chunk[0]._features is not None]
+        if others := [chunk for chunk in chunks if chunk[0]._features is None]:
+            groups.append(others)
+        for spec, backend in self.layers.backends.items():
+            groups = [
+                [group[i] for i in part]
+                for group in groups
+                for part in backend.split(self.batches(group, tables)[spec.is_cross])
+            ]
+        return groups
 
     def batches(self, chunks: Chunks, tables: Any) -> dict[bool, accel.Batch]:
         kv_lens = [request._cached for request, _ in chunks]
-        seats, width = (
-            [request._seat for request, _ in chunks],
+        slots, width = (
+            [request._slot for request, _ in chunks],
             -(-max(kv_lens) // self._block_size),
         )
         query_lens = [count for _, count in chunks]
         batch = accel.Batch(
-            query_lens=query_lens, kv_lens=kv_lens, block_tables=tables[seats, :width]
+            query_lens=query_lens, kv_lens=kv_lens, block_tables=tables[slots, :width]
         )
         return {False: batch}
 
@@ -165,8 +174,9 @@ class Decoder:
     def logits(
         self, ids: torch.Tensor, plans: Plans, rows: torch.Tensor | None, requests: list[Request]
     ) -> torch.Tensor:
-        """Of these rows, or of all."""
-        ids = padded_ids(ids, plans)
+        """The logits of these rows, or of every row if `rows` is `None`."""
+        if padding := padded_rows(len(ids), plans) - len(ids):
+            ids = torch.nn.functional.pad(ids, (0, padding))
         positions = plans[self.layers.specs[0]].positions[: len(ids)]
         with self.layers.running(plans):
             return self._forward(ids[None], positions[None], rows, requests, plans)
@@ -186,7 +196,7 @@ class Decoder:
         self.layers.warm_up()
 
     def sample_requests(self, max_len: int) -> Iterator[dict[str, Any]]:
-        """For a warm-up: prefill beside decode, and decode alone."""
+        """Warm-up requests, which give a mixed step and then decode steps."""
         for length in (1, 300):
             if (tokens := min(length, max_len - 1)) > 0:
                 yield {"prompt": [0] * tokens, "max_tokens": min(3, max_len - tokens)}

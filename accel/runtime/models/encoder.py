@@ -10,12 +10,12 @@ import torch
 import accel
 from accel.runtime.models import probe
 from accel.runtime.models.fusing import fuse, operators_for
-from accel.runtime.models.layers import Layers, on_device
+from accel.runtime.models.layers import Layers, on_device, padded_rows
 from accel.runtime.models.windows import follow_masks
 
 
 class Encoder:
-    """Making one refuses a model that cannot be driven correctly."""
+    """The constructor probes the model, and refuses one that would give wrong results."""
 
     @torch.no_grad()
     def __init__(
@@ -30,7 +30,7 @@ class Encoder:
             )
         self._has_types, self._has_cache = "token_type_ids" in keywords, "use_cache" in keywords
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
-        # RoBERTa and its kin count positions from past the padding token's id.
+        # RoBERTa-like models start their positions after the padding token's id.
         table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
         self._pad = pad = getattr(table, "padding_idx", None)
         self.max_len = probe.max_length(config) - (0 if pad is None else pad + 1)
@@ -60,9 +60,8 @@ class Encoder:
         batch = accel.Batch(query_lens=[len(ids) for ids in sequences])
         plans = {spec: backend.plan(batch) for spec, backend in self.layers.backends.items()}
         listed = list(chain(*sequences))
-        rows, *others = {plan.num_tokens for plan in plans.values()}
-        if not others:  # padded here, as on a device of static shapes each length would compile
-            listed += [0] * (rows - len(listed))
+        # Padding on the device would compile for each length, where shapes are static.
+        listed += [0] * (padded_rows(len(listed), plans) - len(listed))
         ids = on_device(listed, self.device)
         with self.layers.running(plans):
             return self._forward(ids, plans[self.layers.specs[0]].positions[: len(ids)])
@@ -71,15 +70,15 @@ class Encoder:
         extra: dict[str, Any] = {"use_cache": False} if self._has_cache else {}
         if self._has_types:
             extra["token_type_ids"] = torch.zeros_like(ids)[None]
-        places = self._places(ids, positions)[None]
-        states: torch.Tensor = self._model(input_ids=ids[None], position_ids=places, **extra)[0]
+        positions = self._position_ids(ids, positions)[None]
+        states: torch.Tensor = self._model(input_ids=ids[None], position_ids=positions, **extra)[0]
         return states[0]
 
-    def _places(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """A model that counts from its padding token does not count that token."""
+    def _position_ids(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """RoBERTa-like models give padding tokens one fixed position, and do not count them."""
         if self._pad is None:
             return positions
         counts = (ids != self._pad).long()
         totals, firsts = counts.cumsum(0), torch.arange(len(ids), device=ids.device) - positions
-        places: torch.Tensor = (totals - (totals - counts)[firsts]) * counts + self._pad
-        return places
+        position_ids: torch.Tensor = (totals - (totals - counts)[firsts]) * counts + self._pad
+        return position_ids

@@ -20,7 +20,7 @@ def on_device(values: Any, device: torch.device, dtype: torch.dtype = torch.int6
 
 
 class Layers:
-    """Making one routes the model's attention here.
+    """Routes the model's attention calls to accel's plans.
 
     Attributes:
         specs: one per call of a pass, as `discovering` saw them.
@@ -127,10 +127,10 @@ def refusing_on_failure(model_name: str) -> Iterator[None]:
         raise _refusal(model_name, f"a probe failed with {one_line(error)}") from error
 
 
-def padded_ids(ids: torch.Tensor, plans: Plans) -> torch.Tensor:
-    """Padded as the plans round up, if they agree, so that the whole model has few shapes."""
+def padded_rows(tokens: int, plans: Plans) -> int:
+    """The model's input is padded like the plans, if they agree, so that it has few shapes."""
     rows, *others = {plan.num_tokens for plan in plans.values()}
-    return ids if others or rows == len(ids) else torch.nn.functional.pad(ids, (0, rows - len(ids)))
+    return tokens if others else rows
 
 
 def _sinks(options: dict[str, Any]) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""Getting a model that is ours to change."""
+"""Loading or copying a model, so that the worker may change its modules."""
 
 import copy
 import os
@@ -24,7 +24,7 @@ def load_encoder(model: Any, *where: Any) -> Any:
 
 
 def load_tokenizer(name: str) -> Any:
-    """Without its files, transformers makes up one to which every word is unknown."""
+    """If its files are missing, transformers gives a tokenizer with an empty vocabulary."""
     tokenizer = pretrained("AutoTokenizer", name)
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise accel.InvalidInputError(f"{name} has no tokenizer; save one beside the model")

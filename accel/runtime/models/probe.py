@@ -17,7 +17,7 @@ def probe_ids(vocabulary: int) -> list[list[int]]:
 
 
 def check_config(layers: Layers, config: Any) -> None:
-    """For what shows only in sequences longer than a probe."""
+    """Refuses features whose effect shows only in sequences longer than the probe."""
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = {part.get("rope_type") for part in (rope, *rope.values()) if isinstance(part, dict)}
     if changing := kinds & {"longrope", "dynamic"}:
@@ -40,7 +40,7 @@ def max_length(config: Any) -> int:
 
 
 def error_of(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """Of the median row, as rounding may send a few tokens to other experts. 1 is the limit."""
+    """The error over its limit. It is a median, as rounding may route tokens to other experts."""
     errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
     return float(errors.nan_to_num(torch.inf).median()) / MAX_ERRORS[expected.dtype.itemsize]
 

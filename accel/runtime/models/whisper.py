@@ -45,7 +45,7 @@ class Whisper(Decoder):
         return layers
 
     def _fuse(self, operators: Any) -> None:
-        """It has none of our operators' layers."""
+        """Whisper has no layer that accel's operators replace."""
 
     def start(
         self, prompt: list[int] | None, features: torch.Tensor | None, language: str | None
@@ -77,18 +77,18 @@ class Whisper(Decoder):
         elif forced and None not in forced and not getattr(settings, "task", None):
             ids += forced
         elif self._languages:
-            return ids, 3  # the model names the language
+            return ids, 3  # the model generates the language, task and no-timestamps tokens
         last = getattr(settings, "no_timestamps_token_id", None)
         return ids if last in (None, ids[-1]) else [*ids, last], 0
 
     def batches(self, chunks: Chunks, tables: Any) -> dict[bool, accel.Batch]:
         width = -(-self.encoder_len // self._block_size)
-        seats = np.array([request._seat for request, _ in chunks], np.int32)
+        slots = np.array([request._slot for request, _ in chunks], np.int32)
         cross = accel.Batch(
             query_lens=[count for _, count in chunks],
             kv_lens=[self.encoder_len] * len(chunks),
             new_kv_lens=[self.encoder_len * (r._features is not None) for r, _ in chunks],
-            block_tables=seats[:, None] * width + np.arange(width, dtype=np.int32),
+            block_tables=slots[:, None] * width + np.arange(width, dtype=np.int32),
         )
         return super().batches(chunks, tables) | {True: cross}
 
@@ -120,7 +120,7 @@ class Whisper(Decoder):
 
     @cached_property
     def _biases(self) -> torch.Tensor:
-        """For each kind of place, `-inf` at the tokens that may not come there."""
+        """For each kind of position, `-inf` at the tokens that may not come there."""
         settings, biases = self._settings, torch.zeros(5, self.vocabulary, dtype=self._model.dtype)
 
         def known(tokens: Any) -> list[int]:

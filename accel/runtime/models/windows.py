@@ -1,4 +1,4 @@
-"""The true reach of a bidirectional window.
+"""The exact width of a bidirectional sliding window.
 
 Models disagree on whether the width that they pass to attention includes its last key. Their
 masks always say, and a probe is too short to show it.
