@@ -14,8 +14,7 @@ from accel.errors import did_you_mean
 from accel.ops import __all__ as OPERATORS
 from accel.platform.detection import platform_names
 from accel.runtime.generation_worker import POOLINGS
-from accel.runtime.worker import MAX_SEATS, MAX_TOKEN_BUDGET
-from accel.utils import files, validate
+from accel.runtime.worker import MAX_NUM_SEQS, MAX_TOKEN_BUDGET
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
@@ -71,8 +70,8 @@ BY_WORKER: dict[str, dict[str, Check]] = {
     "ar": {
         "input": _one_of("text", "audio"),
         "memory_share": _share,
-        "max_sequences": partial(validate.integer, most=MAX_SEATS),
-        "max_tokens": validate.integer,
+        "max_sequences": partial(scalars.integer, most=MAX_NUM_SEQS),
+        "max_tokens": scalars.integer,
         "temperature": _temperature,
         "top_k": validate.integer,
         "top_p": _share,
@@ -86,7 +85,7 @@ FIXED_KEYS = ("name", "worker", "input")  # the same on every platform
 
 def read_config(path: Path, platform: str) -> list[StageConfig]:
     """The stages, with that platform's overrides. Others' keys and values are checked too."""
-    text = files.read_text(path, MAX_FILE_BYTES)
+    text = files.read_text(path, MAX_FILE_BYTES, errors="strict")
     text = re.sub(r"(?m)^[ \t]+(?=\r?$)", "", text)  # YAML refuses a tab even on a blank line
     try:
         root = yaml.compose(text, yaml.SafeLoader)
