@@ -8,6 +8,10 @@ from accel_cuda import cards, nvml
 from accel_cuda.visibility import VISIBLE_DEVICES
 
 PLATFORM_CLASS = "accel_cuda.platform.CudaPlatform"
+BACKEND_NAMES = (
+    *("HOPPER_ATTN", "TRITON_ATTN", "CUDNN_ATTN", "FLASHINFER_ATTN", "TRTLLM_ATTN"),
+    *("FLASH_ATTN", "FLASH_ATTN_HUB", "FLASH_ATTN_3_HUB", "SAGE_ATTN", "SAGE_ATTN_3"),
+)
 
 
 def detect() -> str | None:

@@ -1,6 +1,13 @@
 """Intel Gaudi. Every process that looks for a platform imports this module, so it stays light."""
 
 PLATFORM_CLASS = "accel_hpu.platform.HpuPlatform"
+BACKEND_NAMES = ("HPU_ATTN",)
+VARIABLES = (
+    "ACCEL_MERGED_PREFILL",
+    *(f"ACCEL_HPU_MAX_{name}" for name in ("PROMPTS", "TOKENS", "MODEL_LEN", "SEQUENCES")),
+)
+COMMANDS = {"buckets": "accel_hpu.cli"}
+HAS_STAND_IN = True
 VISIBLE_DEVICES = "HABANA_VISIBLE_MODULES"
 
 

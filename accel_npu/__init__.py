@@ -7,6 +7,8 @@ from accel import settings
 from accel_npu import nodes
 
 PLATFORM_CLASS = "accel_npu.platform.NpuPlatform"
+BACKEND_NAMES = ("ASCEND_FIA", "ASCEND_ATB", "ASCEND_FUSION")
+HAS_STAND_IN = True
 VISIBLE_DEVICES = nodes.VISIBLE_DEVICES
 _STAND_IN_CLASS = "accel_npu.standin.platform.StandInPlatform"
 _INSTALL_CANN = (

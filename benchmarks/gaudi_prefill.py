@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 import accel
-from accel.cli.report import table
+from accel.utils.report import table
 from accel_hpu.bucketing import Settings
 from accel_hpu.bucketing.fit import fit_lengths
 from accel_hpu.bucketing.ranges import ceil_div

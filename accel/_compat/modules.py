@@ -12,6 +12,7 @@ from typing import Any
 # A former module, and where its names are now. Both are under `accel`.
 HOMES = {
     "attn.automatic": ["attn.dispatch.auto"],
+    "attn.checks": ["utils.checks", "attn.inputs"],
     "attn.host_reference": ["attn.backends.reference"],
     "attn.kernel": ["_compat.hooks"],
     "attn.limits": ["_compat.hooks", "attn.capabilities"],
@@ -28,12 +29,13 @@ HOMES = {
     "attn.step": ["attn.metadata", "_compat.hooks"],
     "attn.tensors": ["utils.tensors"],
     "attn.tuning": ["attn.dispatch.tuning"],
+    "cli.report": ["utils.report"],
     "files": ["utils.files"],
     "host": ["utils.host"],
 }
 # The same for modules that still exist, and have lost or renamed something.
 ALSO_IN = {
-    "attn.cache": ["_compat.hooks"],
+    "attn.cache": [],
     "attn.results": [],
     "attn.tables": ["utils.index", "utils.validate"],
 }
@@ -69,7 +71,7 @@ class _FormerModules(MetaPathFinder, Loader):
 
 
 def install() -> None:
-    sys.meta_path.append(_FormerModules())
+    sys.meta_path.insert(0, _FormerModules())  # or a stale folder would pass for a package
     _forward(importlib.import_module("accel.attn"), [])
     for name, homes in ALSO_IN.items():
         _forward(importlib.import_module(f"accel.{name}"), [name, *homes])

@@ -172,8 +172,12 @@ class KVCache:
 
     def _check_stores(self, wanted: CacheFormat, prefix: str) -> None:
         stores = {"key": self._key, "value": self._value}
-        for (name, store), shape in zip(stores.items(), wanted.shapes(self._num_blocks), strict=True):
-            checks.check_tensor(prefix + name, store, shape, CACHE_AXES, wanted.dtype, wanted.device)
+        for (name, store), shape in zip(
+            stores.items(), wanted.shapes(self._num_blocks), strict=True
+        ):
+            checks.check_tensor(
+                prefix + name, store, shape, CACHE_AXES, wanted.dtype, wanted.device
+            )
 
 
 def register_cache_writer(device_type: str, find: Callable[[KVCache], CacheWriter | None]) -> None:
@@ -182,7 +186,9 @@ def register_cache_writer(device_type: str, find: Callable[[KVCache], CacheWrite
 
 
 @torch.inference_mode()  # which may write to tensors made inside it or outside
-def reshape_and_cache(cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
+def reshape_and_cache(
+    cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor
+) -> None:
     """The `CacheWriter` on torch's operators."""
     total = cache.num_blocks * cache.block_size
     if not (slots.is_cpu and 0 <= int(slots.min()) <= int(slots.max()) < total):

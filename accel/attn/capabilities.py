@@ -82,7 +82,10 @@ class Capabilities:
         return any(have >= release(c) if c.endswith("+") else c in names for c in self.capabilities)
 
     def takes_lengths(self, descriptor: BatchDescriptor) -> bool:
-        return not self.max_tokens or max(descriptor.max_query_len, descriptor.max_kv_len) <= self.max_tokens
+        return (
+            not self.max_tokens
+            or max(descriptor.max_query_len, descriptor.max_kv_len) <= self.max_tokens
+        )
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -92,7 +95,10 @@ def release(version: str) -> tuple[int, ...]:
 
 
 def unsupported_reasons(
-    capabilities: Capabilities, machine: Machine, spec: AttentionSpec, descriptor: BatchDescriptor | None = None
+    capabilities: Capabilities,
+    machine: Machine,
+    spec: AttentionSpec,
+    descriptor: BatchDescriptor | None = None,
 ) -> list[str]:
     """Why the backend cannot serve. An empty list means that it can."""
     return [*machine_reasons(capabilities, machine), *_call_reasons(capabilities, spec, descriptor)]
@@ -102,13 +108,17 @@ def machine_reasons(capabilities: Capabilities, machine: Machine) -> Iterator[st
     if not capabilities.takes_capability(machine.capability):
         cards = either_card(capabilities.capabilities)
         yield f"needs compute capability {cards}, not {machine.capability}"
-    if capabilities.chips and not any(chip.includes(machine.device_name) for chip in capabilities.chips):
+    if capabilities.chips and not any(
+        chip.includes(machine.device_name) for chip in capabilities.chips
+    ):
         families = _either([chip.name for chip in capabilities.chips])
         yield f"needs a chip of family {families}, not {machine.device_name}"
     for name in capabilities.packages:
         package = machine.package(name)
         if package is None:
-            yield f"{name} is absent" + (f" ({capabilities.if_absent})" if capabilities.if_absent else "")
+            yield f"{name} is absent" + (
+                f" ({capabilities.if_absent})" if capabilities.if_absent else ""
+            )
         elif package.fault:
             yield f"{name} is installed but broken: {package.fault}"
         elif capabilities.min_version and _is_older(package, capabilities.min_version):
@@ -161,7 +171,9 @@ def _call_reasons(
             yield f"does not support {feature.value}"
 
 
-def needed_features(spec: AttentionSpec, descriptor: BatchDescriptor | None = None) -> list[Feature]:
+def needed_features(
+    spec: AttentionSpec, descriptor: BatchDescriptor | None = None
+) -> list[Feature]:
     needs = {
         Feature.WINDOW: spec.window is not None,
         Feature.TWO_SIDED_WINDOW: spec.window is not None and not spec.is_causal,

@@ -34,7 +34,10 @@ class Visibility:
     def window_size(self, unbounded: int = -1) -> tuple[int, int]:
         """Both bounds for a vendor's kernel, with its own number for "no bound"."""
         left, right = self.window_left, self.window_right
-        return unbounded if left >= MAX_TOKENS else left, unbounded if right >= MAX_TOKENS else right
+        return (
+            unbounded if left >= MAX_TOKENS else left,
+            unbounded if right >= MAX_TOKENS else right,
+        )
 
     def hides_earlier(self, keys: int) -> bool:
         """Whether some query of a sequence with this many keys misses a key before it."""

@@ -7,16 +7,15 @@ import torch
 
 from accel.attn.batch import MAX_TOKENS, Batch, Capacity, Counts
 from accel.attn.cache import CacheFormat, check_distinct
-from accel.attn.mask import Visibility
 from accel.attn.descriptor import BatchDescriptor, MaskKind
+from accel.attn.mask import Visibility
 from accel.attn.spec import AttentionSpec, Layout
-from accel.utils.validate import MAX_ENTRIES
 from accel.attn.tables import MAX_SLOTS, BlockTables
 from accel.errors import InvalidInputError
 from accel.utils.checks import check_is_tensor
 from accel.utils.index import Ints, largest, ragged_arange
 from accel.utils.tensors import to_device
-from accel.utils.validate import check_count
+from accel.utils.validate import MAX_ENTRIES, check_count
 
 
 class AttentionMetadata:

@@ -1,15 +1,12 @@
 """Block tables in one form, whether they came ragged, padded or on the device."""
 
-import math
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from operator import countOf
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from accel.errors import InvalidInputError

@@ -73,7 +73,7 @@ def compare(
     if "us" in ours:
         is_dense = workload.spec.layout is Layout.DENSE
         served = (
-            backend._dense_route(*workload.shape[:4])[0].name
+            backend._dense_kernel_for(workload.descriptor)[0].name
             if is_dense
             else problem.latest_plan.backend_name
         )

@@ -54,7 +54,8 @@ def bench_for(platform: OmniPlatform) -> Bench:
 def torch_attention(problem: Problem) -> Contender | None:
     """`scaled_dot_product_attention`; for uneven lengths or a cache, on a padded copy."""
     spec, workload, device = problem.spec, problem.workload, problem.device
-    count, queries, keys = workload.shape[:3]
+    sizes = workload.descriptor
+    count, queries, keys = sizes.sequences, sizes.max_query_len, sizes.max_kv_len
     is_plain = not spec.is_causal or (queries == keys and problem.mask is None)
     if spec.layout is Layout.DENSE and spec.window is None and is_plain:
         return Contender(partial(_sdpa, *problem.dense, problem.mask, spec.is_causal))

@@ -73,7 +73,7 @@ class Workload:
             raise InvalidInputError("shared_prefix needs layout 'paged'")
 
     @property
-    def shape(self) -> BatchDescriptor:
+    def descriptor(self) -> BatchDescriptor:
         mask = MaskKind.NONE if self.valid_keys is None else MaskKind.KEYS
         return BatchDescriptor(len(self.kv_lens), max(self.query_lens), max(self.kv_lens), mask)
 

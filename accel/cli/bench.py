@@ -15,10 +15,10 @@ from accel.bench.portable import bench_for
 from accel.bench.problem import check_fits
 from accel.bench.workloads import built_in_workloads, read_workloads
 from accel.cli.options import names
-from accel.cli.report import Report, printable, table
 from accel.errors import InvalidInputError
 from accel.platform.detection import get_platform
 from accel.utils import files
+from accel.utils.report import Report, printable, table
 
 FORMAT_VERSION = 1
 

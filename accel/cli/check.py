@@ -9,11 +9,12 @@ from tqdm import tqdm
 from accel import settings
 from accel.attn.capabilities import machine_reasons
 from accel.attn.dispatch.names import resolve_name
-from accel.cli.report import Report, printable, table
 from accel.errors import BuildError, UnsupportedError, one_line
 from accel.platform.base import OmniPlatform
 from accel.platform.detection import get_platform
+from accel.platform.plugins import backend_names
 from accel.testing import Case, cases
+from accel.utils.report import Report, printable, table
 
 VERDICTS = ("passed", "refused", "failed")
 SHOWN_FAILURES = 3  # for each backend
@@ -52,11 +53,14 @@ def run(args: argparse.Namespace) -> Report:
 
 def _backends(platform: OmniPlatform, asked: str | None) -> list[str]:
     machine = platform.get_machine()
-    limits = {backend.name: backend.limits for backend in platform.attention_order(machine)}
-    faults = {name: list(machine_reasons(each, machine)) for name, each in limits.items()}
+    offered = {
+        backend.name: backend.capabilities_on(machine)
+        for backend in platform.attention_order(machine)
+    }
+    faults = {name: list(machine_reasons(each, machine)) for name, each in offered.items()}
     if asked is None:
-        return [name for name in limits if not faults[name] and not limits[name].by_name_only]
-    if faults[name := resolve_name(asked, limits, platform.name)]:
+        return [name for name in offered if not faults[name] and not offered[name].by_name_only]
+    if faults[name := resolve_name(asked, offered, platform.name, backend_names)]:
         raise UnsupportedError(f"{name} cannot run here: {'; '.join(faults[name])}")
     return [name]
 

@@ -6,9 +6,9 @@ import dataclasses
 from accel.attn.dispatch.select import Explanation
 from accel.attn.spec import AttentionSpec
 from accel.cli.options import add_spec_arguments, names, spec_of
-from accel.cli.report import Report, printable, table
 from accel.errors import InvalidInputError
 from accel.platform import detection
+from accel.utils.report import Report, printable, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 from accel.attn.capabilities import machine_reasons
 from accel.attn.dispatch.select import BackendClass
-from accel.cli.report import Report, printable, table
 from accel.machine import Machine
 from accel.platform import detection
 from accel.platform.base import OmniPlatform
+from accel.utils.report import Report, printable, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,13 +59,14 @@ def _device(platform: OmniPlatform, index: int) -> dict[str, Any]:
 
 
 def _backend(backend: BackendClass, machine: Machine) -> dict[str, Any]:
-    reasons = list(machine_reasons(backend.limits, machine))
-    needed = [machine.package(name) for name in backend.limits.packages]
+    capabilities = backend.capabilities_on(machine)
+    reasons = list(machine_reasons(capabilities, machine))
+    needed = [machine.package(name) for name in capabilities.packages]
     if any(package and package.fault for package in needed):
         state = "installed but broken"
     elif reasons:
-        fits = backend.limits.takes_capability(machine.capability)
+        fits = capabilities.takes_capability(machine.capability)
         state = "absent" if fits and not all(needed) else "not for this machine"
     else:
-        state, reasons = "usable", ["runs only by name"] * backend.limits.by_name_only
+        state, reasons = "usable", ["runs only by name"] * capabilities.by_name_only
     return {"name": backend.name, "state": state, "reasons": reasons}

@@ -13,9 +13,10 @@ from typing import NoReturn
 
 import accel.cli
 from accel import settings
-from accel.cli.report import Report, printable
 from accel.errors import AccelError, InvalidInputError, one_line
+from accel.platform import plugins
 from accel.platform.detection import stand_in
+from accel.utils.report import Report, printable
 from accel.version import VERSION
 
 
@@ -49,6 +50,9 @@ def _commands() -> Iterator[tuple[str, ModuleType]]:
         module = importlib.import_module(f"accel.cli.{found.name}")
         if hasattr(module, "add_arguments") and hasattr(module, "run"):
             yield found.name, module
+    for commands in plugins.declared_by_all("COMMANDS").values():
+        for name, path in commands.items():
+            yield name, importlib.import_module(path)
 
 
 def _parser() -> argparse.ArgumentParser:

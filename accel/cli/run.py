@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import Any
 
-from accel.cli.report import Report, printable
+from accel.utils.report import Report, printable
 
 SHOWN_NUMBERS = 4
 

@@ -16,10 +16,10 @@ from accel.bench.portable import bench_for
 from accel.bench.problem import Problem, check_fits
 from accel.bench.workloads import Workload
 from accel.cli.options import add_spec_arguments, spec_of
-from accel.cli.report import Report, printable, table
 from accel.errors import AccelError, InvalidInputError
 from accel.platform.detection import get_platform
 from accel.utils import validate
+from accel.utils.report import Report, printable, table
 
 # Of the default shapes: all keys, and all queries times keys.
 ACCELERATOR_LIMITS, HOST_LIMITS = (1 << 19, 1 << 28), (1 << 12, 1 << 20)
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> Report:
             for name, backend in backends.items():
                 result = measure(bench, problem, partial(Problem.through, backend=backend))
                 if "us" in result:
-                    timings.setdefault(shape_class(workload.shape), {})[name] = result["us"]
+                    timings.setdefault(shape_class(workload.descriptor), {})[name] = result["us"]
                 else:
                     failures.setdefault(name, result["failed"])
     finally:  # an interrupted run keeps what it measured

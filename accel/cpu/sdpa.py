@@ -42,7 +42,9 @@ class CpuSdpaBackend(SdpaBackend):
             return CpuPagedImpl(metadata, self.attend_dense, self.gather_bytes)
         return super().build_varlen(metadata)
 
-    def _attend_at_once(self, is_causal: bool, queries: int, keys: int, inputs: AttentionInputs) -> Result:
+    def _attend_at_once(
+        self, is_causal: bool, queries: int, keys: int, inputs: AttentionInputs
+    ) -> Result:
         """The usual call, with little but the kernel, which gives zeros for a wholly masked row."""
         bias, mask = None, inputs.mask
         if inputs.sinks is not None:

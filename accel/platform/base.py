@@ -14,15 +14,15 @@ import torch
 from accel import settings
 from accel.attn.backend import DEFAULT_BLOCK_SIZE, AttentionBackend
 from accel.attn.batch import Batch
-from accel.attn.capabilities import unsupported_reasons
 from accel.attn.descriptor import BatchDescriptor, MaskKind
 from accel.attn.dispatch.auto import AutomaticBackend
 from accel.attn.dispatch.names import resolve_name
-from accel.attn.dispatch.select import BackendClass, Candidate, Explanation, choose
+from accel.attn.dispatch.select import BackendClass, Candidate, Explanation, choose, why_not
 from accel.attn.dispatch.tuning import load_timings, shape_class
 from accel.attn.spec import AttentionSpec, Layout
 from accel.errors import AccelError, InvalidInputError, UnsupportedError
 from accel.machine import DeviceCapability, Machine, Package
+from accel.platform import plugins
 from accel.utils import validate
 from accel.version import VERSION
 
@@ -40,12 +40,19 @@ class DeviceEvent(Protocol):
 
 
 class OmniPlatform(ABC):
-    """One vendor's devices. `device` is an index or a torch device; `None` is the current one."""
+    """One vendor's devices. `device` is an index or a torch device; `None` is the current one.
+
+    Attributes:
+        op_providers: the module of each provider of layer operators; see `accel.ops.providers`.
+        bench_class: the dotted path of the `Bench` that times calls and lists their peers.
+        optional_diffusion_defaults: the backends that `allow_trtllm_default=False` passes over.
+    """
 
     name: ClassVar[str]
     dist_backend: ClassVar[str]
-    _op_providers: ClassVar[Mapping[str, str]] = {}  # each name's module; see accel.ops.providers
-    _bench_class: ClassVar[str] = "accel.bench.portable.Bench"
+    op_providers: ClassVar[Mapping[str, str]] = {}
+    optional_diffusion_defaults: ClassVar[tuple[str, ...]] = ()
+    bench_class: ClassVar[str] = "accel.bench.portable.Bench"
     _why_hidden: Callable[[], str] | None = None  # set by detection
 
     def __repr__(self) -> str:
@@ -80,7 +87,7 @@ class OmniPlatform(ABC):
     def get_device_name(self, device: Device = None) -> str: ...
 
     def get_device_capability(self, device: Device = None) -> DeviceCapability | None:
-        """The compute capability on CUDA, and `None` elsewhere."""
+        """The compute capability, where the vendor has such a thing."""
         self.device_index(device)
         return None
 
@@ -180,9 +187,10 @@ class OmniPlatform(ABC):
         order = partial(self.attention_order, machine, spec)
         verdict = choose(spec, machine, order(None))
         _log_once(verdict)
-        eligible = [candidate for candidate in verdict.candidates if not candidate.reasons]
-        if len(eligible) == 1:
-            return next(b for b in order(None) if b.name == verdict.chosen)(spec, target, machine)
+        able = [candidate for candidate in verdict.candidates if not candidate.reasons]
+        first = next(backend for backend in order(None) if backend.name == verdict.chosen)
+        if len(able) == 1 or _is_kept_for_all_plans(first, spec):
+            return first(spec, target, machine)
         return AutomaticBackend(spec, target, machine, order, load_timings(machine, spec))
 
     def explain(
@@ -190,29 +198,31 @@ class OmniPlatform(ABC):
     ) -> Explanation:
         """Which backend `get_attn_backend(spec)` would run, and why not each other one."""
         _check_spec(spec)
-        machine, shape, times = self.get_machine(device), None, None
+        machine, descriptor, times = self.get_machine(device), None, None
         if batch is not None:
             checker = AttentionBackend(spec, self.get_torch_device(device), machine)
             if spec.layout is Layout.PAGED:
                 checker.block_size = self.get_block_size([spec])
-            shape = _shape_of(checker, batch).rounded()
-            times = load_timings(machine, spec).get(shape_class(shape))
-        return self._explain_on(machine, spec, shape, times)
+            descriptor = _descriptor_of(checker, batch).rounded()
+            times = load_timings(machine, spec).get(shape_class(descriptor))
+        return self._explain_on(machine, spec, descriptor, times)
 
     @classmethod
     def _explain_on(
         cls,
         machine: Machine,
         spec: AttentionSpec,
-        shape: BatchDescriptor | None = None,
+        descriptor: BatchDescriptor | None = None,
         times: Mapping[str, float] | None = None,
     ) -> Explanation:
-        order = cls.attention_order(machine, spec, shape)
-        verdict = choose(spec, machine, order, shape, times)
+        order = cls.attention_order(machine, spec, descriptor)
+        first = _first_able(spec, machine, cls.attention_order(machine, spec))
+        times = None if _is_kept_for_all_plans(first, spec) else times
+        verdict = choose(spec, machine, order, descriptor, times)
         if (named := cls._named_backend(machine, None, None)) is None:
             return verdict
         forced = next(backend for backend in order if backend.name == named.name)
-        reasons = tuple(unsupported_reasons(forced.limits, machine, spec, shape))
+        reasons = tuple(why_not(forced, machine, spec, descriptor))
         others = (candidate for candidate in verdict.candidates if candidate.name != forced.name)
         return dataclasses.replace(
             verdict,
@@ -256,9 +266,8 @@ class OmniPlatform(ABC):
         backend = self._named_backend(machine, spec, selected_backend)
         if backend is None:
             order = self.attention_order(machine, spec)
-            order = [b for b in order if allow_trtllm_default or b.name != "TRTLLM_ATTN"]
-            chosen = choose(spec, machine, order).chosen
-            backend = next(b for b in order if b.name == chosen)
+            skipped = () if allow_trtllm_default else self.optional_diffusion_defaults
+            backend = _first_able(spec, machine, [b for b in order if b.name not in skipped])
         return f"{backend.__module__}.{backend.__qualname__}"
 
     # Runtime
@@ -280,15 +289,14 @@ class OmniPlatform(ABC):
         return {operator: [*self.op_providers, "native"] for operator in LAYER_OPERATORS}
 
     def kernel_packages(self) -> tuple[Package, ...]:
+        """The vendor's libraries that `get_machine` lists."""
         return ()
 
     def _first_choice(self, machine: Machine, spec: AttentionSpec) -> BackendClass:
         forced = self._named_backend(machine, None, None)
-        if forced and not unsupported_reasons(forced.limits, machine, spec):
+        if forced and not why_not(forced, machine, spec):
             return forced
-        order = self.attention_order(machine, spec)
-        chosen = choose(spec, machine, order).chosen
-        return next(backend for backend in order if backend.name == chosen)
+        return _first_able(spec, machine, self.attention_order(machine, spec))
 
     @classmethod
     def _named_backend(
@@ -301,8 +309,8 @@ class OmniPlatform(ABC):
             return None
         offered = {backend.name: backend for backend in cls.attention_order(machine, spec)}
         try:
-            backend = offered[resolve_name(name, offered, cls.name)]
-            if spec and (reasons := unsupported_reasons(backend.limits, machine, spec)):
+            backend = offered[resolve_name(name, offered, cls.name, plugins.backend_names)]
+            if spec and (reasons := why_not(backend, machine, spec)):
                 able = choose(spec, machine, cls.attention_order(machine, spec)).chosen
                 raise UnsupportedError(
                     f"{backend.name} cannot serve {spec}: {'; '.join(reasons)}. {able} can"
@@ -314,12 +322,15 @@ class OmniPlatform(ABC):
                 f"{error}. The name comes from {settings.ATTENTION_BACKEND}, which applies to "
                 "every layer; unset it to let accel choose for each"
             ) from None
+        if spec:
+            backend.check_available()
         return backend
 
     def current_device_index(self) -> int:
         return 0
 
     def device_index(self, device: Device) -> int:
+        """The checked index of a `device` argument."""
         if isinstance(device, str | torch.device):
             try:
                 parsed = torch.device(device)
@@ -341,7 +352,7 @@ class OmniPlatform(ABC):
         reason = self._why_hidden() if self._why_hidden else ""
         return InvalidInputError(f"{message}; {reason}" if reason else message)
 
-    def _device_indices(self, devices: Iterable[int] | None) -> list[int]:
+    def device_indices(self, devices: Iterable[int] | None) -> list[int]:
         devices = range(self.get_device_count()) if devices is None else devices
         if not isinstance(devices, Iterable) or isinstance(devices, str):
             raise InvalidInputError(f"devices must be a list of indices, got {devices!r}")
@@ -354,13 +365,26 @@ def _check_spec(spec: AttentionSpec) -> AttentionSpec:
     return spec
 
 
-def _shape_of(backend: AttentionBackend, batch: Batch) -> BatchDescriptor:
+def _first_able(
+    spec: AttentionSpec, machine: Machine, order: Sequence[BackendClass]
+) -> BackendClass:
+    chosen = choose(spec, machine, order).chosen
+    return next(backend for backend in order if backend.name == chosen)
+
+
+def _is_kept_for_all_plans(first: BackendClass, spec: AttentionSpec) -> bool:
+    return not first.routes_per_plan and spec.layout is not Layout.DENSE
+
+
+def _descriptor_of(backend: AttentionBackend, batch: Batch) -> BatchDescriptor:
     spec = backend.spec
     if spec.layout is not Layout.DENSE:
-        return backend._check(batch).shape
+        return backend.build_metadata(batch).descriptor
     packed = dataclasses.replace(spec, layout=Layout.PACKED, has_mask=False, requires_grad=False)
-    shape = AttentionBackend(packed, backend.device, backend._machine)._check(batch).shape
-    return shape._replace(mask=MaskKind.KEYS if spec.has_mask else MaskKind.NONE)
+    descriptor = (
+        AttentionBackend(packed, backend.device, backend.machine).build_metadata(batch).descriptor
+    )
+    return descriptor._replace(mask=MaskKind.KEYS if spec.has_mask else MaskKind.NONE)
 
 
 @cache

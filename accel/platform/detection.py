@@ -1,30 +1,19 @@
-"""Finding the platform. Only the winner's code is imported.
-
-An entry point in the group `accel.platforms` names a light function that returns the dotted
-path of a platform class, or `None` if its device is not here. Its module may also define
-`why_absent() -> str`, for messages, and `PLATFORM_CLASS`, for described machines. If a variable
-can hide its devices, `VISIBLE_DEVICES` names it, and `why_hidden() -> str` says when it hides all.
-"""
+"""Finding the platform. Only the winner's code is imported."""
 
 import logging
 import os
 import pkgutil
-import sys
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib.metadata import EntryPoint, entry_points
 
 import torch
 
 from accel import settings
 from accel.errors import InvalidInputError, PlatformError, did_you_mean, one_line
+from accel.platform import plugins
 from accel.platform.base import OmniPlatform
 
-GROUP = "accel.platforms"
 CPU_CLASS = "accel.cpu.platform.CpuPlatform"
-# As in pyproject.toml, for a source tree that was never installed.
-BUILT_IN = {"cuda": "accel_cuda:detect", "npu": "accel_npu:detect", "hpu": "accel_hpu:detect"}
-STAND_INS = ("npu", "hpu")
 logger = logging.getLogger("accel")
 
 
@@ -65,12 +54,16 @@ def platform_of(device: torch.device) -> OmniPlatform:
 
 
 def platform_names() -> list[str]:
-    return ["cpu", *_entry_points()]
+    return ["cpu", *plugins.installed()]
 
 
 def described_platforms() -> list[type[OmniPlatform]]:
     """The platform classes that can be imported without their device."""
-    paths = (_hook(name, "PLATFORM_CLASS") for name in _entry_points() if not find(name).is_broken)
+    paths = (
+        plugins.declared(name, "PLATFORM_CLASS")
+        for name in plugins.installed()
+        if not find(name).is_broken
+    )
     return [pkgutil.resolve_name(path) for path in paths if isinstance(path, str)]
 
 
@@ -79,23 +72,16 @@ def find(name: str) -> Finding:
     if name == "cpu":
         return Finding(CPU_CLASS)
     try:
-        if class_path := _entry_points()[name].load()():
+        if class_path := plugins.installed()[name].load()():
             return Finding(class_path)
-        why_absent = _hook(name, "why_absent")
+        why_absent = plugins.declared(name, "why_absent")
         return Finding(None, why_absent() if callable(why_absent) else "no device was found")
     except Exception as error:  # one broken plugin must not stop the others
         return Finding(None, f"installed but broken: {one_line(error)}", is_broken=True)
 
 
-def _hook(name: str, attribute: str) -> object:
-    detect = _entry_points()[name].load()
-    return getattr(sys.modules.get(detect.__module__), attribute, None)
-
-
-@cache
-def _entry_points() -> dict[str, EntryPoint]:
-    built_in = [EntryPoint(name, value, GROUP) for name, value in BUILT_IN.items()]
-    return {point.name.lower(): point for point in (*built_in, *entry_points(group=GROUP))}
+def _vendor_variables() -> list[str]:
+    return [name for names in plugins.declared_by_all("VARIABLES").values() for name in names]
 
 
 def _known_name(text: str, source: str) -> str:
@@ -111,10 +97,10 @@ def stand_in() -> str | None:
     if (simulated := settings.read(settings.SIMULATE)) is None:
         return None
     name = settings.simulated()[0]
-    if name not in STAND_INS:
+    if name not in (stand_ins := list(plugins.declared_by_all("HAS_STAND_IN"))):
         raise InvalidInputError(
-            f"{settings.SIMULATE}={simulated!r} names no stand-in{did_you_mean(name, STAND_INS)}; "
-            f"use {' or '.join(STAND_INS)}"
+            f"{settings.SIMULATE}={simulated!r} names no stand-in{did_you_mean(name, stand_ins)}; "
+            f"use {' or '.join(stand_ins)}"
         )
     return name
 
@@ -122,7 +108,7 @@ def stand_in() -> str | None:
 @cache
 def _detect() -> str:
     # A stand-in that was asked for does not compete with real devices.
-    names = [simulated] if (simulated := stand_in()) else list(_entry_points())
+    names = [simulated] if (simulated := stand_in()) else list(plugins.installed())
     findings = {name: find(name) for name in names}
     for name, finding in findings.items():
         if finding.is_broken:
@@ -143,10 +129,10 @@ def _detect() -> str:
 def _why_hidden(name: str) -> str:
     """The visibility variables that keep devices from a program on this platform, if any."""
     if name == "cpu":
-        others = (other for other in _entry_points() if not find(other).is_broken)
-        hooks = (_hook(other, "why_hidden") for other in others)
+        others = (other for other in plugins.installed() if not find(other).is_broken)
+        hooks = (plugins.declared(other, "why_hidden") for other in others)
         return "; ".join(filter(None, (hook() for hook in hooks if callable(hook))))
-    variable = _hook(name, "VISIBLE_DEVICES")
+    variable = plugins.declared(name, "VISIBLE_DEVICES")
     if isinstance(variable, str) and variable in os.environ:
         return f"{variable}={os.environ[variable]!r} selects the visible devices"
     return ""
@@ -154,7 +140,7 @@ def _why_hidden(name: str) -> str:
 
 @cache
 def _load(name: str) -> OmniPlatform:
-    settings.warn_of_misspellings()
+    settings.warn_of_misspellings(_vendor_variables)
     finding = find(name)
     if finding.class_path is None:
         raise PlatformError(f"the {name} platform is not available: {finding.reason}")

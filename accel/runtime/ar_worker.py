@@ -18,6 +18,7 @@ from accel.runtime.request import Request, Sampling
 from accel.runtime.sampling import sample
 from accel.runtime.scheduler import Scheduler
 from accel.runtime.worker import MAX_NUM_SEQS, Model, Priority, Worker, checked_ids
+from accel.utils import validate
 
 HOST_MEMORY_SHARE = 0.1  # a host's memory has other users
 Chunk = tuple[Request, int]  # a request, and how many of its tokens this step computes
@@ -68,7 +69,7 @@ class ARWorker(Worker):
         op_priority: Priority | None = None,
     ) -> None:
         super().__init__(platform, device, token_budget, op_priority)
-        self.max_sequences = scalars.integer("max_sequences", max_sequences, most=MAX_NUM_SEQS)
+        self.max_sequences = validate.integer("max_sequences", max_sequences, most=MAX_NUM_SEQS)
         if memory_share is not None and num_blocks is not None:
             raise accel.InvalidInputError("give memory_share or num_blocks, not both")
         share = self._default_memory_share if memory_share is None else memory_share

@@ -15,6 +15,7 @@ from accel.ops import __all__ as OPERATORS
 from accel.platform.detection import platform_names
 from accel.runtime.generation_worker import POOLINGS
 from accel.runtime.worker import MAX_NUM_SEQS, MAX_TOKEN_BUDGET
+from accel.utils import files, validate
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
@@ -70,8 +71,8 @@ BY_WORKER: dict[str, dict[str, Check]] = {
     "ar": {
         "input": _one_of("text", "audio"),
         "memory_share": _share,
-        "max_sequences": partial(scalars.integer, most=MAX_NUM_SEQS),
-        "max_tokens": scalars.integer,
+        "max_sequences": partial(validate.integer, most=MAX_NUM_SEQS),
+        "max_tokens": validate.integer,
         "temperature": _temperature,
         "top_k": validate.integer,
         "top_p": _share,

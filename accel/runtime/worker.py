@@ -9,6 +9,8 @@ import torch
 import accel
 from accel.ops.providers import checked_order
 from accel.runtime.static_shapes import StaticShapes
+from accel.utils import validate
+from accel.utils.validate import host_integers
 
 MAX_NUM_SEQS, MAX_TOKEN_BUDGET = 1 << 14, 1 << 20
 Model = str | Path | torch.nn.Module
@@ -27,7 +29,7 @@ class Worker:
         if device is not None:
             self.platform.set_device(device)
         self.device = self.platform.get_torch_device(device)
-        self.token_budget = scalars.integer("token_budget", token_budget, most=MAX_TOKEN_BUDGET)
+        self.token_budget = validate.integer("token_budget", token_budget, most=MAX_TOKEN_BUDGET)
         if not isinstance(op_priority or {}, Mapping):
             raise accel.InvalidInputError("op_priority must map operators to lists of providers")
         self._op_priority = {

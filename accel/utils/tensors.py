@@ -75,7 +75,9 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     shape, strides = tensor.shape, tensor.stride()
     # Two elements that coincide first differ on some axis, where one index may be taken as 0.
     return any(
-        _overlap((1, *shape[i + 1 :]), strides[i:], (size - 1, *shape[i + 1 :]), strides[i:], 1, step)
+        _overlap(
+            (1, *shape[i + 1 :]), strides[i:], (size - 1, *shape[i + 1 :]), strides[i:], 1, step
+        )
         for i, (size, step) in enumerate(zip(shape, strides, strict=True))
         if size > 1
     )
@@ -91,7 +93,9 @@ def _overlap(
     distance: int,
 ) -> bool:
     def array(at: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-        steps = tuple(itemsize * step * (size > 1) for size, step in zip(shape, strides, strict=True))
+        steps = tuple(
+            itemsize * step * (size > 1) for size, step in zip(shape, strides, strict=True)
+        )
         layout = {"shape": tuple(shape), "strides": steps, "typestr": f"|V{itemsize}", "version": 3}
         return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (at, True)}))
 

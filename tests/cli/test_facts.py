@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from accel.cli.report import table
+from accel.utils.report import table
 
 LAYER = "explain --type decoder --layout paged --heads 32 --kv-heads 8 --head-size 128 --dtype bf16"
 

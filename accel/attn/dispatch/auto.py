@@ -1,23 +1,22 @@
 """The backend that picks a kernel family for each plan or dense call."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-import functools
 from itertools import product
+from typing import Any
 
 import torch
 
 from accel.attn.backend import AttentionBackend
-from accel.attn.plan import Built
-from typing import Any
 from accel.attn.batch import Batch, Capacity
 from accel.attn.cache import KVCache
-from accel.attn.capabilities import unsupported_reasons
 from accel.attn.descriptor import BatchDescriptor, MaskKind
 from accel.attn.dispatch.select import BackendClass, choose, why_not
 from accel.attn.dispatch.tuning import Timings, shape_class
 from accel.attn.metadata import AttentionMetadata
+from accel.attn.plan import Built
 from accel.attn.spec import AttentionSpec, Layout
 from accel.errors import BuildError, UnsupportedError
 from accel.machine import Machine
@@ -120,13 +119,17 @@ class AutomaticBackend(AttentionBackend):
         if (ranking := self._rankings.get(descriptor)) is None:
             times = self._timings.get(shape_class(descriptor))
             verdict = choose(self.spec, self.machine, self._order(descriptor), descriptor, times)
-            ranking = self._rankings[descriptor] = [c.name for c in verdict.candidates if not c.reasons]
+            ranking = self._rankings[descriptor] = [
+                c.name for c in verdict.candidates if not c.reasons
+            ]
         return ranking
 
     def _first_choices(self) -> list[str]:
         rankings = [self._ranking(descriptor) for descriptor in _sample_descriptors(self.spec)]
         rankings += [sorted(times, key=times.__getitem__) for times in self._timings.values()]
-        firsts = (next((name for name in each if name in self._candidates), "") for each in rankings)
+        firsts = (
+            next((name for name in each if name in self._candidates), "") for each in rankings
+        )
         return [name for name in dict.fromkeys(firsts) if name]
 
 

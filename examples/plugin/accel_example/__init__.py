@@ -2,6 +2,8 @@
 
 import os
 
+BACKEND_NAMES = ("EXAMPLE_ATTN", "EXAMPLE_PAGED_ATTN")
+
 
 def detect() -> str | None:
     """A real plugin looks for its device's nodes or its driver here."""

@@ -12,7 +12,7 @@ from accel.attn.impl import AttentionImpl
 from accel.attn.inputs import AttentionInputs
 from accel.attn.metadata import AttentionMetadata
 from accel.attn.results import empty_result
-from accel.utils.index import Ints, ragged_arange
+from accel.utils.index import Ints
 from accel.utils.tensors import Result, Rows, row_index, to_device
 
 Attend = Callable[[AttentionInputs, torch.Tensor | None], Result]  # SdpaBackend.attend_dense
@@ -99,7 +99,9 @@ class PagedImpl(AttentionImpl):
         self.attend_groups(self._groups, results, inputs)
         return results.out, results.lse
 
-    def attend_groups(self, groups: list[Group], results: "Results", inputs: AttentionInputs) -> None:
+    def attend_groups(
+        self, groups: list[Group], results: "Results", inputs: AttentionInputs
+    ) -> None:
         if not groups:
             return
         most_keys = max(group.slots.numel() for group in groups)

@@ -25,7 +25,7 @@ class VarlenImpl(AttentionImpl):
 
     @abstractmethod
     def kernels(self) -> Iterable[tuple[Segments, Kernel]]:
-        """The host work: a kernel for each group of segments, which is given their queries alone."""
+        """The host work: for each group of segments, a kernel that is given their queries alone."""
 
     def update(self, metadata: AttentionMetadata) -> None:
         super().update(metadata)
@@ -59,7 +59,11 @@ def dense_as_packed(
     batch = Batch(query_lens=[queries] * count, kv_lens=[keys] * count)
     impl = build(
         AttentionMetadata(
-            packed, batch, block_size=backend.block_size, device=backend.device, device_is_host=False
+            packed,
+            batch,
+            block_size=backend.block_size,
+            device=backend.device,
+            device_is_host=False,
         )
     )
 

@@ -90,6 +90,6 @@ class Segments:
 
 
 def padded_table(ids: Ints, counts: Ints, width: int | None = None) -> Ints:
-    """`[len(counts), width]`, int32. Padding repeats a row's last id, as some kernels read ahead."""
+    """`[len(counts), width]`, int32. Padding repeats a row's last id, as kernels read ahead."""
     columns = np.minimum(np.arange(width or counts.max()), counts[:, None] - 1)
     return ids[indptr(counts)[:-1, None] + columns].astype(np.int32)

@@ -9,7 +9,7 @@ import os
 import shlex
 from pathlib import Path
 
-from accel.cli.report import Report, printable, table
+from accel.utils.report import Report, printable, table
 from accel.errors import InvalidInputError
 from accel.utils import files
 

@@ -1,0 +1,116 @@
+"""All that a vendor's package needs, beside `accel` itself. docs/plugins.md is its manual."""
+
+from accel import settings
+from accel.attn.backends.reference import HostReferenceBackend, ReferenceBackend
+from accel.attn.backends.sdpa import SdpaBackend
+from accel.attn.backends.sdpa.dense import attend_dense
+from accel.attn.backends.sdpa.varlen import PagedImpl
+from accel.attn.backends.varlen.capture import Uncapturable
+from accel.attn.backends.varlen.impl import VarlenImpl, dense_as_packed, skip_fully_masked_rows
+from accel.attn.backends.varlen.segments import Segments, padded_table
+from accel.attn.batch import MAX_TOKENS
+from accel.attn.cache import CacheWriter, register_cache_writer, reshape_and_cache
+from accel.attn.capabilities import (
+    HALF_DTYPES,
+    Capabilities,
+    ChipFamily,
+    Feature,
+    machine_reasons,
+    release,
+    unsupported_reasons,
+)
+from accel.attn.descriptor import BatchDescriptor, MaskKind
+from accel.attn.dispatch.select import BackendClass
+from accel.attn.impl import AttentionImpl, DenseKernel
+from accel.attn.inputs import AttentionInputs
+from accel.attn.mask import Visibility, restrict, to_bias
+from accel.attn.merge import add_sinks
+from accel.attn.metadata import AttentionMetadata
+from accel.attn.results import empty_result
+from accel.attn.spec import Layout
+from accel.bench.portable import Bench, Peer
+from accel.bench.problem import Contender, Problem
+from accel.cpu.platform import CpuPlatform
+from accel.errors import BuildError, one_line
+from accel.machine import Machine, Package, probe_package
+from accel.platform.base import Device, DeviceEvent
+from accel.utils import files
+from accel.utils.index import Ints, cdiv, indptr, ragged_arange
+from accel.utils.jit import compiling
+from accel.utils.report import Report, printable, table
+from accel.utils.tensors import (
+    Result,
+    Rows,
+    aligned,
+    is_aligned,
+    row_index,
+    to_device,
+    wants_grad,
+)
+
+__all__ = [
+    "HALF_DTYPES",
+    "MAX_TOKENS",
+    "AttentionImpl",
+    "AttentionInputs",
+    "AttentionMetadata",
+    "BackendClass",
+    "BatchDescriptor",
+    "Bench",
+    "BuildError",
+    "CacheWriter",
+    "Capabilities",
+    "ChipFamily",
+    "Contender",
+    "CpuPlatform",
+    "DenseKernel",
+    "Device",
+    "DeviceEvent",
+    "Feature",
+    "HostReferenceBackend",
+    "Ints",
+    "Layout",
+    "Machine",
+    "MaskKind",
+    "Package",
+    "PagedImpl",
+    "Peer",
+    "Problem",
+    "ReferenceBackend",
+    "Report",
+    "Result",
+    "Rows",
+    "SdpaBackend",
+    "Segments",
+    "Uncapturable",
+    "VarlenImpl",
+    "Visibility",
+    "add_sinks",
+    "aligned",
+    "attend_dense",
+    "cdiv",
+    "compiling",
+    "dense_as_packed",
+    "empty_result",
+    "files",
+    "indptr",
+    "is_aligned",
+    "machine_reasons",
+    "one_line",
+    "padded_table",
+    "printable",
+    "probe_package",
+    "ragged_arange",
+    "register_cache_writer",
+    "release",
+    "reshape_and_cache",
+    "restrict",
+    "row_index",
+    "settings",
+    "skip_fully_masked_rows",
+    "table",
+    "to_bias",
+    "to_device",
+    "unsupported_reasons",
+    "wants_grad",
+]
