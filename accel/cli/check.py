@@ -7,8 +7,10 @@ from typing import Any
 from tqdm import tqdm
 
 from accel import settings
-from accel.attn.limits import machine_objections
+from accel.attn.limits import machine_objections, objections
 from accel.attn.names import resolve_name
+from accel.attn.shape import MaskKind, Shape
+from accel.attn.spec import AttentionSpec, parse_dtype
 from accel.cli.report import Report, printable, table
 from accel.errors import BuildError, UnsupportedError, one_line
 from accel.platform.base import OmniPlatform
@@ -31,11 +33,14 @@ def run(args: argparse.Namespace) -> Report:
     for name in _backends(platform, args.backend or settings.read(settings.ATTENTION_BACKEND)):
         counts[name] = tally = Counter[str]()
         for case in tqdm(suite, name, unit="case", leave=False, disable=None):
-            verdict, why = _verdict(case, name)
+            verdict, why = _verdict(platform, case, name)
             tally[verdict] += 1
             if verdict == "failed" and tally[verdict] <= SHOWN_FAILURES:
                 code = f"from accel.testing import Case\n{case!r}.run({name!r})"
                 failures.append({"backend": name, "error": why, "reproduce": code})
+        if tally["refused"] == len(suite):
+            code = f"from accel.testing import Case\n{suite[0]!r}.run({name!r})"
+            failures.append({"backend": name, "error": "it refuses every case", "reproduce": code})
 
     machine, total = platform.get_machine(), sum(counts.values(), Counter[str]())
     data: dict[str, Any] = {verdict: total[verdict] for verdict in VERDICTS}
@@ -47,7 +52,7 @@ def run(args: argparse.Namespace) -> Report:
     parts = [f"{f['backend']}: {printable(f['error'])}\n{f['reproduce']}" for f in failures]
     rows = ([name, *(tally[verdict] for verdict in VERDICTS)] for name, tally in counts.items())
     parts.append(table(["Backend", *map(str.title, VERDICTS)], rows))
-    return Report(data | {"failures": failures}, "\n\n".join(parts), int(total["failed"] > 0))
+    return Report(data | {"failures": failures}, "\n\n".join(parts), int(bool(failures)))
 
 
 def _backends(platform: OmniPlatform, asked: str | None) -> list[str]:
@@ -61,10 +66,22 @@ def _backends(platform: OmniPlatform, asked: str | None) -> list[str]:
     return [name]
 
 
-def _verdict(case: Case, backend: str) -> tuple[str, str]:
+def _verdict(platform: OmniPlatform, case: Case, backend: str) -> tuple[str, str]:
     try:
         case.run(backend)
     except Exception as error:  # a crash is a failure too, and the other cases still count
-        is_refusal = isinstance(error, UnsupportedError) and not isinstance(error, BuildError)
-        return "refused" if is_refusal else "failed", one_line(error)
+        if not isinstance(error, UnsupportedError) or isinstance(error, BuildError):
+            return "failed", one_line(error)
+        if not _is_past_limits(platform, case, backend):
+            return "failed", f"it refuses a case within its limits: {one_line(error)}"
+        return "refused", one_line(error)
     return "passed", ""
+
+
+def _is_past_limits(platform: OmniPlatform, case: Case, backend: str) -> bool:
+    fields: dict[str, Any] = case.spec | {"dtype": parse_dtype(case.spec["dtype"])}
+    machine, spec = platform.get_machine(), AttentionSpec(**fields)
+    mask = {None: MaskKind.NONE, "keys": MaskKind.KEYS}.get(case.mask, MaskKind.GENERAL)
+    shape = Shape(len(case.kv_lens), max(case.query_lens), max(case.kv_lens), mask)
+    limits = {each.name: each.limits for each in platform.attention_order(machine, spec)}
+    return bool(objections(limits[backend], machine, spec, shape))

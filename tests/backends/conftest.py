@@ -1,10 +1,12 @@
 """One suite for every backend of this machine. `-m gpu -k TRITON_ATTN` runs it for one."""
 
+import functools
+
 import pytest
 import torch
 
 import accel
-from accel.errors import BuildError
+from tests.backends.refusals import backend_or_skip
 from tests.support import make_spec
 
 AUTOMATIC = "AUTOMATIC"
@@ -29,22 +31,21 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("choice", list(choices(platforms, with_reference)))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call(pyfuncitem):
-    """A named backend may refuse. Automatic choice may not, and a failed build is no refusal."""
-    _, name = pyfuncitem.funcargs.get("choice", (None, AUTOMATIC))
+@functools.cache
+def why_not_downloaded(name):
+    """The Hub's kernels need a network, which is no part of their limits."""
     try:
-        return (yield)
+        accel.get_platform("cuda").get_attn_backend(make_spec("dense", dtype=torch.float16), name)
     except accel.UnsupportedError as error:
-        if name == AUTOMATIC or isinstance(error, BuildError) or name not in str(error):
-            raise
-        pytest.skip(str(error))
+        return str(error) if "cannot load" in str(error) else None
 
 
 @pytest.fixture
 def make(choice):
     """Makes the backend under test. Its dtype is by default the usual one of its device."""
     platform, name = choice
+    if name.endswith("_HUB") and (reason := why_not_downloaded(name)):
+        pytest.skip(reason)
     dtype = torch.float32 if platform.is_cpu() else torch.bfloat16
 
     def backend(layout, attn_type="decoder", **fields):
@@ -52,6 +53,7 @@ def make(choice):
         heads = (8, 2, 128) if attn_type == "decoder" else (4, 4, 64)
         usual = dict(zip(("num_heads", "num_kv_heads", "head_size"), heads, strict=True))
         spec = make_spec(layout, attn_type, **usual | {"dtype": dtype} | fields)
-        return platform.get_attn_backend(spec, None if name == AUTOMATIC else name)
+        named = None if name == AUTOMATIC else name
+        return backend_or_skip(platform, spec, named, may_be_absent=not platform.is_cpu())
 
     return backend

@@ -141,7 +141,8 @@ def make_capturable(make, choice):
     def backend(*args, **fields):
         made = make(*args, **fields)
         if not made.supports_capture:
-            raise accel.UnsupportedError(f"{choice[1]} does not support capture")
+            assert choice[1] != "AUTOMATIC", "no backend here supports capture"
+            pytest.skip(f"{choice[1]} does not support capture")
         return made
 
     return backend

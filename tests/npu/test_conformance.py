@@ -1,12 +1,10 @@
 """The suite that every platform's backends pass, on each CANN release."""
 
-import functools
 import inspect
 
 import pytest
 import torch
 
-import accel
 from tests.backends import (
     test_capacity,
     test_known_values,
@@ -16,6 +14,7 @@ from tests.backends import (
     test_memory_layout,
     test_paged,
 )
+from tests.backends.refusals import backend_or_skip
 from tests.npu.machines import HAS_DEVICE, under_test
 from tests.support import make_spec
 
@@ -32,19 +31,6 @@ ON_THE_STAND_IN = [
 ]
 
 
-def allowing_a_named_refusal(test):
-    @functools.wraps(test)
-    def run(make, **fixtures):
-        try:
-            test(make=make, **fixtures)
-        except accel.UnsupportedError as error:
-            if make.name is None or make.name not in str(error):
-                raise
-            pytest.skip(str(error))
-
-    return run
-
-
 def suite_for(release, name, modules):
     class Suite:
         @pytest.fixture
@@ -53,9 +39,8 @@ def suite_for(release, name, modules):
                 heads = (8, 2, 128) if attn_type == "decoder" else (4, 4, 64)
                 usual = dict(zip(("num_heads", "num_kv_heads", "head_size"), heads, strict=True))
                 spec = make_spec(layout, attn_type, **usual | {"dtype": torch.bfloat16} | fields)
-                return platform.get_attn_backend(spec, name)
+                return backend_or_skip(platform, spec, name, may_be_absent=HAS_DEVICE)
 
-            backend.name = name
             with under_test(release) as platform:
                 yield backend
 
@@ -63,7 +48,7 @@ def suite_for(release, name, modules):
         for label, test in inspect.getmembers(module, inspect.isfunction):
             marks = [mark.name for mark in getattr(test, "pytestmark", ())]
             if label.startswith("test_") and "gpu" not in marks:
-                setattr(Suite, label, staticmethod(allowing_a_named_refusal(test)))
+                setattr(Suite, label, staticmethod(test))
     return Suite
 
 
