@@ -26,7 +26,7 @@ def _kernels() -> Any:
 
             if torch.cuda.is_available():
                 row = torch.zeros(2, device="cuda")
-                layers.gate_rows[1, 1](row, row, 1, BLOCK, False)
+                layers.gate_rows[1, 1](row, row, 1, BLOCK, False, enable_fp_fusion=True)
         return layers
     except BuildError as error:
         logger.warning("accel uses plain torch for the layer operators: %s", error)
@@ -34,10 +34,10 @@ def _kernels() -> Any:
 
 
 @cache
-def _overlap(device: torch.device) -> dict[str, bool]:
+def _options(device: torch.device) -> dict[str, bool]:
     """From Hopper on, a kernel can start while the one before it runs."""
     can = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-    return {"OVERLAPS": True, "launch_pdl": True} if can else {"OVERLAPS": False}
+    return {"OVERLAPS": can, "launch_pdl": can, "enable_fp_fusion": True}
 
 
 def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,7 +58,7 @@ def _norm(x: torch.Tensor, residual: Any, weight: torch.Tensor, eps: float) -> A
     out, width = x.new_empty(rows, size), 1 << (size - 1).bit_length()
     total = None if residual is None else torch.empty_like(out)
     inputs = x.contiguous(), residual, weight.contiguous()
-    options = {"num_warps": min(max(width // 256, 1), 16), **_overlap(x.device)}
+    options = {"num_warps": min(max(width // 256, 1), 16), **_options(x.device)}
     _kernels().norm_rows[(rows,)](*inputs, out, total, eps, size, width, **options)
     return out if total is None else (out, total)
 
@@ -87,7 +87,7 @@ def rotary_embedding(
     outs = q.new_empty(q.shape), k.new_empty(k.shape)
     sizes = q.stride(0), k.stride(0), heads, kv_heads, size, cos.shape[1] // 2, BLOCK
     inputs = q, k, cos.contiguous(), sin.contiguous()
-    _kernels().rotate_heads[tokens, blocks](*inputs, *outs, *sizes, **_overlap(q.device))
+    _kernels().rotate_heads[tokens, blocks](*inputs, *outs, *sizes, **_options(q.device))
     return outs
 
 
@@ -97,7 +97,7 @@ def silu_and_mul(x: torch.Tensor) -> torch.Tensor | None:
     if (blocks := -(-size // BLOCK)) > MAX_BLOCKS:
         return None
     out = x.new_empty(rows, size)
-    _kernels().gate_rows[rows, blocks](x.contiguous(), out, size, BLOCK, **_overlap(x.device))
+    _kernels().gate_rows[rows, blocks](x.contiguous(), out, size, BLOCK, **_options(x.device))
     return out
 
 
@@ -120,7 +120,7 @@ def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: Any, residual: Any, s
     (outputs, size), out = weight.shape, x.new_empty(shape)
     width = 1 << (size - 1).bit_length()
     rows = min(max(WEIGHTS_A_PROGRAM // width, 1), 16)
-    options = {"num_warps": max(rows * width // WEIGHTS_A_WARP, 1), **_overlap(x.device)}
+    options = {"num_warps": max(rows * width // WEIGHTS_A_WARP, 1), **_options(x.device)}
     multiply = _kernels().multiply_row[(-(-outputs // rows),)]
     multiply(x, weight, bias, residual, out, outputs, size, rows, width, **options)
     return out

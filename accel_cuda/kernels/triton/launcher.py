@@ -4,6 +4,7 @@ Triton's own call looks at every argument to pick a variant, which is slow, and 
 for a new alignment or a count of 1. Here the form alone decides what is compiled.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -13,12 +14,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from accel.attn.limits import release
 from accel.attn.tensors import ALIGNMENT
 from accel_cuda.kernels.triton.form import Form
 
 # Takes the number of programs, the raw stream, the tensors, and the other arguments.
 Launcher = Callable[[int, int, Sequence[torch.Tensor], Sequence[Any]], None]
-KNOWN_TRITON = "3.6."  # whose launcher's private arguments are those used below
+KNOWN_TRITONS = ((3, 6), (3, 7), (3, 8), (3, 9))  # whose private arguments are those used below
+logger = logging.getLogger("accel")
 
 
 @cache
@@ -40,6 +43,7 @@ def compile_kernel(
         promises |= {path: [["tt.divisibility", divisor]] for path in paths if divisor > 1}
     source = ASTSource(kernel, signature, {"F": form}, promises)
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+    options["enable_fp_fusion"] = True  # the default only until Triton 3.10
     return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
@@ -94,9 +98,25 @@ def load(compiled: CompiledKernel, form: Form, index: int) -> Launcher:
 
 def _starter(compiled: CompiledKernel) -> Callable[..., None]:
     runner = compiled.run  # loads the kernel, and builds its launcher with the C compiler
-    if not triton.__version__.startswith(KNOWN_TRITON):
+    version = release(triton.__version__)
+    if version not in KNOWN_TRITONS:
+        _warn_of_slow_launches(triton.__version__)
         return lambda programs, stream, *args: compiled[programs, 1, 1](*args, stream=stream)
     launch = runner.launch
     # No cooperative or dependent launch, scratch memory, profiler's record or hooks.
-    fixed = (compiled.function, False, False, None, None, compiled.packed_metadata, *[None] * 3)
-    return lambda programs, stream, *args: launch(programs, 1, 1, stream, *fixed, *args)
+    if version == (3, 6):
+        fixed = (compiled.function, False, False, None, None, compiled.packed_metadata, *[None] * 3)
+        return lambda programs, stream, *args: launch(programs, 1, 1, stream, *fixed, *args)
+    types = runner.arg_annotations, runner.kernel_signature
+    rest = (False, False, compiled.packed_metadata, *[None] * 5, *types)
+    # The closure holds `compiled`, which would unload its function if it were collected.
+    return lambda programs, stream, *args: launch(
+        programs, 1, 1, stream, compiled.function, *rest, args
+    )
+
+
+@cache
+def _warn_of_slow_launches(version: str) -> None:
+    logger.warning(
+        "accel does not know Triton %s, so TRITON_ATTN takes Triton's own, slower launch", version
+    )

@@ -38,7 +38,8 @@ SCALAR_TILES = {
 }
 LONG_ROWS = 512  # per sequence and key head, on average
 
-SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+# Of described cards. A real one says how much it has.
+SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 107: 227, 110: 227}
 USUAL_SHARED_KIB = 99
 REGISTERS = 65536  # of a processor
 DESCRIBED_PROCESSORS = 8
@@ -53,11 +54,13 @@ class Chip(NamedTuple):
     def of(cls, device: torch.device, machine: Machine) -> "Chip":
         if device.type == "cuda":
             facts = torch.cuda.get_device_properties(device)
-            capability, processors = 10 * facts.major + facts.minor, facts.multi_processor_count
-        else:
-            major, minor = machine.capability or (9, 0)
-            capability, processors = 10 * major + minor, DESCRIBED_PROCESSORS
-        return cls(capability, processors, SHARED_KIB.get(capability, USUAL_SHARED_KIB) << 10)
+            capability = 10 * facts.major + facts.minor
+            shared_bytes = facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
+            return cls(capability, facts.multi_processor_count, shared_bytes)
+        major, minor = machine.capability or (9, 0)
+        capability = 10 * major + minor
+        shared_bytes = SHARED_KIB.get(capability, USUAL_SHARED_KIB) << 10
+        return cls(capability, DESCRIBED_PROCESSORS, shared_bytes)
 
 
 def kind_of(form: Form, sequences: int, tokens: int, max_query_len: int) -> Kind:

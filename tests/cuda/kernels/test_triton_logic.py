@@ -85,7 +85,9 @@ def watch_memory(interpreter):
 
     def guarded(access, mask_at):
         def checked(self, *args, **options):
-            used = args[0].data[np.broadcast_to(args[mask_at].data, args[0].data.shape) != 0]
+            # The interpreter widens a comparison of scalars to integers, and 3.9 then refuses it.
+            mask = args[mask_at].data = args[mask_at].data.astype(bool)
+            used = args[0].data[np.broadcast_to(mask, args[0].data.shape)]
             if used.size:
                 assert any(first <= used.min() and used.max() <= last for first, last in spans)
             return access(self, *args, **options)
