@@ -57,6 +57,7 @@ def _suits(
         return spec.layout is Layout.PAGED or spec.head_size == 128
     if backend is CudnnBackend:
         # It would build a kernel for each band of a window, and for each step of a growing cache.
-        is_decode = spec.is_causal and shape is not None and shape.max_query_len == 1
+        # Such a step need not be causal: with padding it comes as one query and a mask.
+        is_decode = shape is not None and shape.max_query_len == 1
         return spec.window is None and not is_decode
     return True

@@ -17,7 +17,7 @@ from accel_cuda.adapter.support import BLACKWELL_MAJORS
 from accel_cuda.backends import cudnn, flash
 from accel_cuda.backends.hub import HubBackend
 
-KNOWN_BLACKWELLS = ((10, 0), (10, 3), (12, 0), (12, 1))
+KNOWN_BLACKWELLS = ((10, 0), (10, 3), (10, 7), (12, 0), (12, 1))
 logger = logging.getLogger("accel")
 
 

@@ -279,10 +279,11 @@ class OmniPlatform(ABC):
         return ()
 
     def _first_choice(self, machine: Machine, spec: AttentionSpec) -> BackendClass:
-        forced = self._named_backend(machine, None, None)
-        if forced and not objections(forced.limits, machine, spec):
-            return forced
         order = self.attention_order(machine, spec)
+        if named := self._named_backend(machine, None, None):
+            forced = next(backend for backend in order if backend.name == named.name)
+            if not objections(forced.limits, machine, spec):
+                return forced
         chosen = choose(spec, machine, order).chosen
         return next(backend for backend in order if backend.name == chosen)
 

@@ -40,8 +40,9 @@ class CardBackend(AttentionBackend):
     @classmethod
     def on(cls, machine: Machine, spec: AttentionSpec | None = None) -> type[Self]:
         """The class as choice should see it on this machine."""
-        able = (row for row in cls.support if spec and not objections(row, machine, spec))
-        limits = next(able, None) or _best_row(cls.support, machine)
+        rows = tuple(row for row in cls.support if spec and spec.layout in row.layouts)
+        able = (row for row in rows if spec and not objections(row, machine, spec))
+        limits = next(able, None) or _best_row(rows or cls.support, machine)
         if machine.package(cls.part):
             limits = dataclasses.replace(limits, packages=(*limits.packages, cls.part))
         return cls if limits == cls.limits else _with_limits(cast(type, cls), limits)

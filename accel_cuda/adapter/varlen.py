@@ -1,5 +1,6 @@
 """The backend for any kernel that takes sequences end to end, with queries aligned at the end."""
 
+import dataclasses
 import math
 from functools import partial
 
@@ -14,11 +15,14 @@ from accel.attn.shape import Shape
 from accel.attn.spec import Layout
 from accel.attn.step import Step, blind_rows
 from accel.attn.tensors import Result, aligned
+from accel.errors import UnsupportedError
 from accel_cuda.adapter.capture import guarded, refuse_planning_in_capture
 from accel_cuda.adapter.launch import Kernel, VarlenLaunch, with_sinks
 from accel_cuda.adapter.sequences import Sequences
 
-TRIAL_TOKENS = 128
+MAX_GRID = 65535  # the second and third axes of a CUDA grid, where kernels put heads and sequences
+TRIAL_LENGTHS: tuple[tuple[int, int], ...] = ((1, 2048), (256, 256))  # decode, and prefill
+TRIAL_WINDOW = 64
 # A graph replays a dense call's buffers, and nobody tells us when that graph is gone.
 _captured: set[Kernel] = set()
 
@@ -29,10 +33,12 @@ class VarlenBackend(AttentionBackend):
     Attributes:
         reads_tails: the kernel multiplies a block's unused slots by zero, so they must be finite.
         builds_in_first_call: a small trial then pays for the build, and shows if it fails.
+        max_sequences: in one call, if the kernel's grid limits them.
     """
 
     reads_tails = False
     builds_in_first_call = False
+    max_sequences: int | None = None
     _is_tried = False
 
     def _kernel(self, sequences: Sequences) -> Kernel:
@@ -56,36 +62,55 @@ class VarlenBackend(AttentionBackend):
         return self._kernel(sequences)
 
     def _bind(self, shape: Shape) -> DenseCall:
+        self._check_grid(shape)
         self._try_once(self.block_size)
         batch, queries, keys = shape[:3]
         blind = int(blind_rows(self.spec, np.array(queries), np.array(keys)))
         return partial(_attend_dense, self._dense_kernel(batch, queries - blind, keys), blind)
 
     def _prepare(self, step: Step) -> Launch:
+        self._check_grid(step.shape)
         self._try_once(step.block_size)
         return guarded(self.name, VarlenLaunch(self, step))
 
+    def _check_grid(self, shape: Shape) -> None:
+        if self.max_sequences and shape.sequences > self.max_sequences:
+            raise UnsupportedError(
+                f"{self.name} takes up to {self.max_sequences} sequences in a call, "
+                f"not {shape.sequences}; TORCH_SDPA takes any number"
+            )
+
     def _try_once(self, block_size: int) -> None:
+        """Libraries pick a kernel by the lengths, so each kind of length gets a call."""
         if self._is_tried or not self.builds_in_first_call:
             return
         refuse_planning_in_capture(self.name)
-        spec, tokens = self.spec, TRIAL_TOKENS
-        query_rows: tuple[int, ...] = (1, tokens) if spec.layout is Layout.DENSE else (tokens,)
-        key_rows, sequences = query_rows, Sequences.alike(1, tokens, tokens)
+        backend, lengths = self, TRIAL_LENGTHS
+        if self.spec.window is not None:
+            # No kernel depends on the window's size, and a short one is cheap to outgrow.
+            window = min(self.spec.window, TRIAL_WINDOW)
+            spec = dataclasses.replace(self.spec, window=window)
+            backend = type(self)(spec, self.device, self._machine)
+            lengths += ((1, window), (window, window))
+        for queries, keys in lengths:
+            backend._try(queries, keys, block_size)
+        self._is_tried = True
+
+    def _try(self, queries: int, keys: int, block_size: int) -> None:
+        spec, sequences = self.spec, Sequences.alike(1, queries, keys)
+        batch = (1,) if spec.layout is Layout.DENSE else ()
+        key_rows = (*batch, keys)
         if spec.layout is Layout.PAGED:
-            blocks = np.arange(-(-tokens // block_size))
+            blocks = np.arange(-(-keys // block_size))
             sequences = sequences._replace(block_size=block_size, block_ids=blocks)
             key_rows = len(blocks), block_size
         zeros = partial(torch.zeros, dtype=spec.dtype, device=self.device)
-        q = zeros(*query_rows, spec.num_heads, spec.head_size)
+        q = zeros(*batch, queries, spec.num_heads, spec.head_size)
         k = zeros(*key_rows, spec.num_kv_heads, spec.head_size)
         v = zeros(*key_rows, spec.num_kv_heads, spec.value_head_size)
+        kernel = self._dense_kernel(1, queries, keys) if batch else self._kernel(sequences)
         with compiling(f"{self.name} for {spec}"), torch.cuda.device_of(q):
-            if spec.layout is Layout.DENSE:
-                self._dense_kernel(1, tokens, tokens)(q, k, v, None)
-            else:
-                self._kernel(sequences)(q, k, v, None)
-        self._is_tried = True
+            kernel(q, k, v, None)
 
 
 def _attend_dense(

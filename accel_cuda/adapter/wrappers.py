@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from accel.attn.spec import AttentionSpec
+from accel.errors import BuildError
 
 MOST_BLOCKS = 512  # two per multiprocessor, on a chip larger than any so far
 
@@ -42,6 +43,11 @@ class Wrapper:
         )
         # By default it keeps 8 MB on the device and 16 MB pinned, however small the batch.
         self._inner.reset_workspace_buffer(self._no_scratch, _bytes(kind.index_bytes, kind.device))
+        if getattr(self._inner, "_float_workspace_buffer", None) is not self._no_scratch:
+            raise BuildError(
+                f"FlashInfer {package.__version__} keeps its workspace where accel cannot replace "
+                "it; install the version that accel's `cuda` extra asks for"
+            )
         self.planned = torch.cuda.Event()
         self._streams: list[torch.cuda.Stream] = []
 

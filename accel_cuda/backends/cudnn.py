@@ -6,10 +6,10 @@ import torch
 
 from accel.attn.kernel import DenseCall
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
-from accel.attn.notice import compiling
 from accel.attn.shape import Shape
 from accel.attn.spec import Layout
 from accel.attn.tensors import Result, aligned, wants_grad
+from accel.errors import BuildError, one_line
 from accel_cuda.adapter.support import CardBackend, on_cards
 from accel_cuda.backends.sdpa import CudaSdpaBackend
 
@@ -17,6 +17,7 @@ USUAL_HEAD_SIZE = 128  # the largest that every card and version takes
 KEY_TILE = 128
 LEAST_BIAS = torch.finfo(torch.float16).min
 BLACKWELL_SINCE = "9.5"
+WRONG_DECODE_MAJORS = (10, 11)  # one query gives wrong results there; newer torch raises instead
 
 NARROW = Limits(
     packages=("cudnn",),
@@ -38,19 +39,8 @@ class CudnnBackend(CardBackend, CudaSdpaBackend):
         on_cards(NARROW, "8.x", "9.x", since="9.0"),
         on_cards(NARROW, "10.0+", since=BLACKWELL_SINCE),
     )
-    _is_tried = False
 
     def _bind(self, shape: Shape) -> DenseCall:
-        spec = self.spec
-        if max(spec.head_size, spec.value_head_size) > USUAL_HEAD_SIZE and not self._is_tried:
-            # Wide heads also depend on how torch was built, which only a trial shows.
-            q, v = (
-                torch.zeros(1, 1, KEY_TILE, size, dtype=spec.dtype, device=self.device)
-                for size in (spec.head_size, spec.value_head_size)
-            )
-            with compiling(f"{self.name} for {spec}"):
-                self._launch(q, q, v, None, spec.is_causal, False)
-            self._is_tried = True
         return self._attend
 
     def _launch(
@@ -62,7 +52,7 @@ class CudnnBackend(CardBackend, CudaSdpaBackend):
         is_causal: bool,
         needs_lse: bool,
     ) -> Result:
-        if _is_gap(q, k, v, bias):
+        if self._is_gap(q, k, v, bias):
             return super()._launch(q, k, v, bias, is_causal, needs_lse)
         shift = None
         if bias is not None:
@@ -71,25 +61,32 @@ class CudnnBackend(CardBackend, CudaSdpaBackend):
             shift = torch.where(top < LEAST_BIAS / 2, top, 0)
             bias = (bias - shift).clamp_(min=LEAST_BIAS).contiguous()
         q, k, v = aligned(q), aligned(k), aligned(v)
-        with torch.cuda.device_of(q):
-            out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
-                *(q, k, v, bias, needs_lse or wants_grad(q, k, v), 0.0, is_causal),
-                scale=self.spec.scale,
-            )
+        try:
+            with torch.cuda.device_of(q):
+                out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
+                    *(q, k, v, bias, needs_lse or wants_grad(q, k, v), 0.0, is_causal),
+                    scale=self.spec.scale,
+                )
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except RuntimeError as error:  # any call may build, so no trial could vouch for it
+            what = f"{self.name} for {self.spec}"
+            raise BuildError(f"cannot build {what}: {one_line(error)}") from error
         if not needs_lse:
             return out, None
         lse = lse.reshape(q.shape[:3])
         return out, lse if shift is None else lse + shift[..., 0]
 
-
-def _is_gap(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None) -> bool:
-    """Calls that cuDNN refuses or gets wrong. torch's memory-efficient kernel fills in."""
-    keys = k.shape[2]
-    if keys == 1 or (bias is not None and bias.dtype is not q.dtype):
-        return True
-    # With a bias, the backward pass scores the padding of the last tile of keys, and overflows.
-    return wants_grad(q, k, v) and (
-        q.shape[2] == 1
-        or max(q.shape[3], v.shape[3]) > USUAL_HEAD_SIZE
-        or (bias is not None and keys % KEY_TILE > 0)
-    )
+    def _is_gap(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None
+    ) -> bool:
+        """Calls that cuDNN refuses or gets wrong. torch's memory-efficient kernel fills in."""
+        queries, keys = q.shape[2], k.shape[2]
+        if keys == 1 or (bias is not None and bias.dtype is not q.dtype):
+            return True
+        if queries == 1 and (self._machine.capability or (0, 0))[0] in WRONG_DECODE_MAJORS:
+            return True
+        # The backward pass scores the padding of the last tile of keys as 0, which can overflow.
+        return wants_grad(q, k, v) and (
+            queries == 1 or max(q.shape[3], v.shape[3]) > USUAL_HEAD_SIZE or keys % KEY_TILE > 0
+        )

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import torch
 
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
-from accel.attn.spec import AttentionSpec
+from accel.attn.spec import AttentionSpec, Layout
 from accel.attn.tables import offsets
 from accel.attn.tensors import Result
 from accel.machine import Machine
 from accel_cuda.adapter.launch import Kernel
 from accel_cuda.adapter.sequences import Sequences, int32, window_reach
-from accel_cuda.adapter.support import CardBackend, on_cards
-from accel_cuda.adapter.varlen import VarlenBackend
+from accel_cuda.adapter.support import BLACKWELL_MAJORS, CardBackend, on_cards
+from accel_cuda.adapter.varlen import MAX_GRID, VarlenBackend
 from accel_cuda.backends.sdpa import forgets_window, length_bounds
 
 MODULES = {
@@ -41,7 +41,11 @@ LACKS = (
 )
 
 VERSION_3 = Limits(
-    packages=("flash-attn-3",), dtypes=HALF_DTYPES, head_sizes=range(8, 257, 8), lacks=LACKS
+    packages=("flash-attn-3",),
+    dtypes=HALF_DTYPES,
+    head_sizes=range(8, 257, 8),
+    max_heads=MAX_GRID,
+    lacks=LACKS,
 )
 VERSION_2 = dataclasses.replace(VERSION_3, packages=("flash-attn-2",), block_size_multiple=256)
 # Version 4's backward pass takes fewer cards, head sizes and options than its forward pass.
@@ -52,22 +56,36 @@ VERSION_4_NARROW = dataclasses.replace(VERSION_4, head_sizes=range(8, 129, 8))
 VERSION_4_WITH_256 = dataclasses.replace(VERSION_4, head_sizes=(*range(8, 129, 8), 256))
 
 
+def _by_layout(limits: Limits) -> tuple[Limits, Limits]:
+    """From 9.0 to 11.x, version 4 reads a cache only for heads that are multiples of 16."""
+    assert limits.head_sizes is not None
+    paged_sizes = tuple(size for size in limits.head_sizes if size % 16 == 0)
+    return (
+        dataclasses.replace(limits, layouts=(Layout.DENSE, Layout.PACKED)),
+        dataclasses.replace(limits, layouts=(Layout.PAGED,), head_sizes=paged_sizes),
+    )
+
+
 class FlashBackend(CardBackend, VarlenBackend):
     name = "FLASH_ATTN"
     support: ClassVar[tuple[Limits, ...]] = (
         on_cards(VERSION_3, "9.x"),
-        on_cards(VERSION_4, "9.x"),
+        *_by_layout(on_cards(VERSION_4, "9.x")),
         on_cards(VERSION_2, "8.x", "9.x", since="2.7"),
-        on_cards(VERSION_4_WITH_256, "10.x", "11.x"),
+        *_by_layout(on_cards(VERSION_4_WITH_256, "10.x", "11.x")),
         on_cards(VERSION_4_NARROW, "8.x", "12.x"),
+        on_cards(VERSION_2, "10.x", "12.x", since="2.8"),
     )
+    max_sequences = MAX_GRID
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
         super().__init__(spec, device, machine)
         self._version, self._library = self._load()
         self.reads_tails = self._version > 2  # they load whole blocks where they can
-        # Version 4 compiles. Version 3 may have been built without some options or head sizes.
-        self.builds_in_first_call = self._version > 2
+        # Version 4 compiles. Version 3 may have been built without some options or head sizes,
+        # and version 2 without Blackwell.
+        is_blackwell = (machine.capability or (0, 0))[0] in BLACKWELL_MAJORS
+        self.builds_in_first_call = self._version > 2 or is_blackwell
 
     def _load(self) -> tuple[int, ModuleType]:
         package = self.limits.packages[0]

@@ -21,7 +21,7 @@ from accel_cuda.adapter.capture import refuse_planning_in_capture
 from accel_cuda.adapter.launch import Kernel, from_base_2, with_sinks
 from accel_cuda.adapter.sequences import Sequences, int32, window_reach
 from accel_cuda.adapter.support import CardBackend, on_cards
-from accel_cuda.adapter.varlen import VarlenBackend
+from accel_cuda.adapter.varlen import MAX_GRID, VarlenBackend
 
 QUERY_TILE = 128
 
@@ -29,6 +29,7 @@ LIMITS = Limits(
     packages=("flashinfer",),
     dtypes=HALF_DTYPES,
     head_sizes=(64, 128, 256),
+    max_heads=MAX_GRID,
     lacks=(
         Feature.TWO_SIDED_WINDOW,
         Feature.MASK,
@@ -50,6 +51,9 @@ class FlashInferBackend(CardBackend, VarlenBackend):
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
         super().__init__(spec, device, machine)
         self._built: set[str] = set()
+        # A module may build and still not launch, above all on Turing. On Hopper a trial would
+        # compile both families, for minutes, where most layers need one.
+        self.builds_in_first_call = machine.capability != (9, 0)
 
     def _kernel(self, sequences: Sequences) -> Kernel:
         is_hopper = self._machine.capability == (9, 0)
@@ -66,6 +70,7 @@ class FlashInferBackend(CardBackend, VarlenBackend):
     def _prepare(self, step: Step) -> Launch:
         if step.capacity is None:
             return super()._prepare(step)
+        self._try_once(step.block_size)
         return _GraphLaunch(self, step)
 
     @contextmanager

@@ -36,7 +36,7 @@ class HubBackend(flash.FlashBackend):
 
 class FlashHubBackend(HubBackend):
     name = "FLASH_ATTN_HUB"
-    support = (on_cards(_downloaded(flash.VERSION_2), "8.x", "9.x"),)
+    support = (on_cards(_downloaded(flash.VERSION_2), "8.x", "9.x", "10.x", "12.x"),)
     repository, revision, flash_version = "kernels-community/flash-attn2", 4, 2
 
 

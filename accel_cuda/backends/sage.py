@@ -14,13 +14,14 @@ from accel.attn.spec import Layout
 from accel.attn.tensors import Result
 from accel_cuda.adapter.launch import Kernel
 from accel_cuda.adapter.support import CardBackend, on_cards
-from accel_cuda.adapter.varlen import VarlenBackend
+from accel_cuda.adapter.varlen import MAX_GRID, VarlenBackend
 
 LIMITS = Limits(
     packages=("sageattention",),
     layouts=(Layout.DENSE,),
     dtypes=HALF_DTYPES,
     head_sizes=range(8, 129, 8),
+    max_heads=MAX_GRID,
     # The functions take any keyword, and ignore those that they do not know.
     lacks=(
         Feature.WINDOW,
@@ -45,6 +46,7 @@ class SageBackend(CardBackend, VarlenBackend):
         on_cards(LIMITS, "8.0", "8.6", "8.9", "9.0", "12.0", "12.1"),
     )
     builds_in_first_call = True
+    max_sequences = MAX_GRID
 
     def _dense_kernel(self, batch: int, queries: int, keys: int) -> Kernel:
         is_causal = self.spec.is_causal and queries > 1
@@ -77,7 +79,7 @@ class SageBackend(CardBackend, VarlenBackend):
 
 class Sage3Backend(SageBackend):
     name = "SAGE_ATTN_3"
-    support = (on_cards(LIMITS_3, "10.0+"),)
+    support = (on_cards(LIMITS_3, "12.0", "12.1"),)
 
     def _call(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool

@@ -17,9 +17,8 @@ from accel.machine import Machine
 from accel_cuda.adapter.capture import guarded
 from accel_cuda.adapter.launch import Kernel
 from accel_cuda.adapter.sequences import Sequences, int32, window_reach
-from accel_cuda.adapter.varlen import VarlenBackend
+from accel_cuda.adapter.varlen import MAX_GRID, VarlenBackend
 
-MAX_BATCH = 65535  # an axis of the kernels' grids
 HEAD_STEP = 8
 BIAS_STEP = 16
 
@@ -40,12 +39,12 @@ class CudaSdpaBackend(PortableBackend):
         return self._flash_call(shape) or self._attend
 
     def _prepare(self, step: Step) -> Launch:
-        if self._flash and self.spec.layout is Layout.PACKED and step.shape.sequences <= MAX_BATCH:
+        if self._flash and self.spec.layout is Layout.PACKED and step.shape.sequences <= MAX_GRID:
             return self._flash._prepare(step)
         return guarded(self.name, super()._prepare(step))
 
     def _flash_call(self, shape: Shape) -> DenseCall | None:
-        if self._flash is None or shape.mask is not MaskKind.NONE or shape.sequences > MAX_BATCH:
+        if self._flash is None or shape.mask is not MaskKind.NONE or shape.sequences > MAX_GRID:
             return None
         if forgets_window(self.spec, shape.max_query_len, shape.max_kv_len):
             return None
@@ -63,15 +62,19 @@ class CudaSdpaBackend(PortableBackend):
         is_causal: bool,
         needs_lse: bool,
     ) -> Result:
-        if len(q) <= MAX_BATCH:
+        if len(q) <= MAX_GRID and q.shape[1] <= MAX_GRID:
             return self._launch(q, k, v, bias, is_causal, needs_lse)
+        axis = 0 if len(q) > MAX_GRID else 1
+        if k.shape[axis] < q.shape[axis]:  # a cut may fall inside a group of heads
+            k, v = (x.repeat_interleave(self.spec.group_size, 1) for x in (k, v))
         outs, lses = [], []
-        for rows in (slice(at, at + MAX_BATCH) for at in range(0, len(q), MAX_BATCH)):
-            own_bias = bias[rows] if bias is not None and len(bias) > 1 else bias
-            out, lse = self._launch(q[rows], k[rows], v[rows], own_bias, is_causal, needs_lse)
+        for first in range(0, q.shape[axis], MAX_GRID):
+            part = (*[slice(None)] * axis, slice(first, first + MAX_GRID))
+            own_bias = bias[part] if bias is not None and bias.shape[axis] > 1 else bias
+            out, lse = self._fused(q[part], k[part], v[part], own_bias, is_causal, needs_lse)
             outs.append(out)
             lses += [] if lse is None else [lse]
-        return torch.cat(outs), torch.cat(lses) if lses else None
+        return torch.cat(outs, axis), torch.cat(lses, axis) if lses else None
 
     def _launch(
         self,
@@ -82,12 +85,12 @@ class CudaSdpaBackend(PortableBackend):
         is_causal: bool,
         needs_lse: bool,
     ) -> Result:
-        spec, rows = self.spec, q.shape[:3]
+        spec, rows, group = self.spec, q.shape[:3], q.shape[1] // k.shape[1]
         # The kernel wants a key head per query head. One query's group can be the rows instead.
         if rows[2] == 1 and (bias is None or bias.shape[1] == 1):
-            q = q.reshape(len(q), spec.num_kv_heads, spec.group_size, -1)
-        elif spec.group_size > 1:
-            k, v = (x.repeat_interleave(spec.group_size, 1) for x in (k, v))
+            q = q.reshape(len(q), k.shape[1], group, -1)
+        elif group > 1:
+            k, v = (x.repeat_interleave(group, 1) for x in (k, v))
         dtype = spec.dtype if bias is None else torch.promote_types(spec.dtype, bias.dtype)
         if dtype is torch.bfloat16 and not self._has_bfloat16:
             dtype = torch.float32
@@ -113,6 +116,7 @@ class _Flash(VarlenBackend):
             torch.backends.cuda.is_flash_attention_available()
             and spec.dtype in HALF_DTYPES
             and spec.head_size == spec.value_head_size in range(HEAD_STEP, largest + 1, HEAD_STEP)
+            and spec.num_heads <= MAX_GRID
             and spec.softcap is None
             and spec.scale > 0
             and not (spec.requires_grad and (spec.has_sinks or spec.return_lse))

@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 
 from accel.attn.limits import Feature
+from accel.attn.spec import AttentionType, Layout
 from accel.attn.tables import offsets, ranges
 from accel.attn.tensors import Result
 from accel_cuda.adapter.launch import Kernel, from_base_2
 from accel_cuda.adapter.sequences import Sequences, int32, window_reach
 from accel_cuda.adapter.support import CardBackend, on_cards
-from accel_cuda.adapter.varlen import VarlenBackend
+from accel_cuda.adapter.varlen import MAX_GRID, VarlenBackend
 from accel_cuda.backends import flashinfer
 
 RAGGED = "flashinfer.prefill", "trtllm_ragged_attention_deepseek"
@@ -29,17 +30,32 @@ RAGGED_HEAD_SIZE = 128  # the least
 MAX_DECODE_GROUP = 16  # query heads in one tile
 SCRATCH_BYTES = 128 << 20
 
-LIMITS = dataclasses.replace(
+PAGED = dataclasses.replace(
     flashinfer.LIMITS,
+    layouts=(Layout.PAGED,),
     block_size_multiple=PAGE_SIZES[0],
     lacks=(*flashinfer.LIMITS.lacks, Feature.SOFTCAP),
+)
+# Far fewer kernels are published for keys outside a cache.
+UNPAGED = dataclasses.replace(
+    PAGED,
+    layouts=(Layout.DENSE, Layout.PACKED),
+    dtypes=(torch.bfloat16,),
+    lacks=(*PAGED.lacks, Feature.WINDOW),
+)
+UNPAGED_FP16 = dataclasses.replace(
+    UNPAGED,
+    attn_types=(AttentionType.ENCODER, AttentionType.ENCODER_DECODER),
+    dtypes=(torch.float16,),
+    head_sizes=(64, 128),
 )
 
 
 class TrtllmBackend(CardBackend, VarlenBackend):
     name = "TRTLLM_ATTN"
-    support = (on_cards(LIMITS, "10.x"),)
+    support = tuple(on_cards(limits, "10.x") for limits in (PAGED, UNPAGED, UNPAGED_FP16))
     part = PART
+    max_sequences = MAX_GRID
     reads_tails = builds_in_first_call = True
 
     def _reads_in_place(self, k: torch.Tensor, v: torch.Tensor, block_size: int) -> bool:

@@ -28,7 +28,7 @@ def support():
                 f"`{backend.name}`" + " (by name)" * limits.by_name_only,
                 ", ".join(limits.packages) + (f" {since}+" if since else ""),
                 either_card(limits.capabilities) or "any",
-                ", ".join(limits.layouts),
+                ", ".join(limits.layouts) + " (not decoder)" * ("decoder" not in limits.attn_types),
                 ", ".join(name for name, dtype in DTYPES.items() if dtype in limits.dtypes),
                 sizes(limits.head_sizes),
                 blocks if "paged" in limits.layouts else "",
@@ -40,12 +40,17 @@ def refusals():
     for backend in BACKENDS:
         rows, words = rows_of(backend), []
         for feature in dict.fromkeys(feature for limits in rows for feature in limits.lacks):
-            only = sorted(
-                {p for limits in rows if feature in limits.lacks for p in limits.packages}
-            )
-            is_common = all(feature in limits.lacks for limits in rows)
-            words.append(feature.value + ("" if is_common else f" (in {', '.join(only)})"))
+            words.append(feature.value + where_lacking(feature, rows))
         yield f"`{backend.name}`", "; ".join(words), "yes" if backend.supports_capture else "no"
+
+
+def where_lacking(feature, rows):
+    lacking = [limits for limits in rows if feature in limits.lacks]
+    for field in ("packages", "layouts"):
+        some, every = ({x for row in each for x in getattr(row, field)} for each in (lacking, rows))
+        if some != every:
+            return f" (in {', '.join(sorted(some))})"
+    return ""
 
 
 def orders():

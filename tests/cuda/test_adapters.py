@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import accel
+from tests.cuda.extremes import check_gradients_of_low_scores, check_many_heads, each_many_heads
 from tests.support import (
     assert_same,
     check_dense,
@@ -23,6 +24,7 @@ ADAPTERS = {
     "flash-2": ("FLASH_ATTN", (8, 0), ["flash-attn-2"], {"flash 2"}),
     "flash-3": ("FLASH_ATTN", (9, 0), ["flash-attn-3"], {"flash 3"}),
     "flash-4": ("FLASH_ATTN", (10, 0), ["flash-attn-4"], {"flash 4"}),
+    "flash-2-blackwell": ("FLASH_ATTN", (12, 0), ["flash-attn-2"], {"flash 2"}),
     "hub-2": ("FLASH_ATTN_HUB", (8, 6), ["kernels"], {"download", "flash 2"}),
     "hub-3": ("FLASH_ATTN_3_HUB", (9, 0), ["kernels"], {"download", "flash 3"}),
     "flashinfer": ("FLASHINFER_ATTN", (9, 0), ["flashinfer"], {"fa2", "fa3"}),
@@ -33,6 +35,7 @@ ADAPTERS = {
     "sdpa": ("TORCH_SDPA", (8, 0), [], {"flash", "efficient"}),
     "sdpa-turing": ("TORCH_SDPA", (7, 5), [], {"efficient"}),
     "cudnn": ("CUDNN_ATTN", (9, 0), [], {"cudnn", "efficient"}),
+    "cudnn-blackwell": ("CUDNN_ATTN", (10, 0), [], {"cudnn", "efficient"}),
     "sage": ("SAGE_ATTN", (8, 9), ["sageattention"], {"sage"}),
     "sage-3": ("SAGE_ATTN_3", (12, 0), ["sageattn3"], {"sage 3"}),
 }
@@ -44,7 +47,7 @@ KINDS = {
     "two-sided": {"attn_type": "encoder", "window": 20, "return_lse": True},
 }
 FLASH = ["flash-2", "flash-3", "flash-4", "hub-2", "hub-3"]
-TORCH = ["sdpa", "sdpa-turing", "cudnn"]
+TORCH = ["sdpa", "sdpa-turing", "cudnn", "cudnn-blackwell"]
 VARLEN = [*FLASH, "flashinfer", "trtllm"]
 RAGGED = [*VARLEN, "sdpa", "sdpa-turing"]
 TAKERS = {
@@ -66,8 +69,9 @@ def each(names):
     return pytest.mark.parametrize("adapter", names)
 
 
-def each_kind(names):
+def each_kind(names, is_paged=False):
     pairs = [(name, kind) for kind in KINDS for name in TAKERS[kind] if name in names]
+    pairs = [pair for pair in pairs if is_paged or pair != ("trtllm", "window")]
     return pytest.mark.parametrize(("adapter", "kind"), pairs)
 
 
@@ -102,7 +106,7 @@ def test_packed(make, kind):
         check_packed(backend, *lengths)
 
 
-@each_kind(RAGGED)
+@each_kind(RAGGED, is_paged=True)
 def test_paged(make, kind):
     backend = make("paged", **KINDS[kind])
     for lengths in BATCHES:
@@ -178,7 +182,7 @@ CAPACITY = accel.Capacity(sequences=7, tokens=130, max_query_len=120, max_kv_len
 
 @each(RAGGED)
 @pytest.mark.parametrize("kind", ["decoder", "window"])
-def test_a_plan_follows_updates(make, kind):
+def test_a_plan_follows_updates(make, adapter, kind):
     backend = make("paged", **KINDS[kind])
     cache = random_cache(backend, 20)
     plan = backend.plan(accel.Batch(query_lens=[]), CAPACITY)
@@ -192,7 +196,8 @@ def test_a_plan_follows_updates(make, kind):
         assert_same(
             plan.run(q, k, v, cache, sinks=sinks), reference.run(q, k, v, twin, sinks=sinks)
         )
-    check_packed(make("packed", **KINDS[kind]), [50, 0, 9], [3, 5, 20], CAPACITY)
+    if (adapter, kind) != ("trtllm", "window"):
+        check_packed(make("packed", **KINDS[kind]), [50, 0, 9], [3, 5, 20], CAPACITY)
 
 
 @each([name for name in RAGGED if name != "flashinfer"])
@@ -216,7 +221,7 @@ def test_a_plan_that_could_go_stale_refuses_capture(make, platform):
 )
 def test_gradients(make, kind):
     backend = make("dense", requires_grad=True, **kind)
-    for queries, keys in ((20, 20), (1, 30), (12, 7)):
+    for queries, keys in ((20, 20), (1, 30), (12, 7), (12, 128)):
         leaves = [x.requires_grad_() for x in random_inputs(backend, (2, queries), (2, keys))[:3]]
         weights = torch.randn_like(leaves[0]) / 4
         actual, expected = (
@@ -253,7 +258,9 @@ def test_masked_calls_stay_on_cudnn(make, platform):
 
 @each([*TORCH, "sage"])
 def test_head_sizes_that_need_padding(make, adapter):
-    sizes = {"cudnn": (192, 128), "sage": (72, 72)}.get(adapter, (20, 35))
+    sizes = {"cudnn": (192, 128), "cudnn-blackwell": (72, 40), "sage": (72, 72)}.get(
+        adapter, (20, 35)
+    )
     check_dense(make("dense", head_size=sizes[0], value_head_size=sizes[1]), 2, 9, 21)
 
 
@@ -263,6 +270,25 @@ def test_a_batch_may_be_longer_than_a_grid(make):
     q, k, v, _ = random_inputs(backend, (65540, 1), (65540, 2))
     out, lse = backend.run(q, k, v)
     assert_same((out[-9:], lse[-9:]), reference_for(backend).run(q[-9:], k[-9:], v[-9:]))
+
+
+@each(["sdpa", "cudnn"])
+@each_many_heads
+def test_heads_may_be_more_than_a_grid_holds(make, kv_heads, queries, has_mask):
+    check_many_heads(make, kv_heads, queries, has_mask)
+
+
+@each(["sdpa"])
+def test_so_may_the_heads_of_a_plan(make):
+    heads = {"num_heads": 66_000, "num_kv_heads": 2, "head_size": 8}
+    check_packed(make("packed", **heads), [2, 1], [2, 3])
+    check_paged(make("paged", **heads), [2, 1], [2, 3])
+
+
+@each(["sdpa", "cudnn"])
+@pytest.mark.parametrize("attn_type", ["encoder", "decoder"])
+def test_gradients_of_low_scores(make, attn_type):
+    check_gradients_of_low_scores(make, attn_type, 192)
 
 
 @each(["trtllm"])

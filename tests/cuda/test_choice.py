@@ -13,7 +13,7 @@ import accel
 from accel.attn import notice
 from accel.attn.names import KNOWN_NAMES
 from accel.attn.selection import choose
-from accel.attn.shape import Shape
+from accel.attn.shape import MaskKind, Shape
 from accel.errors import BuildError
 from accel_cuda.packages import PROBES
 from accel_cuda.platform import CudaPlatform
@@ -50,9 +50,10 @@ PAGED = spec_of("paged", "decoder")
         ("b300", spec_of(), "TRTLLM CUDNN FLASHINFER FLASH TRITON TORCH_SDPA"),
         ("b200", spec_of(head_size=64), "CUDNN FLASHINFER FLASH TRITON TORCH_SDPA TRTLLM"),
         ("b200", spec_of(head_size=72), "CUDNN FLASH TRITON TORCH_SDPA"),
-        ("b200", spec_of(head_size=192), "TRITON TORCH_SDPA"),
+        ("b200", spec_of(head_size=192), "FLASH TRITON TORCH_SDPA"),
         ("b200", spec_of(has_mask=True), "CUDNN TRITON TORCH_SDPA"),
         ("b200", spec_of(window=64), "FLASH TRITON TORCH_SDPA CUDNN"),
+        ("b200", spec_of(dtype=torch.float16), "TRTLLM CUDNN FLASHINFER FLASH TRITON TORCH_SDPA"),
         ("b200", WHISPER, "TRTLLM FLASHINFER FLASH TRITON TORCH_SDPA"),
         ("rtx5090", spec_of(), "CUDNN FLASHINFER FLASH TRITON TORCH_SDPA"),
         ("rtx5090", WHISPER, "FLASHINFER FLASH TRITON TORCH_SDPA"),
@@ -77,6 +78,45 @@ def test_a_growing_dense_cache_avoids_cudnn():
     spec = spec_of(attn_type="decoder")
     assert verdict_on("b200", spec, ["triton"], Shape(1, 512, 512)).chosen == "CUDNN_ATTN"
     assert verdict_on("b200", spec, ["triton"], Shape(1, 1, 512)).chosen == "TRITON_ATTN"
+
+
+@pytest.mark.parametrize("device", MACHINES)
+@pytest.mark.parametrize("attn_type", ["decoder", "encoder", "encoder_decoder"])
+@pytest.mark.parametrize("mask", MaskKind)
+def test_one_query_never_goes_to_cudnn(device, attn_type, mask):
+    spec = spec_of(attn_type=attn_type, head_size=64, has_mask=mask is not MaskKind.NONE)
+    assert verdict_on(device, spec, [], Shape(2, 1, 512, mask)).chosen == "TORCH_SDPA"
+
+
+@pytest.mark.parametrize("layout", ["dense", "packed"])
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [({"window": 1024}, "does not support windows"), ({"dtype": torch.float16}, "not float16")],
+)
+def test_trtllm_has_fewer_kernels_outside_a_cache(nvidia, layout, fields, reason):
+    platform = nvidia((10, 0), "flashinfer")
+    with pytest.raises(accel.UnsupportedError, match=reason):
+        platform.get_attn_backend(spec_of(layout, "decoder", **fields), "TRTLLM_ATTN")
+    assert platform.explain(spec_of("paged", "decoder", **fields)).chosen == "TRTLLM_ATTN"
+
+
+@pytest.mark.parametrize("capability", [(9, 0), (10, 0)])
+def test_flashattention_4_reads_a_cache_for_heads_in_steps_of_16(nvidia, capability):
+    platform = nvidia(capability, "flash-attn-4")
+    check_dense(platform.get_attn_backend(spec_of(head_size=72), "FLASH_ATTN"), 1, 3, 5)
+    check_paged(platform.get_attn_backend(spec_of("paged", head_size=80), "FLASH_ATTN"), [3], [5])
+    with pytest.raises(accel.UnsupportedError, match=r"head size of 16, 32, .* not 72"):
+        platform.get_attn_backend(spec_of("paged", head_size=72), "FLASH_ATTN")
+
+
+@pytest.mark.parametrize(("batch", "heads"), [(66_000, 1), (1, 66_000)])
+def test_a_call_past_flashattentions_grid_goes_elsewhere(nvidia, batch, heads):
+    platform = nvidia((8, 0), "flash-attn-2")
+    spec = spec_of(num_heads=heads, num_kv_heads=1, head_size=8)
+    q, k = (torch.ones(batch, 2, count, 8, dtype=spec.dtype) for count in (heads, 1))
+    assert torch.equal(platform.get_attn_backend(spec).run(q, k, k), q)
+    with pytest.raises(accel.UnsupportedError, match="up to 65535"):
+        platform.get_attn_backend(spec, "FLASH_ATTN").run(q, k, k)
 
 
 def test_a_capacity_goes_to_a_backend_that_can_be_captured():
@@ -112,13 +152,15 @@ def test_a_cards_name_never_matters(nvidia, name, capability, is_allowed):
     assert (platform.explain(spec_of(dtype=torch.float16)).chosen == "FLASH_ATTN") == is_allowed
 
 
-@pytest.mark.parametrize("capability", [(10, 0), (10, 3), (11, 0), (12, 0)])
-@pytest.mark.parametrize("package", ["flash-attn-2", "flash-attn-3"])
-def test_older_flashattention_is_refused_on_blackwell(nvidia, capability, package):
+@pytest.mark.parametrize(
+    ("capability", "package"),
+    [*product([(10, 0), (10, 3), (11, 0), (12, 0)], ["flash-attn-3"]), ((11, 0), "flash-attn-2")],
+)
+def test_flashattention_without_kernels_for_the_card_is_refused(nvidia, capability, package):
     platform = nvidia(capability, package)
     assert "FLASH" not in able(platform.explain(spec_of()))
     reason = f"{package} has no kernels for Blackwell, compute capability {capability[0]}"
-    with pytest.raises(accel.UnsupportedError, match=f"flash-attn-4 is absent .{reason}"):
+    with pytest.raises(accel.UnsupportedError, match=f"flash-attn-4 is absent .*{reason}"):
         platform.get_attn_backend(spec_of(), "FLASH_ATTN")
 
 
@@ -136,6 +178,7 @@ def test_flashattentions_version_suits_the_card(nvidia, capability, version):
     [
         ("TRTLLM_ATTN", (12, 0), "needs compute capability 10.x, not 12.0"),
         ("SAGE_ATTN", (8, 7), "8.0, 8.6, 8.9, 9.0, 12.0 or 12.1, not 8.7"),
+        ("SAGE_ATTN_3", (10, 0), "needs compute capability 12.0 or 12.1, not 10.0"),
         ("CUDNN_ATTN", (7, 5), "capability 8.0 or later, not 7.5"),
         ("FLASHINFER_ATTN", (7, 0), "7.5 or 8.0 or later, not 7.0"),
         ("FLASHINFER_ATTN", (7, 5), "takes dtype float16, not bfloat16"),
@@ -188,7 +231,8 @@ def test_cudnns_head_sizes_follow_the_card_and_the_version(nvidia, capability, c
 @pytest.mark.parametrize(
     ("capability", "cudnn", "notice"),
     [
-        ((10, 7), (9, 19, 0), "compute capability 10.7"),
+        ((10, 9), (9, 19, 0), "compute capability 10.9"),
+        ((10, 7), (9, 19, 0), None),
         ((10, 0), (9, 4, 1), "cuDNN 9.4.1 has no attention for Blackwell"),
         ((12, 1), (9, 19, 0), None),
         ((9, 0), (9, 1, 0), None),
@@ -255,6 +299,13 @@ def test_only_a_name_brings_flashattention_2s_large_blocks(nvidia):
     platform = nvidia((8, 0), "flash-attn-2")
     assert platform.get_attn_backend(PAGED).block_size == 16
     assert platform.get_attn_backend(PAGED, "FLASH_ATTN").block_size == 256
+
+
+def test_a_forced_backends_block_size_is_that_of_the_version_that_runs(nvidia, monkeypatch):
+    platform = nvidia((10, 0), "flash-attn-2", "flash-attn-4")
+    monkeypatch.setenv("ACCEL_ATTENTION_BACKEND", "FLASH_ATTN")
+    sizes = [platform.get_block_size([spec_of("paged", head_size=size)]) for size in (80, 72)]
+    assert sizes == [16, 256]
 
 
 COMPILED = pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import accel
+from accel.errors import BuildError
 from tests.cuda.standins.runtime import Stream
 from tests.support import (
     assert_same,
@@ -52,7 +53,7 @@ def test_fa3_runs_only_where_queries_fill_its_tiles(platform, query_lens, kv_len
 def test_fa3_is_for_hopper_alone(nvidia):
     platform = nvidia((7, 5), "flashinfer")
     check_paged(backend_for(platform, "paged", dtype=torch.float16), [128], [128])
-    assert platform.runtime.calls == ["fa2"]
+    assert set(platform.runtime.calls) == {"fa2"}
 
 
 def test_each_live_plan_has_a_wrapper_and_dead_ones_pass_theirs_on(platform):
@@ -123,3 +124,14 @@ def test_buffers_are_as_large_as_the_planner_needs(
     for capacity in (None, accel.Capacity(sequences=sequences, **sizes)):
         plan = backend.plan(accel.Batch(query_lens=[queries] * sequences), capacity)
         assert plan.num_tokens == sequences * queries
+
+
+def test_a_release_that_moved_its_workspace_is_refused(platform):
+    def reset(self, float_workspace_buffer, int_workspace_buffer):
+        self._workspace = vars(self).pop("_float_workspace_buffer")
+
+    sys.modules["flashinfer"].BatchPrefillWithPagedKVCacheWrapper.reset_workspace_buffer = reset
+    with pytest.raises(BuildError, match="keeps its workspace"):
+        backend_for(platform, "paged").plan(decode(5))
+    automatic = platform.get_attn_backend(make_spec("paged", dtype=torch.bfloat16))
+    assert automatic.plan(decode(5)).backend_name == "TORCH_SDPA"

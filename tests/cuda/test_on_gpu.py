@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ import torch
 
 import accel
 from accel_cuda import cards
+from tests.backends.refusals import backend_or_skip
+from tests.cuda.extremes import check_gradients_of_low_scores, check_many_heads, each_many_heads
 from tests.support import (
     assert_same,
     check_paged,
@@ -60,12 +63,8 @@ def assert_torch_agrees(facts, count):
 
 def backend_for(name, layout, **fields):
     usual = {"num_heads": 8, "head_size": 128, "dtype": torch.bfloat16}
-    try:
-        return accel.get_platform("cuda").get_attn_backend(
-            make_spec(layout, **usual | fields), name
-        )
-    except accel.UnsupportedError as error:
-        pytest.skip(str(error))
+    spec = make_spec(layout, **usual | fields)
+    return backend_or_skip(accel.get_platform("cuda"), spec, name, may_be_absent=True)
 
 
 def test_a_fork_after_asking_for_facts_can_use_the_gpu():
@@ -176,3 +175,16 @@ def test_sage_is_within_its_rounding(name, attn_type, queries, size):
     error = (backend.run(q, k, v) - expected).norm() / expected.norm()
     assert error < (0.05 if name == "SAGE_ATTN" else 0.25)  # 8 bits, and 4
     assert torch.equal(k, before)
+
+
+@pytest.mark.parametrize("name", ["TORCH_SDPA", "CUDNN_ATTN"])
+@each_many_heads
+def test_heads_may_be_more_than_a_grid_holds(name, kv_heads, queries, has_mask):
+    check_many_heads(partial(backend_for, name), kv_heads, queries, has_mask)
+
+
+@pytest.mark.parametrize("name", [None, "TORCH_SDPA", "CUDNN_ATTN", "FLASH_ATTN"])
+@pytest.mark.parametrize("attn_type", ["encoder", "decoder"])
+@pytest.mark.parametrize("tokens", [64, 192, 200, 256])
+def test_gradients_of_low_scores(name, attn_type, tokens):
+    check_gradients_of_low_scores(partial(backend_for, name), attn_type, tokens)

@@ -84,7 +84,7 @@ def test_every_broken_version_is_named(nvidia, install):
     ("capability", "reason"),
     [
         ((8, 0), "flash-attn-2 is installed but broken: OSError: symbol"),
-        ((10, 0), "flash-attn-4 is absent (flash-attn-2 has no kernels for Blackwell"),
+        ((11, 0), "flash-attn-4 is absent (flash-attn-2 has no kernels for Blackwell"),
     ],
 )
 def test_version_2_alone_is_not_a_broken_version_4(nvidia, install, tmp_path, capability, reason):
@@ -114,7 +114,7 @@ def test_the_draft_inside_version_2_is_not_version_4(nvidia, install):
     ("package", "backend", "capability"),
     [
         ("sageattention", "SAGE_ATTN", (10, 0)),
-        ("sageattn3", "SAGE_ATTN_3", (9, 0)),
+        ("sageattn3", "SAGE_ATTN_3", (10, 0)),
         ("flash-attn-3", "FLASH_ATTN", (12, 0)),
     ],
 )
@@ -149,7 +149,8 @@ def test_nvrtc_has_a_least_version(nvidia, monkeypatch, minor, is_usable):
         ((8, 0), 3, False, False),
         ((9, 0), 3, True, False),
         ((9, 0), 4, True, True),
-        ((10, 0), 2, False, False),
+        ((10, 0), 2, True, False),
+        ((11, 0), 2, False, False),
         ((11, 0), 3, False, False),
         ((12, 0), 4, True, True),
     ],

@@ -5,6 +5,8 @@ from itertools import pairwise
 
 import torch
 
+GRID_LIMIT = 65535
+
 
 def attend(q, k, v, scale, left=None, right=None, softcap=None, bias=None):
     """`[..., tokens, heads, size]`, aligned at the end. The lse is `[..., queries, heads]`."""
@@ -64,6 +66,10 @@ def check_rows(*tensors, dtypes=(torch.float16, torch.bfloat16)):
         steps = [stride * x.element_size() for stride in x.stride()[:-1]]
         assert x.dtype in dtypes and x.dtype is tensors[0].dtype
         assert x.stride(-1) == 1 and not any(step % 16 for step in (x.data_ptr(), *steps))
+
+
+def check_grid(sequences, heads):
+    assert max(sequences, heads) <= GRID_LIMIT, "CUDA error: invalid configuration argument"
 
 
 def check_no_empty_sequence(*starts):

@@ -13,11 +13,12 @@ from tests.cuda.standins.arithmetic import (
 from tests.cuda.standins.runtime import flash_2
 from tests.cuda.standins.signatures import as_published
 
-MAJORS = {2: (8, 9), 3: (9,), 4: (8, 9, 10, 11, 12)}
+MAJORS = {2: (8, 9, 10, 12), 3: (9,), 4: (8, 9, 10, 11, 12)}
 
 
 def version_2(runtime):
     def call(q, k, v, starts, keys, softmax_scale, causal, return_attn_probs=False, **options):
+        runtime.compile()  # it may have been built for other cards
         started(runtime, 2)
         window = options.pop("window_size", (None, None))
         out, lse = flash_2(q, k, v, starts, causal, window, softmax_scale, keys=keys, **options)
@@ -67,6 +68,8 @@ def version_4(runtime):
         started(runtime, 4)
         size, major = q.shape[-1], runtime.capability[0]
         assert size <= 128 or major == 9 or (size == 256 and major in (10, 11))
+        if "page_table" in options and major in (9, 10, 11):
+            assert size % 16 == 0, "Paged KV does not support irregular head dim"
         out, lse = newer(q, k, v, **options)
         return out, lse if return_lse else None
 

@@ -129,6 +129,10 @@ def modules(runtime):
     def trtllm_ragged_attention_deepseek(query, key, value, is_causal, **given):
         check_rows(query, key, value)
         assert query.shape[-1] in (128, 256) and key.is_contiguous() and value.is_contiguous()
+        is_windowed = 0 <= given["window_left"] < given["max_kv_len"] - 1
+        has_dtype = query.dtype is torch.bfloat16 or (query.shape[-1] == 128 and not is_causal)
+        if is_windowed or not has_dtype:
+            raise RuntimeError("Missing TRTLLM-GEN kernel ragged attention")
         starts, key_starts = given["cum_seq_lens_q"], given["cum_seq_lens_kv"]
         assert torch.equal(given["seq_lens"], key_starts.diff())
         assert given["batch_size"] == len(starts) - 1 and starts.diff().max() <= given["max_q_len"]

@@ -6,9 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.cuda.standins.arithmetic import attend, attend_each, check_rows, packed_keys
-
-GRID_LIMIT = 65535
+from tests.cuda.standins.arithmetic import attend, attend_each, check_grid, check_rows, packed_keys
 
 
 @dataclass(eq=False)
@@ -70,18 +68,24 @@ class Runtime:
         return out, lse, torch.empty(0), torch.empty(0)
 
     def cudnn_attention(self, q, k, v, bias, with_lse, dropout=0.0, is_causal=False, *, scale):
+        self.compile()
         self.calls.append("cudnn")
         check_rows(q, k, v)
         assert self.capability >= (8, 0) and k.shape[2] > 1
+        assert q.shape[2] > 1 or self.capability[0] not in (10, 11), "its decode is wrong there"
         if bias is not None:
             assert bias.dtype is q.dtype and bias.is_contiguous() and bias.isfinite().all()
         out, lse = heads_first(q, k, v, bias, with_lse, is_causal, scale)
+        if out.requires_grad and k.shape[2] % 128:
+            # The backward pass scores the last tile's padding as 0, and exp(0 - lse) may overflow.
+            out.register_hook(lambda grad: grad + 0 * (-lse).exp()[..., None].to(grad.dtype))
         none = torch.empty(0)
         return out, lse[..., None], none, none, q.shape[2], k.shape[2], none, none, none
 
 
 def heads_first(q, k, v, bias, with_lse, is_causal, scale):
-    assert len(q) <= GRID_LIMIT and not q.shape[-1] % 8 and not v.shape[-1] % 8
+    check_grid(*q.shape[:2])
+    assert not q.shape[-1] % 8 and not v.shape[-1] % 8
     assert with_lse or not (torch.is_grad_enabled() and q.requires_grad), "backward needs the lse"
     right = q.shape[2] - k.shape[2] if is_causal else None
     assert not right, "causal masks are aligned at the start"
@@ -96,8 +100,8 @@ def flash_2(q, k, v, starts, is_causal, window, scale, softcap=None, keys=None):
     starts_q, starts_k, max_q, max_k = starts or (None, None, q.shape[1], k.shape[1])
     left, right = (None if reach is None or reach >= max_k else reach for reach in window)
     options = {"left": left, "right": 0 if is_causal else right, "softcap": softcap}
+    check_grid(len(q) if starts is None else len(starts_q) - 1, q.shape[-2])
     if starts is None:
-        assert len(q) <= GRID_LIMIT
         out, lse = attend(q, k, v, scale, **options)
     else:
         assert starts_q.diff().max() <= max_q and starts_k.diff().max() <= max_k
