@@ -1,7 +1,7 @@
 """Reading signatures from the vendors' source.
 
-`python -m tests.cuda.published` records them anew. A package that pip cannot fetch in a small
-file is read where it is installed, or from a checkout on `PYTHONPATH`; nothing is imported.
+`python -m tests.cuda.published` records them anew. A package that has no release for pip
+is read where it is installed, or from a checkout on `PYTHONPATH`; nothing is imported.
 """
 
 import ast
@@ -16,10 +16,10 @@ from pathlib import Path
 from tests.cuda.standins.signatures import PATH, RECORDED
 
 DOWNLOADS = Path.home() / ".cache" / "accel-tests"
-DOWNLOAD_SECONDS = 120
+DOWNLOAD_SECONDS = 600
 # By package: the file that defines its functions, and the release to download.
 SOURCES = {
-    "flashinfer": ("flashinfer/{}.py", None),  # its wheel is over 100 MB
+    "flashinfer": ("flashinfer/{}.py", "flashinfer-python==0.7.8"),
     "flash-attn-2": ("flash_attn/flash_attn_interface.py", "flash-attn==2.8.3.post2"),
     "flash-attn-3": ("flash_attn_interface.py", None),
     "flash-attn-4": ("flash_attn/cute/interface.py", "flash-attn-4==4.0.0b43"),
@@ -30,7 +30,7 @@ SOURCES = {
 
 
 class NoSourceError(Exception):
-    pass
+    """Never for a failed download, which must not pass for a check."""
 
 
 def signatures(package):
@@ -62,23 +62,22 @@ def installed(path):
     for file in (Path(folder, path) for folder in sys.path):
         if file.is_file():
             return file.read_bytes()
-    raise NoSourceError(f"{path} is not installed, and pip has no small download of it")
+    raise NoSourceError(f"{path} is not installed, and pip has no release of it")
 
 
 def downloaded(release, path):
     folder = DOWNLOADS / release
     if not any(folder.glob("*")):
         pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-build-isolation"]
-        try:
-            subprocess.run(
-                [*pip, "--retries=0", "--timeout=10", f"--dest={folder}", release],
-                env=os.environ | {"FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE"},
-                capture_output=True,
-                check=True,
-                timeout=DOWNLOAD_SECONDS,
-            )
-        except subprocess.SubprocessError as error:
-            raise NoSourceError(f"pip could not download {release}") from error
+        done = subprocess.run(
+            [*pip, "--retries=2", f"--dest={folder}", release],
+            env=os.environ | {"FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE"},
+            capture_output=True,
+            text=True,
+            timeout=DOWNLOAD_SECONDS,
+        )
+        if done.returncode:
+            raise RuntimeError(f"pip could not download {release}: {done.stderr}")
     file = next(folder.glob("*"))
     if file.suffix == ".whl":
         with zipfile.ZipFile(file) as wheel:

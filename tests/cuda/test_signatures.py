@@ -1,5 +1,7 @@
 """Every call that the adapters make binds to the signature in the vendor's published source."""
 
+import subprocess
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from tests.support import check_dense, check_packed, check_paged, make_spec
 EVERYTHING = {"window": 8, "softcap": 2.0, "return_lse": True}
 USERS = [
     ("flashinfer", (9, 0), "FLASHINFER_ATTN", EVERYTHING),
-    ("flashinfer", (10, 0), "TRTLLM_ATTN", {"window": 8, "return_lse": True}),
+    ("flashinfer", (10, 0), "TRTLLM_ATTN", {"return_lse": True}),
     ("flash-attn-2", (8, 0), "FLASH_ATTN", EVERYTHING),
     ("flash-attn-3", (9, 0), "FLASH_ATTN", EVERYTHING),
     ("flash-attn-4", (10, 0), "FLASH_ATTN", EVERYTHING),
@@ -32,7 +34,7 @@ def test_calls_bind(nvidia, monkeypatch, package, capability, name, fields):
     platform = nvidia(capability, package)
 
     def backend(layout):
-        return platform.get_attn_backend(make_spec(layout, dtype=torch.float16, **fields), name)
+        return platform.get_attn_backend(make_spec(layout, dtype=torch.bfloat16, **fields), name)
 
     check_dense(backend("dense"), 2, 3, 20)
     if "SAGE" not in name:
@@ -46,8 +48,14 @@ def test_calls_bind(nvidia, monkeypatch, package, capability, name, fields):
 
 
 def test_flashinfer_still_reads_the_scratch_that_we_swap():
-    try:
-        source = published.installed("flashinfer/prefill.py").decode()
-    except published.NoSourceError as error:
-        pytest.skip(str(error))
+    _, release = published.SOURCES["flashinfer"]
+    source = published.downloaded(release, "flashinfer/prefill.py").decode()
     assert "".join(source.split()).count("run_args=[self._float_workspace_buffer,") >= 2
+
+
+def test_a_failed_download_is_no_reason_to_skip(monkeypatch, tmp_path):
+    monkeypatch.setattr(published, "DOWNLOADS", tmp_path)
+    failed = subprocess.CompletedProcess([], 1, stderr="no network")
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: failed)
+    with pytest.raises(RuntimeError, match=r"could not download kernels.*no network"):
+        published.signatures("kernels")

@@ -37,7 +37,7 @@ def download():
                 [*pip, "--dest", part, f"torch-npu=={VERSION}"], capture_output=True, text=True
             )
             if done.returncode:
-                pytest.skip(f"torch-npu {VERSION} (40 MB) could not be downloaded: {done.stderr}")
+                pytest.fail(f"torch-npu {VERSION} (40 MB) could not be downloaded: {done.stderr}")
             (wheel,) = Path(part).glob(pattern)
             shutil.move(wheel, FOLDER / wheel.name)
     return zipfile.ZipFile(next(FOLDER.glob(pattern)))
