@@ -7,6 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import accel
 from accel import compiled
+from accel.attn import traced
 from tests.support import assert_same, make_spec, random_cache, random_inputs
 
 
@@ -73,4 +74,4 @@ def test_opcheck(return_lse):
     plan = backend.plan(accel.Batch(query_lens=[3], kv_lens=[9], block_tables=[[1]]))
     cache, (q, k, v, _) = random_cache(backend, 2), random_inputs(backend, (3,), (3,))
     arguments = plan._handle, q, k, v, cache.key, cache.value, None, 64, return_lse
-    torch.library.opcheck(compiled.run_plan, arguments)
+    torch.library.opcheck(traced.plan_op, arguments)

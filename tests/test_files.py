@@ -2,8 +2,8 @@
 
 import pytest
 
-from accel import files
 from accel.cli.main import main
+from accel.utils import files
 from tests.support import stored
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import accel
 from accel import functional
-from accel.attn.reference import ReferenceBackend
+from accel.attn.backends.reference import ReferenceBackend
 from tests.support import assert_same, make_spec
 
 

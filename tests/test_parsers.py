@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import accel
-from accel.attn.limits import release
+from accel.attn.capabilities import release
 from accel.bench.workloads import read_workloads
 from accel.machine import DeviceCapability
 from accel_cuda.nvml import Card

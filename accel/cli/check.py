@@ -7,14 +7,15 @@ from typing import Any
 from tqdm import tqdm
 
 from accel import settings
-from accel.attn.limits import machine_objections, objections
-from accel.attn.names import resolve_name
-from accel.attn.shape import MaskKind, Shape
+from accel.attn.capabilities import machine_reasons, unsupported_reasons
+from accel.attn.descriptor import BatchDescriptor, MaskKind
+from accel.attn.dispatch.names import resolve_name
 from accel.attn.spec import AttentionSpec, parse_dtype
-from accel.cli.report import Report, printable, table
+from accel.utils.report import Report, printable, table
 from accel.errors import BuildError, UnsupportedError, one_line
 from accel.platform.base import OmniPlatform
 from accel.platform.detection import get_platform
+from accel.platform.plugins import backend_names
 from accel.testing import Case, cases
 
 VERDICTS = ("passed", "refused", "failed")
@@ -57,11 +58,11 @@ def run(args: argparse.Namespace) -> Report:
 
 def _backends(platform: OmniPlatform, asked: str | None) -> list[str]:
     machine = platform.get_machine()
-    limits = {backend.name: backend.limits for backend in platform.attention_order(machine)}
-    faults = {name: list(machine_objections(each, machine)) for name, each in limits.items()}
+    offered = {backend.name: backend.capabilities_on(machine) for backend in platform.attention_order(machine)}
+    faults = {name: list(machine_reasons(each, machine)) for name, each in offered.items()}
     if asked is None:
-        return [name for name in limits if not faults[name] and not limits[name].by_name_only]
-    if faults[name := resolve_name(asked, limits, platform.name)]:
+        return [name for name in offered if not faults[name] and not offered[name].by_name_only]
+    if faults[name := resolve_name(asked, offered, platform.name, backend_names)]:
         raise UnsupportedError(f"{name} cannot run here: {'; '.join(faults[name])}")
     return [name]
 
@@ -82,6 +83,6 @@ def _is_past_limits(platform: OmniPlatform, case: Case, backend: str) -> bool:
     fields: dict[str, Any] = case.spec | {"dtype": parse_dtype(case.spec["dtype"])}
     machine, spec = platform.get_machine(), AttentionSpec(**fields)
     mask = {None: MaskKind.NONE, "keys": MaskKind.KEYS}.get(case.mask, MaskKind.GENERAL)
-    shape = Shape(len(case.kv_lens), max(case.query_lens), max(case.kv_lens), mask)
-    limits = {each.name: each.limits for each in platform.attention_order(machine, spec)}
-    return bool(objections(limits[backend], machine, spec, shape))
+    shape = BatchDescriptor(len(case.kv_lens), max(case.query_lens), max(case.kv_lens), mask)
+    offered = {each.name: each.capabilities_on(machine, spec) for each in platform.attention_order(machine, spec)}
+    return bool(unsupported_reasons(offered[backend], machine, spec, shape))

@@ -1,23 +1,23 @@
 """A platform with made-up backends, which compute on the CPU and can be told to fail."""
 
 import accel
-from accel.attn.kernel import Launch
-from accel.attn.limits import Limits
-from accel.attn.portable import PortableBackend
-from accel.attn.reference import ReferenceBackend
+from accel.attn.backends.reference import ReferenceBackend
+from accel.attn.backends.sdpa import SdpaBackend
+from accel.attn.capabilities import Capabilities, Feature
+from accel.attn.impl import AttentionImpl
 from accel.cpu.platform import CpuPlatform
 from accel.errors import BuildError
 
 
-class FailingLaunch(Launch):
-    def attend(self, *_):
+class FailingImpl(AttentionImpl):
+    def forward(self, inputs):
         raise BuildError(self.cause)
 
 
-def fake_backend(name, fails=None, capture=False, **limits):
+def fake_backend(name, fails=None, capture=False, lacks=(), **limits):
     """`fails` is None, "building", "launching" or "long" (it refuses over 8 keys)."""
 
-    class Fake(PortableBackend):
+    class Fake(SdpaBackend):
         def _build(self, keys):
             self.builds.append(keys)
             if fails == "building":
@@ -25,26 +25,27 @@ def fake_backend(name, fails=None, capture=False, **limits):
             if fails == "long" and keys > 8:
                 raise accel.UnsupportedError(f"{name} takes 8 keys")
 
-        def _bind(self, shape):
+        def build_dense(self, shape):
             self._build(shape.max_kv_len)
             return self._fail if fails == "launching" else self._call
 
         def _call(self, *inputs):
             self.calls.append(inputs)
-            return self._attend(*inputs)
+            return self.attend_dense(*inputs)
 
         def _fail(self, *_):
             raise BuildError(f"no compiler for {self.cause}")
 
-        def _prepare(self, step):
+        def build_varlen(self, step):
             self._build(step.max_kv_len)
             if fails != "launching":
-                return super()._prepare(step)
-            launch = FailingLaunch(step)
-            launch.cause = f"no compiler for {self.cause}"
-            return launch
+                return super().build_varlen(step)
+            impl = FailingImpl(step)
+            impl.cause = f"no compiler for {self.cause}"
+            return impl
 
-    Fake.name, Fake.limits, Fake.supports_capture = name, Limits(**limits), capture
+    Fake.name, Fake.supports_capture = name, capture
+    Fake.capabilities = Capabilities(features=frozenset(Feature) - {*lacks}, **limits)
     Fake.builds, Fake.calls, Fake.cause = [], [], f"kernel {next(_SERIAL)}"
     Fake.__qualname__ = name
     return Fake
@@ -62,10 +63,10 @@ def fake_platform(*backends, order=None, packages=()):
         @classmethod
         def attention_order(cls, machine, spec=None, shape=None):
             first = order(shape) if order and shape else None
-            everyone = (*backends, PortableBackend, ReferenceBackend)
+            everyone = (*backends, SdpaBackend, ReferenceBackend)
             return sorted(everyone, key=lambda backend: backend.name != first)
 
-        def _kernel_packages(self):
+        def kernel_packages(self):
             return packages
 
     return FakePlatform()

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import accel
-from accel.attn import notice
-from accel.attn.limits import Feature
+from accel.attn.capabilities import Feature
 from accel.errors import BuildError
+from accel.utils import jit
 from tests.attn.fakes import fake_backend, fake_platform
 from tests.support import (
     assert_same,
@@ -101,7 +101,7 @@ def test_the_mask_decides_for_each_call():
 
 
 def test_the_cache_decides_for_each_run():
-    platform = fake_platform(fake_backend("ALIGNED", lacks=[Feature.ODD_CACHE]))
+    platform = fake_platform(fake_backend("ALIGNED", lacks=[Feature.UNALIGNED_CACHE]))
     backend = platform.get_attn_backend(make_spec("paged"))
     batch = accel.Batch(query_lens=[1], kv_lens=[5], block_tables=[[0]])
     usual, odd = random_cache(backend, 1), accel.KVCache(*torch.randn(2, 1, 16, 2, 65)[..., 1:])
@@ -151,11 +151,11 @@ def test_each_choice_is_logged_once_with_its_reasons(caplog):
 
 
 def test_a_long_compile_is_announced_and_its_failure_keeps_the_cause(monkeypatch, caplog):
-    with notice.compiling("a quick kernel"):
+    with jit.compiling("a quick kernel"):
         pass
-    monkeypatch.setattr(notice, "MOMENT_SECONDS", 0)
+    monkeypatch.setattr(jit, "MOMENT_SECONDS", 0)
     failure = pytest.raises(BuildError, match="a slow kernel: OSError: no cc")
-    with failure, notice.compiling("a slow kernel"):
+    with failure, jit.compiling("a slow kernel"):
         deadline = time.monotonic() + 30
         while not caplog.messages and time.monotonic() < deadline:
             time.sleep(0.001)

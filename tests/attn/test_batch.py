@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import accel
-from accel.attn.step import Step
+from accel.attn.metadata import AttentionMetadata
 from tests.support import make_spec
 
 PAGED = {"query_lens": [5, 1], "kv_lens": [6, 3], "block_tables": [[3, 9], [4]]}
@@ -145,7 +145,7 @@ def test_only_a_plan_with_a_capacity_is_updated():
 
 def step_of(spec, device_is_host=True, **fields):
     device = torch.device("cpu")
-    return Step(
+    return AttentionMetadata(
         spec, accel.Batch(**fields), block_size=4, device=device, device_is_host=device_is_host
     )
 

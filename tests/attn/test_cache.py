@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import accel
-from accel.attn.cache import store_rows
+from accel.attn.cache import reshape_and_cache
 from tests.support import make_spec
 
 
@@ -67,7 +67,7 @@ def test_write_stores_rows_and_skips_minus_one(cache, slots, form):
 def test_unchecked_slots_outside_the_cache_are_skipped(cache):
     rows, expected = torch.randn(2, 3, 2, 8), contents(cache)
     expected[:, 2] = rows[:, 1]
-    store_rows(cache, *rows, torch.tensor([12, 2, -7]))
+    reshape_and_cache(cache, *rows, torch.tensor([12, 2, -7]))
     assert torch.equal(contents(cache), expected)
 
 

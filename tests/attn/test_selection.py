@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import accel
-from accel.attn.limits import ChipFamily, Feature, Limits, objections
-from accel.attn.names import resolve_name
-from accel.attn.selection import choose
-from accel.attn.shape import MaskKind, Shape, mask_kind
+from accel.attn.capabilities import Capabilities, ChipFamily, Feature, unsupported_reasons
+from accel.attn.descriptor import BatchDescriptor, MaskKind, mask_kind
+from accel.attn.dispatch.names import resolve_name
+from accel.attn.dispatch.select import choose
 from accel.machine import Machine, Package
 from tests.attn.fakes import fake_backend
 from tests.support import make_spec
@@ -23,7 +23,7 @@ MACHINE = Machine(
         Package("cracked", fault="OSError: no libfoo"),
     ),
 )
-SHAPE = Shape(1, 1, 1)
+SHAPE = BatchDescriptor(1, 1, 1)
 
 
 def lacking(feature):
@@ -67,9 +67,9 @@ def lacking(feature):
 )
 def test_each_limit_gives_one_reason(limits, fields, reason):
     spec = make_spec(**{"layout": "dense"} | fields)
-    [found] = objections(Limits(**limits), MACHINE, spec)
+    [found] = unsupported_reasons(Capabilities(**limits), MACHINE, spec)
     assert reason in found
-    assert not objections(Limits(), MACHINE, spec)
+    assert not unsupported_reasons(Capabilities(), MACHINE, spec)
 
 
 @pytest.mark.parametrize(
@@ -77,19 +77,21 @@ def test_each_limit_gives_one_reason(limits, fields, reason):
     [
         (Feature.GENERAL_MASK, {"mask": MaskKind.GENERAL}),
         (Feature.DEVICE_VALUES, {"has_device_values": True}),
-        (Feature.ODD_CACHE, {"has_odd_cache": True}),
+        (Feature.UNALIGNED_CACHE, {"has_odd_cache": True}),
     ],
 )
 def test_limits_that_show_only_in_a_call(feature, trait):
-    limits, spec = Limits(lacks=[feature]), make_spec("dense")
-    assert not objections(limits, MACHINE, spec, SHAPE)
-    assert len(objections(limits, MACHINE, spec, SHAPE._replace(**trait))) == 1
+    limits, spec = Capabilities(lacks=[feature]), make_spec("dense")
+    assert not unsupported_reasons(limits, MACHINE, spec, SHAPE)
+    assert len(unsupported_reasons(limits, MACHINE, spec, SHAPE._replace(**trait))) == 1
 
 
 def test_a_plain_spec_needs_no_feature():
-    assert not objections(Limits(lacks=list(Feature)), MACHINE, make_spec("dense"), SHAPE)
-    assert not objections(
-        Limits(lacks=[Feature.TWO_SIDED_WINDOW]), MACHINE, make_spec("dense", window=4)
+    assert not unsupported_reasons(
+        Capabilities(lacks=list(Feature)), MACHINE, make_spec("dense"), SHAPE
+    )
+    assert not unsupported_reasons(
+        Capabilities(lacks=[Feature.TWO_SIDED_WINDOW]), MACHINE, make_spec("dense", window=4)
     )
 
 
@@ -109,8 +111,10 @@ def test_kinds_of_mask():
 
 
 def test_sizes_round_up_to_powers_of_two():
-    assert Shape(0, 1, 2).rounded() == Shape(1, 1, 2)
-    assert Shape(3, 64, 65, has_capacity=True).rounded() == Shape(4, 64, 128, has_capacity=True)
+    assert BatchDescriptor(0, 1, 2).rounded() == BatchDescriptor(1, 1, 2)
+    assert BatchDescriptor(3, 64, 65, has_capacity=True).rounded() == BatchDescriptor(
+        4, 64, 128, has_capacity=True
+    )
 
 
 ORDER = (

@@ -12,8 +12,8 @@ import sys
 import pytest
 
 import accel
-from accel.attn import tuning
-from accel.attn.shape import Shape
+from accel.attn.descriptor import BatchDescriptor
+from accel.attn.dispatch import tuning
 from accel.machine import Machine, Package
 from tests.attn.fakes import fake_backend, fake_platform
 from tests.support import make_spec, stored
@@ -32,7 +32,7 @@ def path(monkeypatch, tmp_path):
 
 def test_what_is_saved_is_version_1(path, caplog):
     assert tuning.load_timings(MACHINE, SPEC) == {}
-    assert tuning.shape_class(Shape(3, 1, 513)) in TIMINGS
+    assert tuning.shape_class(BatchDescriptor(3, 1, 513)) in TIMINGS
     tuning.save_timings(MACHINE, {SPEC: TIMINGS})
     assert json.loads(path.read_text()) == json.loads(VERSION_1)
     assert tuning.load_timings(MACHINE, SPEC) == TIMINGS

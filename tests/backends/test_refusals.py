@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import accel
-from accel.attn.limits import Feature, Limits
+from accel.attn.capabilities import Capabilities, Feature
 from accel.cli import check
 from accel.testing import case, cases
 from tests.backends.refusals import backend_or_skip
@@ -43,12 +43,12 @@ def outcome():
 @pytest.mark.parametrize(
     ("attribute", "value", "expected"),
     [
-        ("limits", Limits(), "passed"),
-        ("limits", Limits(lacks=(Feature.MASK,)), "skipped"),
-        ("limits", Limits(lacks=(Feature.GENERAL_MASK,)), "skipped"),
-        ("limits", Limits(head_sizes=(1,)), "failed"),
-        ("limits", Limits(max_tokens=1), "failed"),
-        ("limits", Limits(packages=("absent",)), "failed"),
+        ("limits", Capabilities(), "passed"),
+        ("limits", Capabilities(lacks=(Feature.MASK,)), "skipped"),
+        ("limits", Capabilities(lacks=(Feature.GENERAL_MASK,)), "skipped"),
+        ("limits", Capabilities(head_sizes=(1,)), "failed"),
+        ("limits", Capabilities(max_tokens=1), "failed"),
+        ("limits", Capabilities(packages=("absent",)), "failed"),
         ("_bind", refuse, "failed"),
         ("_require", refuse, "failed"),
     ],
@@ -62,8 +62,8 @@ def test_the_suite(sdpa, monkeypatch, attribute, value, expected):
 @pytest.mark.parametrize(
     ("attribute", "value", "error"),
     [
-        ("limits", Limits(max_tokens=4), None),
-        ("limits", Limits(head_sizes=(1,)), "refuses every case"),
+        ("limits", Capabilities(max_tokens=4), None),
+        ("limits", Capabilities(head_sizes=(1,)), "refuses every case"),
         ("_bind", refuse, "within its limits"),
     ],
 )

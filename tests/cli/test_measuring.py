@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import accel
-from accel.attn.limits import Limits
-from accel.attn.reference import ReferenceBackend
+from accel.attn.backends.reference import ReferenceBackend
+from accel.attn.capabilities import Capabilities
 from accel.bench import compare
 from accel.bench.portable import Bench
 from accel.bench.problem import Contender, Problem
@@ -169,13 +169,13 @@ def test_each_dtype_has_its_own_floor(accel_says, workloads, monkeypatch):
 
 def test_choice_follows_what_tune_stored(accel_says, monkeypatch):
     class Rival(ReferenceBackend):
-        name, limits = "RIVAL", Limits()
+        name, limits = "RIVAL", Capabilities()
 
     class Wrong(Rival):
         name = "WRONG"
 
-        def _prepare(self, step):
-            launch = super()._prepare(step)
+        def build_varlen(self, step):
+            launch = super().build_varlen(step)
             launch.attend = lambda q, *_: (q, None)
             return launch
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import accel
-from accel.attn.portable.ragged import PagedLaunch
-from accel.cpu import pieces
+from accel.attn.backends.sdpa.varlen import PagedImpl
+from accel.cpu import split_kv
 from accel.cpu.sdpa import CpuSdpaBackend
 from tests.backends.helpers import expected_for
 from tests.support import assert_same, check_paged, make_spec, random_cache, random_inputs
@@ -17,7 +17,7 @@ def backend():
 
 
 def test_it_gathers_nothing(backend, monkeypatch):
-    monkeypatch.delattr(PagedLaunch, "_gatherer")
+    monkeypatch.delattr(PagedImpl, "_gatherer")
     check_paged(backend, [1, 1, 1], [100, 90, 3])
 
 
@@ -35,10 +35,10 @@ def test_a_program_that_checks_its_own_sparse_tensors(backend):
 @pytest.mark.parametrize("attn_type", ["decoder", "encoder"])
 @pytest.mark.parametrize("window", [None, 70])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_long_cache_is_gathered_in_pieces(monkeypatch, attn_type, window, dtype):
+def test_a_long_cache_is_gathered_in_split_kv(monkeypatch, attn_type, window, dtype):
     monkeypatch.setattr(CpuSdpaBackend, "gather_bytes", 1 << 14)
-    cut, attend = [], pieces.attend_in_pieces
-    monkeypatch.setattr(pieces, "attend_in_pieces", lambda *a: cut.append(1) or attend(*a))
+    cut, attend = [], split_kv.attend_in_splits
+    monkeypatch.setattr(split_kv, "attend_in_splits", lambda *a: cut.append(1) or attend(*a))
     options = {"window": window, "dtype": dtype, "has_sinks": True, "return_lse": True}
     spec = make_spec("paged", attn_type, num_heads=10, **options)
     check_paged(accel.get_platform("cpu").get_attn_backend(spec), [1, 16, 3, 40], [200, 65, 97, 99])

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import accel
-from accel import host as host_module
+from accel.utils import host as host_module
 from tests.support import make_spec
 
 CPU = accel.get_platform("cpu")

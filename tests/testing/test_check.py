@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import torch
 
-from accel.attn.limits import Limits
-from accel.attn.reference import ReferenceBackend
+from accel.attn.backends.reference import ReferenceBackend
+from accel.attn.capabilities import Capabilities
 from accel.cli import check
 from accel.cli.main import main
 from accel.cpu.platform import CpuPlatform
@@ -29,7 +29,7 @@ def other_spec(**changes):
 
 def other_call(change):
     class Faulty(CpuSdpaBackend):
-        def _bind(self, shape):
+        def build_dense(self, shape):
             return partial(change, self._attend, self.spec)
 
     return Faulty
@@ -37,8 +37,8 @@ def other_call(change):
 
 def other_launch(method, replacement):
     class Faulty(CpuSdpaBackend):
-        def _prepare(self, step):
-            launch = super()._prepare(step)
+        def build_varlen(self, step):
+            launch = super().build_varlen(step)
             setattr(launch, method, replacement)
             return launch
 
@@ -84,7 +84,7 @@ FAULTS = {
 @pytest.fixture
 def plant(monkeypatch):
     def install(backend):
-        faulty = type("Faulty", (backend,), {"name": "FAULTY", "limits": Limits()})
+        faulty = type("Faulty", (backend,), {"name": "FAULTY", "limits": Capabilities()})
         order = faulty, CpuSdpaBackend, ReferenceBackend
         monkeypatch.setattr(CpuPlatform, "attention_order", classmethod(lambda *_: order))
 

@@ -13,7 +13,7 @@ from transformers import masking_utils
 from accel import functional, settings
 from accel.attn.backend import AttentionBackend
 from accel.attn.batch import Batch
-from accel.attn.descriptor import mask_kind
+from accel.attn.descriptor import BatchDescriptor, mask_kind
 from accel.attn.spec import AttentionSpec
 from accel.errors import InvalidInputError, UnsupportedError
 from accel.integrations.transformers.guards import is_eager_only
@@ -101,7 +101,7 @@ def attend(
     out = backend.run(q, k, v, mask, sinks=sinks)
     if _records and out.numel() and k.numel():
         kind = mask_kind(None if mask is None else mask[(None,) * (4 - mask.ndim)])
-        _count(module, backend._dense_route(len(q), q.shape[1], k.shape[1], kind)[0].name)
+        _count(module, backend._dense_kernel_for(BatchDescriptor(len(q), q.shape[1], k.shape[1], kind))[0].name)
     return out, None
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
-from accel.attn.portable import PortableBackend, dense
+from accel.attn.backends.sdpa import SdpaBackend, dense
 from accel.cpu import sdpa
 from tests.support import (
     assert_same,
@@ -22,7 +22,7 @@ from tests.support import (
 )
 
 
-@pytest.fixture(params=[PortableBackend, sdpa.CpuSdpaBackend])
+@pytest.fixture(params=[SdpaBackend, sdpa.CpuSdpaBackend])
 def make(request):
     machine = accel.get_platform("cpu").get_machine()
     return lambda *args, **fields: request.param(
