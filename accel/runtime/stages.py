@@ -17,6 +17,8 @@ from accel.runtime.request import Request
 REQUEST_KEYS = ("max_tokens", "temperature", "top_k", "top_p", "seed", "language")
 STAGE_KEYS = ("name", "worker", "input", "warm_up")
 EMBEDDED_AT_ONCE = 1024
+CUT_WORD_TOKENS = 256  # more than a word can gain by being cut in two
+PLACEHOLDER = "AccelMessagePlaceholder"
 
 
 @dataclass
@@ -55,12 +57,19 @@ class Stage:
     def _checked_text(self, text: Any, limit: int) -> str:
         if not isinstance(text, str):
             raise accel.InvalidInputError(f"{self.name} takes text, got {type(text).__name__}")
+        too_long = accel.InvalidInputError(f"{len(text)} characters can never fit {limit} tokens")
         if len(text) > 256 * limit:  # far more than any tokenizer could fit
-            raise accel.InvalidInputError(f"{len(text)} characters can never fit {limit} tokens")
+            raise too_long
         try:
             text.encode()
         except UnicodeEncodeError:
             raise accel.InvalidInputError("the text is not valid UTF-8") from None
+        # Tokenizing all of a huge text takes seconds, so growing prefixes are tried first.
+        end = 8 * (most := limit + CUT_WORD_TOKENS)
+        while end < len(text):
+            if len(self._tokenizer(text[:end], verbose=False).input_ids) > most:
+                raise too_long
+            end *= 2
         return text
 
 
@@ -71,40 +80,44 @@ class TextStage(Stage):
         text, tokenizer = self._checked_text(given, self._worker.max_model_len), self._tokenizer
         if not tokenizer.chat_template:
             return [{"prompt": tokenizer(text, verbose=False).input_ids}]
-        message = [{"role": "user", "content": text}]
-        try:
-            prompt = tokenizer.apply_chat_template(
-                message, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # a template is a program of the model's
-            raise accel.InvalidInputError(f"the chat template failed: {one_line(error)}") from error
-        return [{"prompt": self._chat_ids(prompt, text.strip())}]
+        return [{"prompt": self._chat_ids(text)}]
 
-    def _chat_ids(self, prompt: str, message: str) -> list[int]:
+    def _chat_text(self, message: str) -> str:
+        chat = [{"role": "user", "content": message}]
+        options = {"add_generation_prompt": True, "tokenize": False}
+        try:
+            return str(self._tokenizer.apply_chat_template(chat, **options))
+        except Exception as error:  # a template is arbitrary code
+            raise accel.InvalidInputError(f"the chat template failed: {one_line(error)}") from error
+
+    def _chat_ids(self, message: str) -> list[int]:
         """A control token that the message spells out stays text, or it could end the turn."""
 
         def ids(text: str, is_plain: bool = False) -> list[int]:
             options = {"add_special_tokens": False, "split_special_tokens": is_plain}
             return list(self._tokenizer(text, verbose=False, **options).input_ids)
 
+        prompt = self._chat_text(message)
         if ids(message) == ids(message, is_plain=True):
             return ids(prompt)
-        if prompt.count(message) != 1:
+        # The message may also occur in the template's own text, so it cannot be searched for.
+        before, found, after = self._chat_text(PLACEHOLDER).partition(PLACEHOLDER)
+        if not (found and prompt.startswith(before) and prompt.endswith(after)):
             raise accel.InvalidInputError("the message cannot be told from the chat's own tokens")
-        before, after = prompt.split(message)
-        return ids(before) + ids(message, is_plain=True) + ids(after)
+        rendered = prompt.removeprefix(before).removesuffix(after)
+        return ids(before) + ids(rendered, is_plain=True) + ids(after)
 
     def _joined(self, texts: list[str]) -> str:
         return texts[0]
 
     def run(self, results: list[Result], advance: Callable[[float], Any]) -> None:
         parts: list[list[Request]] = [[] for _ in results]
-        unfinished: dict[Request, list[Request]] = {}  # each with all those of its input
+        unfinished: dict[Request, list[Request]] = {}  # each with all the requests of its input
 
         def work_until(left: int) -> None:
             while len(unfinished) > left:
                 for request, _ in self._worker.step():
-                    if request.finish_reason:
+                    if request.finish_reason and request in unfinished:
                         advance(1 / len(unfinished.pop(request)))
 
         try:
@@ -143,7 +156,7 @@ class SpeechStage(TextStage):
             raise accel.InvalidInputError(f"{self.name} takes a path, got {type(given).__name__}")
         extract, rate = self._extractor, self._extractor.sampling_rate
         clips = audio.cut_into_clips(audio.read_audio(given, rate), rate, extract.n_samples)
-        clips = [clip for clip in clips if not audio.is_silent(clip)]  # Whisper would hear words
+        clips = [clip for clip in clips if not audio.is_silent(clip)]  # Whisper would invent words
         features = (extract(clip, sampling_rate=rate, return_tensors="pt") for clip in clips)
         return [{"features": each.input_features[0]} for each in features]
 

@@ -69,6 +69,26 @@ def test_a_chat_template_that_refuses_a_message(tmp_path, tokenizer):
     assert "say something" in refused.error and served.error is None
 
 
+@pytest.mark.parametrize("message", ["[SEP]", " [SEP] ", "w1 [SEP]", "[CLS] w1", "w2 [SEP] w2"])
+def test_a_message_that_spells_part_of_the_template_stays_text(tmp_path, tokenizer, message):
+    tokenizer.chat_template = "[CLS] w1 [SEP] {{ messages[0].content | trim }} [SEP]"
+    (stage,) = Pipeline(config_of(tmp_path, (tiny("llama"), tokenizer), "worker: ar"))._stages
+    plain = tokenizer(message, add_special_tokens=False, split_special_tokens=True).input_ids
+    assert not {2, 3} & {*plain}
+    assert stage._arguments(message) == [{"prompt": [2, 6, 3, *plain, 3]}]
+
+
+@pytest.mark.parametrize(("family", "worker"), [("bert", "generation"), ("llama", "ar")])
+def test_a_huge_text_is_refused_by_its_start(tmp_path, tokenizer, family, worker):
+    model = tiny(family, transformers.AutoModel) if family == "bert" else tiny(family)
+    keys = f"worker: {worker}" + ", max_tokens: 1" * (worker == "ar")
+    pipeline = Pipeline(config_of(tmp_path, (model, tokenizer), keys))
+    assert pipeline.run(["w1" + " " * 100_000])[0].error is None
+    (stage,), sizes = pipeline._stages, []
+    stage._tokenizer = lambda text, **options: sizes.append(len(text)) or tokenizer(text, **options)
+    assert "never fit" in pipeline.run(["w1 " * 40_000])[0].error and sum(sizes) < 10_000
+
+
 def test_an_embedding_that_overflows_is_an_error(tmp_path, tokenizer):
     model = tiny("bert", transformers.AutoModel)
     model.embeddings.word_embeddings.weight.data[-1] = torch.inf
