@@ -170,13 +170,13 @@ def _from_item(item: object, column: str | None) -> int:
 
 
 def _flattened(record: dict[str, Any]) -> dict[str, Any]:
-    """The record, and its nested numbers under names such as `usage.prompt_tokens`."""
+    """Nested fields get names like `usage.prompt_tokens`. Nested text and lists are left out."""
     fields, pending = {}, [("", record)]
     for prefix, part in pending:
         for key, value in part.items():
             if isinstance(value, dict):
                 pending.append((f"{prefix}{key}.", value))
-            elif not prefix or NUMBER.fullmatch(str(value)):
+            elif not (prefix and isinstance(value, str | list)) or NUMBER.fullmatch(str(value)):
                 fields[prefix + key] = value
     return fields
 

@@ -115,6 +115,7 @@ def test_a_column_can_be_named():
         ("id,len\n1,x\nid,len\n2,5", "line 2: a length"),
         ('prompt,len\n"a\n\nb",5\nc,x', "line 5: a length"),
         ('{"reply": {"tokens": 900}}', "line 1: .*--column"),
+        ('{"usage": {"prompt_tokens": null}, "length": 900}', "line 1: a length"),
         ("# nothing\n", "holds no prompt length"),
     ],
 )
