@@ -85,6 +85,7 @@ def test_the_runtime_takes_nothing_private_but_checks_of_arguments():
         "accel.attn.spec.parse_dtype",
         "accel.attn.tables.host_integers",
         "accel.ops.__all__",
+        "accel.ops.native",
         "accel.ops.providers.checked_order",
         "accel.platform.detection.platform_names",
     }

@@ -1,10 +1,9 @@
-"""Swapping a model's layers for accel's operators, where they are provably the same function.
-
-The proof is that a layer runs the very instructions of Llama's, which most models copy.
-"""
+"""Replacing a model's layers with accel's operators, where they compute the same function."""
 
 import inspect
+import logging
 import types
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,12 +11,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers.activations import SiLUActivation
-from transformers.models.llama import modeling_llama as llama
 
 from accel import ops
+from accel.runtime.models import matching
 
-SILU_KINDS = nn.SiLU, SiLUActivation
+ROTARY = "apply_rotary_pos_emb"
+FULLY_FUSED = ("llama", "mistral", "qwen2", "qwen3")  # model types that use every operator
+logger = logging.getLogger("accel")
 
 
 def plain_linear(x: Any, weight: Any, bias: Any, residual: Any = None) -> Any:
@@ -33,46 +33,34 @@ def operators_for(priority: Mapping[str, Sequence[str]], linear: Any = plain_lin
     )
 
 
-def fuse(model: nn.Module, operators: Any) -> None:
-    modules: list[Any] = list(model.modules())  # parents first, so each sees untouched children
-    for module in modules:
-        if _is_norm(module):
-            module.forward = partial(_norm, operators, module)
-        elif _is_linear(module):
+def fuse(model: Any, operators: Any) -> None:
+    counts = Counter(dict.fromkeys(ops.__all__, 0))
+    for module in list(model.modules()):  # parents first, so each sees untouched children
+        if matching.is_linear(module):
             module.forward = partial(operators.linear, weight=module.weight, bias=module.bias)
-        elif _is_like(module, llama.LlamaDecoderLayer):
-            if _is_norm(module.post_attention_layernorm):
-                adds = _swap_mlp(operators, module.mlp)
-                module.forward = partial(_decoder_layer, operators, module, adds)
-        elif not _swap_mlp(operators, module):
-            _share_one_product(operators, module)
-            _swap_rotary(operators, module)
-
-
-def _instructions(function: Any) -> object:
-    if isinstance(function, nn.Module):  # transformers' wrapper, which lets a hub kernel step in
-        held = inspect.getclosurevars(type(function).forward).nonlocals.values()
-        function = next((value for value in held if inspect.isfunction(value)), None)
-    if not inspect.isfunction(function := function and inspect.unwrap(function)):
-        return object()
-    code = function.__code__
-    constants = [value for value in code.co_consts if value != function.__doc__]
-    return code.co_code, code.co_names, code.co_varnames, constants, function.__defaults__
-
-
-def _is_like(module: Any, kind: Any) -> bool:
-    is_untouched = not (
-        module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    )
-    return is_untouched and _instructions(type(module).forward) == _instructions(kind.forward)
-
-
-def _is_norm(module: Any) -> bool:
-    return _is_like(module, llama.LlamaRMSNorm) and module.weight.ndim == 1
-
-
-def _is_linear(module: Any) -> bool:
-    return type(module) is nn.Linear and _is_like(module, nn.Linear)
+        elif matching.is_rms_norm(module):
+            module.forward = partial(_norm, operators, module)
+            counts["rms_norm"] += 1
+        elif matching.is_pre_norm_layer(module):
+            if matching.is_rms_norm(module.post_attention_layernorm):
+                mlp_adds = _fuse_mlp(operators, module.mlp)
+                _fuse_residuals(operators, module, mlp_adds)
+                counts.update(fused_add_rms_norm=1, silu_and_mul=mlp_adds)
+        elif _fuse_mlp(operators, module):
+            counts["silu_and_mul"] += 1
+        else:
+            _fuse_qkv(operators, module)
+            counts["rotary_embedding"] += _fuse_rotary(operators, module)
+    name = type(model).__name__
+    logger.info("accel's operators replace these layers of %s: %s", name, dict(counts))
+    unused = [operator for operator, count in counts.items() if not count]
+    if unused and model.config.model_type in FULLY_FUSED:
+        logger.warning(
+            "accel runs %s without %s, which is slower: its layers have hooks, or differ from "
+            "the usual ones",
+            name,
+            ", ".join(unused),
+        )
 
 
 def _norm(operators: Any, norm: Any, x: torch.Tensor) -> Any:
@@ -81,14 +69,15 @@ def _norm(operators: Any, norm: Any, x: torch.Tensor) -> Any:
     return operators.rms_norm(x, norm.weight, norm.variance_epsilon)
 
 
-def _swap_mlp(operators: Any, mlp: Any) -> bool:
-    """Whether it did. The new `forward` can also add a residual."""
-    if not _is_like(mlp, llama.LlamaMLP):
-        return False
-    if not any(type(mlp.act_fn) is kind and _is_like(mlp.act_fn, kind) for kind in SILU_KINDS):
+def _fuse_mlp(operators: Any, mlp: Any) -> bool:
+    """Returns whether it was fused. The new `forward` can also add a residual."""
+    if not matching.is_swiglu(mlp):
         return False
     down = mlp.down_proj
-    if not _is_linear(down) or (both := _joined(operators, mlp, "gate_proj", "up_proj")) is None:
+    if (
+        not matching.is_linear(down)
+        or (both := _merged(operators, mlp, "gate_proj", "up_proj")) is None
+    ):
         return False
 
     def forward(x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
@@ -98,25 +87,27 @@ def _swap_mlp(operators: Any, mlp: Any) -> bool:
     return True
 
 
-def _decoder_layer(
-    operators: Any,
-    layer: Any,
-    mlp_adds: bool,
-    hidden_states: torch.Tensor,
-    attention_mask: Any = None,
-    **rest: Any,
-) -> Any:
-    normed, norm = layer.input_layernorm(hidden_states), layer.post_attention_layernorm
-    attended, _ = layer.self_attn(hidden_states=normed, attention_mask=attention_mask, **rest)
-    terms = attended, hidden_states, norm.weight, norm.variance_epsilon
-    normed, residual = operators.fused_add_rms_norm(*terms)
-    return layer.mlp(normed, residual) if mlp_adds else residual + layer.mlp(normed)
+def _fuse_residuals(operators: Any, layer: Any, mlp_adds: bool) -> None:
+    """Joins the first residual addition to the norm after it, and the second to the MLP."""
+    parameters = inspect.signature(layer.forward).parameters
+    names, norm = list(parameters), layer.post_attention_layernorm
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        rest = defaults | dict(zip(names, arguments, strict=False)) | keywords
+        x = rest.pop(names[0])
+        attended, _ = layer.self_attn(hidden_states=layer.input_layernorm(x), **rest)
+        terms = attended, x, norm.weight, norm.variance_epsilon
+        normed, residual = operators.fused_add_rms_norm(*terms)
+        return layer.mlp(normed, residual) if mlp_adds else residual + layer.mlp(normed)
+
+    layer.forward = forward
 
 
-def _joined(operators: Any, module: nn.Module, *names: str) -> Callable[..., Any] | None:
-    """One product for several linear layers of one input. Their weights become its slices."""
+def _merged(operators: Any, module: nn.Module, *names: str) -> Callable[..., Any] | None:
+    """One GEMM for linear layers that share an input. Their weights become slices of its own."""
     parts: list[Any] = [getattr(module, name, None) for name in names]
-    if not all(map(_is_linear, parts)):
+    if not all(map(matching.is_linear, parts)):
         return None
     if len({(part.in_features, part.weight.dtype, part.bias is None) for part in parts}) > 1:
         return None
@@ -127,10 +118,10 @@ def _joined(operators: Any, module: nn.Module, *names: str) -> Callable[..., Any
     return partial(operators.linear, weight=weight, bias=bias)
 
 
-def _share_one_product(operators: Any, module: Any) -> None:
-    """The query's projection makes all three. The others take theirs if their input is the same."""
+def _fuse_qkv(operators: Any, module: Any) -> None:
+    """`q_proj` computes all three; `k_proj` and `v_proj` reuse that if given the same input."""
     names = "q_proj", "k_proj", "v_proj"
-    if (together := _joined(operators, module, *names)) is None:
+    if (together := _merged(operators, module, *names)) is None:
         return
     parts = [getattr(module, name) for name in names]
     made: dict[nn.Module, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -149,28 +140,29 @@ def _share_one_product(operators: Any, module: Any) -> None:
         part.forward = partial(other, part)
 
 
-def _swap_rotary(operators: Any, module: Any) -> None:
-    """Gives the module its own `forward` again, with another function under the rotary's name."""
+def _fuse_rotary(operators: Any, module: Any) -> bool:
+    """The rotary is a global function, so the module gets a copy of `forward` with new globals."""
     forward: Any = inspect.unwrap(type(module).forward)
-    scope, names = getattr(forward, "__globals__", {}), ("apply_rotary_pos_emb", "rotate_half")
-    if not _is_like(module, type(module)) or names[0] not in forward.__code__.co_names:
-        return
-    if any(_instructions(scope.get(name)) != _instructions(getattr(llama, name)) for name in names):
-        return
+    if not (inspect.isfunction(forward) and ROTARY in forward.__code__.co_names):
+        return False
+    plain: Any = forward.__globals__.get(ROTARY)
+    if not (matching.is_untouched(module) and matching.is_rotary(plain)):
+        return False
 
-    def rotate(q: Any, k: Any, cos: Any, sin: Any, unsqueeze_dim: int = 1) -> Any:
-        is_usual = unsqueeze_dim == 1 and q.ndim == 4 and q.dtype is k.dtype is cos.dtype
+    def rotate(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) != 4 or keywords:
+            return plain(*arguments, **keywords)
+        q, k, cos, sin = arguments
+        is_usual = q.ndim == 4 and q.dtype is k.dtype is cos.dtype
         if not (is_usual and cos.shape == (len(q), *q.shape[2:]) == (1, *k.shape[2:])):
-            return scope[names[0]](q, k, cos, sin, unsqueeze_dim)
+            return plain(*arguments)
         rows = q[0].transpose(0, 1), k[0].transpose(0, 1)
         return [x.transpose(0, 1)[None] for x in operators.rotary_embedding(*rows, cos[0], sin[0])]
 
+    scope = forward.__globals__ | {ROTARY: rotate}
     own = types.FunctionType(
-        forward.__code__,
-        scope | {names[0]: rotate},
-        None,
-        forward.__defaults__,
-        forward.__closure__,
+        forward.__code__, scope, None, forward.__defaults__, forward.__closure__
     )
     own.__kwdefaults__ = forward.__kwdefaults__
     module.forward = types.MethodType(own, module)
+    return True
