@@ -6,8 +6,8 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
-
 from accel.attn.notice import compiling
+
 from accel.errors import BuildError
 
 BLOCK = 1024

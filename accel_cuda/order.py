@@ -3,6 +3,7 @@
 from accel.attn.reference import ReferenceBackend
 from accel.attn.selection import BackendClass
 from accel.attn.shape import Shape
+
 from accel.attn.spec import AttentionSpec, Layout
 from accel.machine import DeviceCapability, Machine
 from accel_cuda.adapter.support import BLACKWELL_MAJORS, CardBackend

@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import NamedTuple
 
 import torch
-
 from accel.attn.limits import release
+
 from accel.errors import one_line
 from accel.machine import DeviceCapability, Package, probe_package
 from accel_cuda.backends import flash, trtllm

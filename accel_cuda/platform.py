@@ -5,10 +5,10 @@ from functools import cache
 from typing import ClassVar
 
 import torch
-
 from accel.attn.limits import machine_objections, release
 from accel.attn.selection import BackendClass
 from accel.attn.shape import Shape
+
 from accel.attn.spec import AttentionSpec
 from accel.machine import DeviceCapability, Machine, Package
 from accel.platform.base import Device, DeviceEvent, OmniPlatform

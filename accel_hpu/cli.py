@@ -9,9 +9,9 @@ import os
 import shlex
 from pathlib import Path
 
-from accel.utils.report import Report, printable, table
 from accel.errors import InvalidInputError
 from accel.utils import files
+from accel.utils.report import Report, printable, table
 
 MAX_LOG_BYTES = 64 << 20
 LIMITS = {

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from accel.attn.step import Step
+from accel.attn.tensors import upload
 
 from accel.attn.spec import Layout
-from accel.attn.step import Step
 from accel.attn.tables import Ints, ranges
-from accel.attn.tensors import upload
 from accel_hpu.bucketing import Bucket, Buckets, Prompt, Settings, pack_prompts
 from accel_hpu.bucketing.packing import group_decodes, needed_shape
 from accel_hpu.bucketing.ranges import ceil_div, doubling

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
 import torch
-
 from accel.attn.automatic import AutomaticBackend
-from accel.attn.backend import AttentionBackend
 from accel.attn.selection import BackendClass, Explanation
 from accel.attn.shape import Shape
+
+from accel.attn.backend import AttentionBackend
 from accel.attn.spec import AttentionSpec, Layout
 from accel.errors import InvalidInputError, PlatformError, one_line
 from accel.machine import Machine, Package

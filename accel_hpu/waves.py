@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
+from accel.attn.step import Step
 
 from accel.attn.spec import Layout
-from accel.attn.step import Step
 from accel.attn.tables import ranges
 
 MAX_WAVES = 16

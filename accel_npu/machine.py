@@ -1,6 +1,7 @@
 """An Ascend machine as choice sees it: the chip's family and the CANN release."""
 
 from accel.attn.limits import ChipFamily, release
+
 from accel.machine import Machine, Package
 
 UNKNOWN_CANN = "not known"  # the vendor's words; treated as older than every release

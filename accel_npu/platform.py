@@ -6,9 +6,9 @@ from itertools import permutations
 from typing import ClassVar
 
 import torch
-
 from accel.attn.selection import BackendClass
 from accel.attn.shape import Shape
+
 from accel.attn.spec import AttentionSpec, Layout
 from accel.errors import PlatformError
 from accel.machine import DeviceCapability, Machine, Package

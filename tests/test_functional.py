@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import accel
-from accel import functional
+from accel import dense, functional
 from accel.attn.backends.reference import ReferenceBackend
 from tests.support import assert_same, make_spec
 
@@ -121,9 +121,9 @@ def test_a_bad_tensor_is_refused_even_after_a_good_one(inputs, index, fault):
 
 
 def test_what_it_remembers_of_growing_lengths_is_bounded(monkeypatch):
-    monkeypatch.setattr(functional, "REMEMBERED_CALLS", 4)
+    monkeypatch.setattr(dense, "REMEMBERED_CALLS", 4)
     ramp = torch.arange(20.0).view(1, -1, 1, 1)
     for keys in range(1, 20):
         out = accel.attention(ramp[:, :1], ramp[:, :keys], ramp[:, :keys], scale=0.75)
         assert out.item() == pytest.approx((keys - 1) / 2)
-    assert 0 < len(functional._backend(False, 0.75, None, None, False, None, None).calls) <= 4
+    assert 0 < len(dense.layers_for(False, 0.75, None, None, False, None)._calls) <= 4

@@ -11,12 +11,12 @@ from accel.attn.capabilities import machine_reasons, unsupported_reasons
 from accel.attn.descriptor import BatchDescriptor, MaskKind
 from accel.attn.dispatch.names import resolve_name
 from accel.attn.spec import AttentionSpec, parse_dtype
-from accel.utils.report import Report, printable, table
 from accel.errors import BuildError, UnsupportedError, one_line
 from accel.platform.base import OmniPlatform
 from accel.platform.detection import get_platform
 from accel.platform.plugins import backend_names
 from accel.testing import Case, cases
+from accel.utils.report import Report, printable, table
 
 VERDICTS = ("passed", "refused", "failed")
 SHOWN_FAILURES = 3  # for each backend
@@ -58,7 +58,10 @@ def run(args: argparse.Namespace) -> Report:
 
 def _backends(platform: OmniPlatform, asked: str | None) -> list[str]:
     machine = platform.get_machine()
-    offered = {backend.name: backend.capabilities_on(machine) for backend in platform.attention_order(machine)}
+    offered = {
+        backend.name: backend.capabilities_on(machine)
+        for backend in platform.attention_order(machine)
+    }
     faults = {name: list(machine_reasons(each, machine)) for name, each in offered.items()}
     if asked is None:
         return [name for name in offered if not faults[name] and not offered[name].by_name_only]
@@ -84,5 +87,8 @@ def _is_past_limits(platform: OmniPlatform, case: Case, backend: str) -> bool:
     machine, spec = platform.get_machine(), AttentionSpec(**fields)
     mask = {None: MaskKind.NONE, "keys": MaskKind.KEYS}.get(case.mask, MaskKind.GENERAL)
     shape = BatchDescriptor(len(case.kv_lens), max(case.query_lens), max(case.kv_lens), mask)
-    offered = {each.name: each.capabilities_on(machine, spec) for each in platform.attention_order(machine, spec)}
+    offered = {
+        each.name: each.capabilities_on(machine, spec)
+        for each in platform.attention_order(machine, spec)
+    }
     return bool(unsupported_reasons(offered[backend], machine, spec, shape))

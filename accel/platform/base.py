@@ -45,13 +45,11 @@ class OmniPlatform(ABC):
     Attributes:
         op_providers: the module of each provider of layer operators; see `accel.ops.providers`.
         bench_class: the dotted path of the `Bench` that times calls and lists their peers.
-        optional_diffusion_defaults: the backends that `allow_trtllm_default=False` passes over.
     """
 
     name: ClassVar[str]
     dist_backend: ClassVar[str]
     op_providers: ClassVar[Mapping[str, str]] = {}
-    optional_diffusion_defaults: ClassVar[tuple[str, ...]] = ()
     bench_class: ClassVar[str] = "accel.bench.portable.Bench"
     _why_hidden: Callable[[], str] | None = None  # set by detection
 
@@ -266,8 +264,8 @@ class OmniPlatform(ABC):
         backend = self._named_backend(machine, spec, selected_backend)
         if backend is None:
             order = self.attention_order(machine, spec)
-            skipped = () if allow_trtllm_default else self.optional_diffusion_defaults
-            backend = _first_able(spec, machine, [b for b in order if b.name not in skipped])
+            order = [b for b in order if allow_trtllm_default or "trtllm" not in b.name.lower()]
+            backend = _first_able(spec, machine, order)
         return f"{backend.__module__}.{backend.__qualname__}"
 
     # Runtime

@@ -1,11 +1,11 @@
 """Refusing what a CUDA graph would record wrongly."""
 
 import torch
-
-from accel.attn.cache import KVCache
 from accel.attn.kernel import Launch
 from accel.attn.step import Step
 from accel.attn.tensors import Result
+
+from accel.attn.cache import KVCache
 from accel.errors import UnsupportedError
 
 

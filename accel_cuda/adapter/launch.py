@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from accel.attn.kernel import Launch
+from accel.attn.step import Step, blind_rows
+from accel.attn.tensors import Result, aligned, upload
 
 from accel.attn.cache import KVCache, apart_from
-from accel.attn.kernel import Launch
 from accel.attn.merge import add_sinks
 from accel.attn.results import without_keys
 from accel.attn.spec import Layout
-from accel.attn.step import Step, blind_rows
 from accel.attn.tables import Ints, offsets, ranges
-from accel.attn.tensors import Result, aligned, upload
 from accel_cuda.adapter.sequences import Sequences
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from accel.attn.step import Step
+from accel.attn.tensors import upload
 
 from accel.attn.batch import MAX_TOKENS
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.step import Step
 from accel.attn.tables import Ints, offsets, ranges
-from accel.attn.tensors import upload
 
 
 class Sequences(NamedTuple):

@@ -5,9 +5,9 @@ from functools import cache
 from typing import Any, ClassVar, Self, cast
 
 import torch
+from accel.attn.limits import Limits, machine_objections, objections, release
 
 from accel.attn.backend import AttentionBackend
-from accel.attn.limits import Limits, machine_objections, objections, release
 from accel.attn.spec import AttentionSpec
 from accel.machine import Machine
 

@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
-
-from accel.attn.backend import AttentionBackend
 from accel.attn.kernel import DenseCall, Launch
 from accel.attn.notice import compiling
 from accel.attn.shape import Shape
-from accel.attn.spec import Layout
 from accel.attn.step import Step, blind_rows
 from accel.attn.tensors import Result, aligned
+
+from accel.attn.backend import AttentionBackend
+from accel.attn.spec import Layout
 from accel.errors import UnsupportedError
 from accel_cuda.adapter.capture import guarded, refuse_planning_in_capture
 from accel_cuda.adapter.launch import Kernel, VarlenLaunch, with_sinks

@@ -3,12 +3,12 @@
 import dataclasses
 
 import torch
-
 from accel.attn.kernel import DenseCall
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
 from accel.attn.shape import Shape
-from accel.attn.spec import Layout
 from accel.attn.tensors import Result, aligned, wants_grad
+
+from accel.attn.spec import Layout
 from accel.errors import BuildError, one_line
 from accel_cuda.adapter.support import CardBackend, on_cards
 from accel_cuda.backends.sdpa import CudaSdpaBackend

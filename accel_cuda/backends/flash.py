@@ -8,11 +8,11 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
-
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
+from accel.attn.tensors import Result
+
 from accel.attn.spec import AttentionSpec, Layout
 from accel.attn.tables import offsets
-from accel.attn.tensors import Result
 from accel.machine import Machine
 from accel_cuda.adapter.launch import Kernel
 from accel_cuda.adapter.sequences import Sequences, int32, window_reach

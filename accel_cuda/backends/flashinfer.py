@@ -6,15 +6,15 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
-
-from accel.attn.cache import KVCache, store_rows
 from accel.attn.kernel import Launch
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
 from accel.attn.notice import compiling
-from accel.attn.spec import AttentionSpec, Layout
 from accel.attn.step import Step, blind_rows
-from accel.attn.tables import Ints, offsets
 from accel.attn.tensors import Result, aligned
+
+from accel.attn.cache import KVCache, store_rows
+from accel.attn.spec import AttentionSpec, Layout
+from accel.attn.tables import Ints, offsets
 from accel.machine import Machine
 from accel_cuda.adapter import wrappers
 from accel_cuda.adapter.capture import refuse_planning_in_capture

@@ -3,15 +3,15 @@
 from functools import partial
 
 import torch
-
-from accel.attn.backend import AttentionBackend
-from accel.attn.cache import KVCache, apart_from
 from accel.attn.kernel import DenseCall, Launch
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
 from accel.attn.shape import MaskKind, Shape
-from accel.attn.spec import AttentionSpec
 from accel.attn.step import Step
 from accel.attn.tensors import Result
+
+from accel.attn.backend import AttentionBackend
+from accel.attn.cache import KVCache, apart_from
+from accel.attn.spec import AttentionSpec
 from accel.machine import Machine
 from accel_cuda.kernels.hopper.launch import Kernels
 from accel_cuda.kernels.hopper.variant import Variant

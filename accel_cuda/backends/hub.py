@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import ClassVar
 
 from accel.attn.limits import Limits
+
 from accel.errors import UnsupportedError, one_line
 from accel_cuda.adapter.support import on_cards
 from accel_cuda.backends import flash

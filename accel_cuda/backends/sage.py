@@ -8,10 +8,10 @@ from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
-
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
-from accel.attn.spec import Layout
 from accel.attn.tensors import Result
+
+from accel.attn.spec import Layout
 from accel_cuda.adapter.launch import Kernel
 from accel_cuda.adapter.support import CardBackend, on_cards
 from accel_cuda.adapter.varlen import MAX_GRID, VarlenBackend

@@ -4,15 +4,15 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-
 from accel.attn.kernel import DenseCall, Launch
 from accel.attn.limits import HALF_DTYPES
 from accel.attn.portable import PortableBackend
 from accel.attn.shape import MaskKind, Shape
-from accel.attn.spec import AttentionSpec, Layout
 from accel.attn.step import Step
-from accel.attn.tables import offsets
 from accel.attn.tensors import Result, aligned, wants_grad
+
+from accel.attn.spec import AttentionSpec, Layout
+from accel.attn.tables import offsets
 from accel.machine import Machine
 from accel_cuda.adapter.capture import guarded
 from accel_cuda.adapter.launch import Kernel

@@ -4,12 +4,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
-
-from accel.attn.backend import AttentionBackend
 from accel.attn.kernel import DenseCall, Launch
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
 from accel.attn.shape import Shape
 from accel.attn.step import Step
+
+from accel.attn.backend import AttentionBackend
 from accel_cuda.kernels.triton.tiles import Chip
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-
 from accel.attn.limits import Feature
+from accel.attn.tensors import Result
+
 from accel.attn.spec import AttentionType, Layout
 from accel.attn.tables import offsets, ranges
-from accel.attn.tensors import Result
 from accel_cuda.adapter.launch import Kernel, from_base_2
 from accel_cuda.adapter.sequences import Sequences, int32, window_reach
 from accel_cuda.adapter.support import CardBackend, on_cards

@@ -6,9 +6,9 @@ from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
+from accel.attn.step import Step
 
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.step import Step
 from accel.attn.tables import Ints
 from accel_cuda.kernels.entries import KEY_END, MERGE_STEPS, Geometry, count_pieces, cut
 

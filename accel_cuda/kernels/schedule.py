@@ -3,10 +3,10 @@
 from collections.abc import Hashable
 
 import numpy as np
+from accel.attn.step import Step
 
 from accel.attn.batch import MAX_REMEMBERED, MAX_TOKENS, Capacity
 from accel.attn.spec import AttentionSpec
-from accel.attn.step import Step
 from accel.attn.tables import Ints, ranges
 from accel_cuda.kernels.entries import (
     FIRST_TOKEN,

@@ -9,8 +9,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-
 from accel.attn.step import Step
+
 from accel.attn.tables import Ints
 from accel_cuda.kernels.entries import NO_ENTRIES, NO_MERGES, Schedule
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
+from accel.attn.step import Step
+from accel.attn.tensors import upload
 
 from accel.attn.spec import Layout
-from accel.attn.step import Step
 from accel.attn.tables import Ints, offsets, ranges
-from accel.attn.tensors import upload
 from accel.errors import InvalidInputError
 from accel_cuda.kernels import driver, shares
 from accel_cuda.kernels.entries import (

@@ -10,18 +10,18 @@ from itertools import chain
 from typing import Any
 
 import torch
+from accel.attn.kernel import DenseCall, Launch
+from accel.attn.limits import Limits
+from accel.attn.portable import PortableBackend
+from accel.attn.shape import Shape
+from accel.attn.step import Step
+from accel.attn.tensors import Result, wants_grad
 
 from accel import files
 from accel.attn.batch import Batch, Capacity
 from accel.attn.cache import KVCache, store_rows
-from accel.attn.kernel import DenseCall, Launch
-from accel.attn.limits import Limits
 from accel.attn.plan import Plan
-from accel.attn.portable import PortableBackend
-from accel.attn.shape import Shape
 from accel.attn.spec import AttentionSpec, AttentionType, Layout
-from accel.attn.step import Step
-from accel.attn.tensors import Result, wants_grad
 from accel.errors import InvalidInputError
 from accel.machine import Machine
 from accel_hpu import bridge

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 import torch
-
 from accel.attn.portable.dense import SWAMPING_BIAS
+
 from accel.attn.spec import AttentionSpec
 from accel_hpu.backends.fused import fused_attention, joined, query_tiles
 from accel_hpu.backends.visibility import MASKED, as_bias, key_range, within

@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
+from accel.attn.tensors import Result, upload
 
 from accel.attn.tables import ranges
-from accel.attn.tensors import Result, upload
 from accel_hpu.backends.fused import full_precision, joined
 from accel_hpu.backends.visibility import MASKED, key_range, within
 from accel_hpu.passes import BucketedStep, Pass, padded

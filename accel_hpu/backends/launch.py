@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 import torch
-
 from accel.attn.kernel import Launch
-from accel.attn.merge import add_sinks
-from accel.attn.results import without_keys
 from accel.attn.step import Step
 from accel.attn.tensors import Result, upload
+
+from accel.attn.merge import add_sinks
+from accel.attn.results import without_keys
 from accel_hpu.backends.flat_decode import DecodePass
 from accel_hpu.backends.fused import joined
 from accel_hpu.backends.merged_prefill import Attend, PrefillPass

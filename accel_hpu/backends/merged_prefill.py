@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from accel.attn.tensors import Result, upload
 
 from accel.attn.spec import Layout
 from accel.attn.tables import Ints, offsets, ranges
-from accel.attn.tensors import Result, upload
 from accel_hpu.backends.fused import can_fuse, joined, query_tiles
 from accel_hpu.backends.visibility import as_bias, key_range, within
 from accel_hpu.passes import BucketedStep, Pass, padded

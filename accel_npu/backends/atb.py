@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-
-from accel.attn.cache import KVCache
 from accel.attn.kernel import Launch
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
-from accel.attn.spec import AttentionSpec, AttentionType, Layout
 from accel.attn.step import Step
-from accel.attn.tables import Ints
 from accel.attn.tensors import Result, upload
+
+from accel.attn.cache import KVCache
+from accel.attn.spec import AttentionSpec, AttentionType, Layout
+from accel.attn.tables import Ints
 from accel_npu import masks
 from accel_npu.backends.base import MAX_HEADS, MAX_TOKENS, AscendBackend
 from accel_npu.backends.pages import BLOCK_SIZE, Pages, as_blocks

@@ -1,10 +1,10 @@
 """What every backend does differently on Ascend: its block size, and its plans' checks."""
 
 import torch
+from accel.attn.kernel import Launch
 
 from accel.attn.backend import AttentionBackend
 from accel.attn.cache import KVCache
-from accel.attn.kernel import Launch
 from accel.attn.plan import Plan
 from accel.errors import UnsupportedError
 from accel_npu.backends.graph import is_capturing, refuse_capture

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-
-from accel.attn.cache import KVCache
 from accel.attn.kernel import DenseCall, Launch
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
 from accel.attn.shape import Shape
-from accel.attn.spec import AttentionSpec, Layout
 from accel.attn.step import Step
 from accel.attn.tensors import Result, upload
+
+from accel.attn.cache import KVCache
+from accel.attn.spec import AttentionSpec, Layout
 from accel.machine import Machine
 from accel_npu import masks
 from accel_npu.backends.base import MAX_HEADS, MAX_TOKENS, AscendBackend

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accel.attn.tensors import Result
 
 from accel.attn.merge import add_sinks
 from accel.attn.spec import AttentionSpec
-from accel.attn.tensors import Result
 from accel_npu import masks
 from accel_npu.backends.pages import BLOCK_SIZE, as_blocks
 from accel_npu.vendor import torch_npu

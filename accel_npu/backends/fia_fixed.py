@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 import torch
+from accel.attn.kernel import Launch
+from accel.attn.step import Step
+from accel.attn.tensors import Result, upload
 
 from accel.attn.batch import Capacity
 from accel.attn.cache import KVCache
-from accel.attn.kernel import Launch
 from accel.attn.spec import Layout
-from accel.attn.step import Step
 from accel.attn.tables import Ints, ranges
-from accel.attn.tensors import Result, upload
 from accel_npu.backends.base import MAX_TOKENS
 from accel_npu.backends.fia_call import MAX_SEQUENCES, FiaCall, Lengths, as_fia_cache
 from accel_npu.backends.graph import GraphTasks, is_capturing

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 import torch
-
 from accel.attn.kernel import DenseCall, Launch
 from accel.attn.limits import HALF_DTYPES, Feature, Limits
-from accel.attn.merge import add_sinks
 from accel.attn.portable import PortableBackend
 from accel.attn.portable.dense import attend_dense
 from accel.attn.portable.ragged import PagedLaunch
-from accel.attn.results import without_keys
 from accel.attn.shape import Shape
-from accel.attn.spec import Layout
 from accel.attn.step import Step, blind_rows
-from accel.attn.tables import offsets, ranges
 from accel.attn.tensors import Result, upload
+
+from accel.attn.merge import add_sinks
+from accel.attn.results import without_keys
+from accel.attn.spec import Layout
+from accel.attn.tables import offsets, ranges
 from accel_npu.backends.base import MAX_HEADS, MAX_TOKENS, AscendBackend
 from accel_npu.backends.fusion_call import band_options, call_fusion
 from accel_npu.backends.graph import is_capturing, refuse_capture

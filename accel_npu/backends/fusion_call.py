@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from accel.attn.tensors import Result
 
 from accel.attn.spec import AttentionSpec
-from accel.attn.tensors import Result
 from accel_npu import masks
 from accel_npu.vendor import torch_npu
 

@@ -4,9 +4,9 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from accel.attn.step import Step
 
 from accel.attn.spec import Layout
-from accel.attn.step import Step
 from accel.attn.tables import Ints, offsets, ranges
 from accel_npu.backends.segments import Segments
 

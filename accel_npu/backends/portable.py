@@ -2,6 +2,7 @@
 
 from accel.attn.host_reference import HostReferenceBackend
 from accel.attn.portable import PortableBackend
+
 from accel_npu.backends.base import AscendBackend
 
 

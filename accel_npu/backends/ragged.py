@@ -5,15 +5,15 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 
 import torch
+from accel.attn.kernel import DenseCall, Launch
+from accel.attn.shape import Shape
+from accel.attn.step import Step
+from accel.attn.tensors import Result, upload
 
 from accel.attn.batch import Batch
-from accel.attn.kernel import DenseCall, Launch
 from accel.attn.results import without_keys
-from accel.attn.shape import Shape
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.step import Step
 from accel.attn.tables import Ints, offsets, ranges
-from accel.attn.tensors import Result, upload
 from accel_npu.backends.pages import BLOCK_SIZE
 from accel_npu.backends.segments import Segments
 

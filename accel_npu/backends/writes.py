@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 import torch
+from accel.attn.tensors import shares_memory
 
 from accel.attn.cache import KVCache, store_rows
-from accel.attn.tensors import shares_memory
 from accel.machine import Machine
 from accel_npu.machine import ATB, ATB_CHIPS, has_cann
 from accel_npu.vendor import torch_npu

@@ -57,7 +57,7 @@ def test_the_refusal_names_the_limit(call):
 
 
 def test_a_cache_larger_than_the_hosts_free_memory(monkeypatch):
-    monkeypatch.setattr("accel.attn.backend.host_memory", lambda: (100 << 20, 1 << 40))
+    monkeypatch.setattr("accel.attn.cache.host_memory", lambda: (100 << 20, 1 << 40))
     with pytest.raises(accel.InvalidInputError, match="this machine has 100 MiB free"):
         paged().new_cache(2**17)
 

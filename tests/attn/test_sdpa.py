@@ -30,14 +30,14 @@ def make(request):
     )
 
 
-@pytest.fixture(params=["whole", "in_bands"])
-def bands(request, monkeypatch):
+@pytest.fixture(params=["whole", "in_chunks"])
+def chunks(request, monkeypatch):
     """Small inputs take the paths of long ones."""
-    if request.param == "in_bands":
+    if request.param == "in_chunks":
         for module in (dense, sdpa):
-            monkeypatch.setattr(module, "BAND_ELEMENTS", 64)
-            monkeypatch.setattr(module, "SKIPPING_BAND_ROWS", 8)
-        monkeypatch.setattr(dense, "MIN_BAND_ROWS", 3)
+            monkeypatch.setattr(module, "CHUNK_ELEMENTS", 64)
+            monkeypatch.setattr(module, "SKIPPING_CHUNK_ROWS", 8)
+        monkeypatch.setattr(dense, "MIN_CHUNK_ROWS", 3)
         monkeypatch.setattr(sdpa, "SMALL_MASK", 0)
 
 
@@ -65,7 +65,7 @@ def random_mask(pick, dtype, *full):
     return pick([None, ~hidden, ~hidden, bias.masked_fill(hidden, -math.inf)])
 
 
-def test_random_dense_calls(make, bands):
+def test_random_dense_calls(make, chunks):
     pick = random.Random(0).choice
     for _ in range(250):
         backend = make("dense", has_mask=True, **random_fields(pick))
@@ -74,7 +74,7 @@ def test_random_dense_calls(make, bands):
         check_dense(backend, batch, queries, keys, mask)
 
 
-def test_random_ragged_batches(make, bands):
+def test_random_ragged_batches(make, chunks):
     pick = random.Random(1).choice
     for _ in range(80):
         fields, count = random_fields(pick), pick([1, 3, 6])
@@ -84,7 +84,7 @@ def test_random_ragged_batches(make, bands):
         check_paged(make("paged", block_size=pick([1, 4, 16]), **fields), query_lens, kv_lens)
 
 
-def test_random_gradients(make, bands):
+def test_random_gradients(make, chunks):
     pick = random.Random(2).choice
     for _ in range(60):
         fields = random_fields(pick, [torch.float64])
@@ -143,7 +143,7 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("mask", [None, torch.bool, torch.float16])
 def test_no_tensor_grows_with_the_square_of_the_length(make, monkeypatch, options, mask):
     for module in (dense, sdpa):
-        monkeypatch.setattr(module, "BAND_ELEMENTS", 2**16)
+        monkeypatch.setattr(module, "CHUNK_ELEMENTS", 2**16)
     tokens = 2048
     backend = make("dense", num_heads=1, num_kv_heads=1, head_size=4, has_mask=True, **options)
     q, k, v, _ = random_inputs(backend, (1, tokens - 1), (1, tokens))

@@ -9,6 +9,7 @@ from accel.attn.descriptor import BatchDescriptor, MaskKind, mask_kind
 from accel.attn.dispatch.names import resolve_name
 from accel.attn.dispatch.select import choose
 from accel.machine import Machine, Package
+from accel.platform.plugins import backend_names
 from tests.attn.fakes import fake_backend
 from tests.support import make_spec
 
@@ -23,11 +24,12 @@ MACHINE = Machine(
         Package("cracked", fault="OSError: no libfoo"),
     ),
 )
+ANY = {"features": tuple(Feature)}
 SHAPE = BatchDescriptor(1, 1, 1)
 
 
 def lacking(feature):
-    return {"lacks": [feature]}
+    return {"features": set(Feature) - {feature}}
 
 
 @pytest.mark.parametrize(
@@ -67,9 +69,9 @@ def lacking(feature):
 )
 def test_each_limit_gives_one_reason(limits, fields, reason):
     spec = make_spec(**{"layout": "dense"} | fields)
-    [found] = unsupported_reasons(Capabilities(**limits), MACHINE, spec)
+    [found] = unsupported_reasons(Capabilities(**ANY | limits), MACHINE, spec)
     assert reason in found
-    assert not unsupported_reasons(Capabilities(), MACHINE, spec)
+    assert not unsupported_reasons(Capabilities(**ANY), MACHINE, spec)
 
 
 @pytest.mark.parametrize(
@@ -77,21 +79,18 @@ def test_each_limit_gives_one_reason(limits, fields, reason):
     [
         (Feature.GENERAL_MASK, {"mask": MaskKind.GENERAL}),
         (Feature.DEVICE_VALUES, {"has_device_values": True}),
-        (Feature.UNALIGNED_CACHE, {"has_odd_cache": True}),
     ],
 )
 def test_limits_that_show_only_in_a_call(feature, trait):
-    limits, spec = Capabilities(lacks=[feature]), make_spec("dense")
+    limits, spec = Capabilities(**lacking(feature)), make_spec("dense")
     assert not unsupported_reasons(limits, MACHINE, spec, SHAPE)
     assert len(unsupported_reasons(limits, MACHINE, spec, SHAPE._replace(**trait))) == 1
 
 
 def test_a_plain_spec_needs_no_feature():
+    assert not unsupported_reasons(Capabilities(), MACHINE, make_spec("dense"), SHAPE)
     assert not unsupported_reasons(
-        Capabilities(lacks=list(Feature)), MACHINE, make_spec("dense"), SHAPE
-    )
-    assert not unsupported_reasons(
-        Capabilities(lacks=[Feature.TWO_SIDED_WINDOW]), MACHINE, make_spec("dense", window=4)
+        Capabilities(features=[Feature.WINDOW]), MACHINE, make_spec("dense", window=4)
     )
 
 
@@ -160,7 +159,7 @@ OFFERED = ("FLASH_ATTN", "FLASH_ATTN_HUB", "PLUGIN")
 
 def test_names_as_people_type_them():
     typed = " flash-attn ", "Flash", "flash_attn_hub", "plugin_attn"
-    names = [resolve_name(text, OFFERED, "cuda") for text in typed]
+    names = [resolve_name(text, OFFERED, "cuda", backend_names) for text in typed]
     assert names == ["FLASH_ATTN", "FLASH_ATTN", "FLASH_ATTN_HUB", "PLUGIN"]
 
 
@@ -174,4 +173,4 @@ def test_names_as_people_type_them():
 )
 def test_names_that_cannot_be_served(text, error, message):
     with pytest.raises(error, match=message):
-        resolve_name(text, OFFERED, "cuda")
+        resolve_name(text, OFFERED, "cuda", backend_names)

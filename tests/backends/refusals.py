@@ -24,7 +24,9 @@ def backend_or_skip(platform, spec, name, may_be_absent=False):
         reasons = unsupported_reasons(capabilities, machine, spec, descriptor)
         if cache is not None and (reason := backend.refuses_cache(cache)):
             assert not capabilities.supports(Feature.UNALIGNED_CACHE)
-            assert not (cache.key.is_contiguous() and cache.value.is_contiguous() and cache.is_aligned)
+            assert not (
+                cache.key.is_contiguous() and cache.value.is_contiguous() and cache.is_aligned
+            )
             reasons.append(reason)
         if not reasons:
             return call()
@@ -51,5 +53,6 @@ def takes_a_plain_layer(platform, name):
     specs = (make_spec(layout, kind, dtype=dtype, head_size=128) for layout, kind, dtype in kinds)
     machine, descriptor = platform.get_machine(), BatchDescriptor(2, 128, 128)
     return any(
-        not unsupported_reasons(capabilities_of(platform, s, name), machine, s, descriptor) for s in specs
+        not unsupported_reasons(capabilities_of(platform, s, name), machine, s, descriptor)
+        for s in specs
     )

@@ -14,6 +14,7 @@ from tests.backends.refusals import backend_or_skip
 from tests.support import check_dense, make_spec
 
 NAME = "TORCH_SDPA"
+MASKS = Feature.MASK, Feature.GENERAL_MASK
 
 
 @pytest.fixture
@@ -43,13 +44,13 @@ def outcome():
 @pytest.mark.parametrize(
     ("attribute", "value", "expected"),
     [
-        ("limits", Capabilities(), "passed"),
-        ("limits", Capabilities(lacks=(Feature.MASK,)), "skipped"),
-        ("limits", Capabilities(lacks=(Feature.GENERAL_MASK,)), "skipped"),
-        ("limits", Capabilities(head_sizes=(1,)), "failed"),
-        ("limits", Capabilities(max_tokens=1), "failed"),
-        ("limits", Capabilities(packages=("absent",)), "failed"),
-        ("_bind", refuse, "failed"),
+        ("capabilities", Capabilities(features=MASKS), "passed"),
+        ("capabilities", Capabilities(), "skipped"),
+        ("capabilities", Capabilities(features=(Feature.MASK,)), "skipped"),
+        ("capabilities", Capabilities(head_sizes=(1,)), "failed"),
+        ("capabilities", Capabilities(max_tokens=1), "failed"),
+        ("capabilities", Capabilities(packages=("absent",)), "failed"),
+        ("build_dense", refuse, "failed"),
         ("_require", refuse, "failed"),
     ],
 )
@@ -62,9 +63,9 @@ def test_the_suite(sdpa, monkeypatch, attribute, value, expected):
 @pytest.mark.parametrize(
     ("attribute", "value", "error"),
     [
-        ("limits", Capabilities(max_tokens=4), None),
-        ("limits", Capabilities(head_sizes=(1,)), "refuses every case"),
-        ("_bind", refuse, "within its limits"),
+        ("capabilities", Capabilities(features=tuple(Feature), max_tokens=4), None),
+        ("capabilities", Capabilities(head_sizes=(1,)), "refuses every case"),
+        ("build_dense", refuse, "within its limits"),
     ],
 )
 def test_accel_check(sdpa, monkeypatch, attribute, value, error):

@@ -17,7 +17,7 @@ def backend():
 
 
 def test_it_gathers_nothing(backend, monkeypatch):
-    monkeypatch.delattr(PagedImpl, "_gatherer")
+    monkeypatch.delattr(PagedImpl, "gatherer")
     check_paged(backend, [1, 1, 1], [100, 90, 3])
 
 
@@ -35,7 +35,7 @@ def test_a_program_that_checks_its_own_sparse_tensors(backend):
 @pytest.mark.parametrize("attn_type", ["decoder", "encoder"])
 @pytest.mark.parametrize("window", [None, 70])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_long_cache_is_gathered_in_split_kv(monkeypatch, attn_type, window, dtype):
+def test_a_long_cache_is_gathered_in_splits(monkeypatch, attn_type, window, dtype):
     monkeypatch.setattr(CpuSdpaBackend, "gather_bytes", 1 << 14)
     cut, attend = [], split_kv.attend_in_splits
     monkeypatch.setattr(split_kv, "attend_in_splits", lambda *a: cut.append(1) or attend(*a))

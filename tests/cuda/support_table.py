@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 import torch
-
 from accel.attn.limits import either_card
 from accel.attn.selection import choose
+
 from accel.attn.spec import DTYPES, AttentionSpec
 from accel_cuda import order
 from accel_cuda.backends.sdpa import CudaSdpaBackend

@@ -8,12 +8,12 @@ from itertools import product
 
 import pytest
 import torch
-
-import accel
-from accel.attn import notice
 from accel.attn.names import KNOWN_NAMES
 from accel.attn.selection import choose
 from accel.attn.shape import MaskKind, Shape
+
+import accel
+from accel.attn import notice
 from accel.errors import BuildError
 from accel_cuda.packages import PROBES
 from accel_cuda.platform import CudaPlatform

@@ -3,7 +3,7 @@ import dataclasses
 import torch
 
 import accel
-from accel import functional
+from accel import dense
 from accel.platform import detection
 from accel_hpu import standin
 from tests.support import make_spec
@@ -11,9 +11,9 @@ from tests.support import make_spec
 
 def forget_platforms():
     standin.uninstall()
-    for module in (detection, functional):
+    for module in (detection, dense):
         for value in vars(module).values():
-            if hasattr(value, "cache_clear") and value is not detection._entry_points:
+            if hasattr(value, "cache_clear"):
                 value.cache_clear()
 
 

@@ -4,11 +4,11 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from accel.attn.limits import machine_objections
 
 import accel
 import accel_npu
 from accel import functional
-from accel.attn.limits import machine_objections
 from accel.platform import detection
 from accel_npu import nodes, standin
 from accel_npu.platform import NpuPlatform

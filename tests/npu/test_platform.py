@@ -4,9 +4,9 @@ import pkgutil
 
 import pytest
 import torch
+from accel.attn.selection import choose
 
 import accel
-from accel.attn.selection import choose
 from accel_npu import vendor
 from accel_npu.machine import cann_release, chip_family
 from accel_npu.platform import NpuPlatform

@@ -41,7 +41,7 @@ def install(monkeypatch, tmp_path):
     """Installs plugins in place of the real ones."""
     points = {}
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(detection, "_entry_points", lambda: points)
+    monkeypatch.setattr(detection.plugins, "installed", lambda: points)
 
     def plugin(name, detect=None, platform=PLATFORM_MODULE, device="cpu"):
         detect = detect or f"return 'made_up_{name}_platform.Platform'"
@@ -185,5 +185,5 @@ print([name for name in vendors if name in sys.modules], accel.get_platform("acm
 )
 def test_a_misspelt_variable_is_named_with_the_nearest(monkeypatch, caplog, typed, meant):
     monkeypatch.setenv(typed, "x")
-    accel.settings.warn_of_misspellings.__wrapped__()
+    accel.settings.warn_of_misspellings.__wrapped__(detection._vendor_variables)
     assert f"{typed!r}; did you mean ACCEL_{meant}" in caplog.text

@@ -101,7 +101,12 @@ def attend(
     out = backend.run(q, k, v, mask, sinks=sinks)
     if _records and out.numel() and k.numel():
         kind = mask_kind(None if mask is None else mask[(None,) * (4 - mask.ndim)])
-        _count(module, backend._dense_kernel_for(BatchDescriptor(len(q), q.shape[1], k.shape[1], kind))[0].name)
+        _count(
+            module,
+            backend._dense_kernel_for(BatchDescriptor(len(q), q.shape[1], k.shape[1], kind))[
+                0
+            ].name,
+        )
     return out, None
 
 

@@ -6,11 +6,11 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+from accel.attn.notice import compiling
+from accel.attn.tensors import Result, aligned
 
 from accel.attn.cache import KVCache
-from accel.attn.notice import compiling
 from accel.attn.spec import AttentionSpec
-from accel.attn.tensors import Result, aligned
 from accel_cuda.kernels import driver
 from accel_cuda.kernels.driver import View
 from accel_cuda.kernels.entries import Geometry, reach

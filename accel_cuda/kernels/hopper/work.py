@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from accel.attn.shape import Shape
-from accel.attn.spec import AttentionSpec
 from accel.attn.step import Step
+
+from accel.attn.spec import AttentionSpec
 from accel_cuda.kernels.entries import Geometry
 from accel_cuda.kernels.hopper.tiling import best_tiling
 from accel_cuda.kernels.hopper.variant import DECODE_ROWS, Variant

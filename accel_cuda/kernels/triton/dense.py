@@ -1,9 +1,9 @@
 """Dense calls. Programs find their work by arithmetic, so nothing is uploaded."""
 
 import torch
-
 from accel.attn.shape import MaskKind, Shape
 from accel.attn.tensors import Result
+
 from accel_cuda.kernels.entries import MERGE_STEPS, MIN_PIECE_STEPS
 from accel_cuda.kernels.schedule import section_heads
 from accel_cuda.kernels.triton.arguments import readable, results_for, stream_of

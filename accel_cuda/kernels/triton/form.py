@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 import torch
+from accel.attn.tensors import ALIGNMENT
 
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.tensors import ALIGNMENT
 
 TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 NO_MASK, KEY_MASK, BOOL_MASK = "", "keys", "bool"  # a float mask goes by its type's name

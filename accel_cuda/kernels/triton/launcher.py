@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 import triton
+from accel.attn.limits import release
+from accel.attn.tensors import ALIGNMENT
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from accel.attn.limits import release
-from accel.attn.tensors import ALIGNMENT
 from accel_cuda.kernels.triton.form import Form
 
 # Takes the number of programs, the raw stream, the tensors, and the other arguments.

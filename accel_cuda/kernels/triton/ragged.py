@@ -1,11 +1,11 @@
 """Packed and paged plans, whose programs read their work from a list on the device."""
 
 import torch
-
-from accel.attn.cache import KVCache, apart_from
 from accel.attn.kernel import Launch
 from accel.attn.step import Step
 from accel.attn.tensors import Result
+
+from accel.attn.cache import KVCache, apart_from
 from accel_cuda.kernels.entries import Geometry, reach
 from accel_cuda.kernels.triton.arguments import readable, results_for, stream_of, suits
 from accel_cuda.kernels.triton.form import NO_MASK

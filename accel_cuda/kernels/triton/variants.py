@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-
 from accel.attn.notice import compiling
+
 from accel.attn.spec import AttentionSpec, Layout
 from accel.errors import BuildError
 from accel_cuda.kernels.triton import launcher
