@@ -7,6 +7,7 @@ from accel import distributed, integrations, ops
 from accel.attn.backend import AttentionBackend
 from accel.attn.batch import Batch, Capacity
 from accel.attn.cache import KVCache
+from accel.attn.device_plan import DevicePlan
 from accel.attn.merge import merge_attention
 from accel.attn.plan import Plan
 from accel.attn.spec import AttentionSpec, AttentionType
@@ -26,6 +27,7 @@ __all__ = [
     "Batch",
     "Capacity",
     "DeviceCapability",
+    "DevicePlan",
     "InvalidInputError",
     "KVCache",
     "OmniPlatform",

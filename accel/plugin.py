@@ -20,8 +20,9 @@ from accel.attn.capabilities import (
     unsupported_reasons,
 )
 from accel.attn.descriptor import BatchDescriptor, MaskKind
+from accel.attn.device_metadata import DeviceMetadata
 from accel.attn.dispatch.select import BackendClass
-from accel.attn.impl import AttentionImpl, DenseKernel
+from accel.attn.impl import AttentionImpl, DenseKernel, DeviceImpl
 from accel.attn.inputs import AttentionInputs
 from accel.attn.mask import Visibility, restrict, to_bias
 from accel.attn.merge import add_sinks
@@ -66,6 +67,8 @@ __all__ = [
     "DenseKernel",
     "Device",
     "DeviceEvent",
+    "DeviceImpl",
+    "DeviceMetadata",
     "Feature",
     "HostReferenceBackend",
     "Ints",

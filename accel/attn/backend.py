@@ -13,8 +13,11 @@ from accel.attn.batch import Batch, Capacity
 from accel.attn.cache import CacheFormat, KVCache
 from accel.attn.capabilities import Capabilities, Feature, unsupported_reasons
 from accel.attn.descriptor import BatchDescriptor, mask_kind
+from accel.attn.device_metadata import DeviceMetadata
+from accel.attn.device_plan import DevicePlan
 from accel.attn.handles import backend_handle
-from accel.attn.impl import AttentionImpl, DenseKernel
+from accel.attn.host_planned import HostPlanned
+from accel.attn.impl import AttentionImpl, DenseKernel, DeviceImpl
 from accel.attn.inputs import AttentionInputs, check_dense, direct_output
 from accel.attn.metadata import AttentionMetadata
 from accel.attn.plan import Built, Plan
@@ -123,6 +126,25 @@ class AttentionBackend:
             raise InvalidInputError(f"capacity must be an accel.Capacity, got {capacity!r}")
         return self.plan_class(self, self.build_metadata(batch, capacity))
 
+    def plan_on_device(
+        self,
+        capacity: Capacity,
+        *,
+        query_start_loc: torch.Tensor,
+        kv_lens: torch.Tensor,
+        block_tables: torch.Tensor,
+    ) -> DevicePlan:
+        """A plan that follows three int32 tensors on the device, which it never copies or changes.
+
+        Args:
+            query_start_loc: `[sequences + 1]`: each sequence's first query row, then the end.
+            kv_lens: `[sequences]`: all its keys, this step's included.
+            block_tables: `[sequences, width]`, wide enough for `capacity.max_kv_len`.
+        """
+        tensors = query_start_loc, kv_lens, block_tables
+        metadata = DeviceMetadata(self.spec, self.block_size, self.device, capacity, *tensors)
+        return DevicePlan(self, metadata)
+
     def new_cache(self, num_blocks: int) -> KVCache:
         """A zeroed cache for one layer."""
         if self.spec.layout is not Layout.PAGED:
@@ -157,6 +179,10 @@ class AttentionBackend:
     def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
         """The host work for one packed or paged step."""
         raise NotImplementedError
+
+    def build_on_device(self, metadata: DeviceMetadata) -> DeviceImpl:
+        """By default, each step is planned on the host and given to `build_varlen`."""
+        return HostPlanned(self, metadata)
 
     def refuses_cache(self, cache: KVCache) -> str | None:
         """Why the kernels cannot read a cache of this size and these strides, if they cannot."""

@@ -54,6 +54,7 @@ class Capabilities:
         capabilities: the compute capabilities that will do, each written as `8.6`, `8.x` or `8.0+`.
         max_tokens: queries, or keys, in one sequence. Make it a power of two, since automatic
             choice rounds sizes up to those.
+        plans_on_device: `build_on_device` never reads the tensors back, so it is preferred.
     """
 
     packages: tuple[str, ...] = ()
@@ -70,6 +71,7 @@ class Capabilities:
     max_group_size: int | None = None
     block_size_multiple: int = 1
     features: Collection[Feature] = ()
+    plans_on_device: bool = False
     by_name_only: bool = False
 
     def supports(self, feature: Feature) -> bool:

@@ -19,11 +19,12 @@ class BatchDescriptor(NamedTuple):
     mask: MaskKind = MaskKind.NONE
     has_device_values: bool = False
     has_capacity: bool = False
+    is_on_device: bool = False  # made by `plan_on_device`
 
     @property
-    def dispatch_key(self) -> tuple[MaskKind, bool, bool]:
+    def dispatch_key(self) -> tuple[MaskKind, bool, bool, bool]:
         """All but the sizes."""
-        return self.mask, self.has_device_values, self.has_capacity
+        return self.mask, self.has_device_values, self.has_capacity, self.is_on_device
 
     def rounded(self) -> "BatchDescriptor":
         """With sizes rounded up to powers of two. Batches that round alike get the same choice."""

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 import torch
 
+from accel.attn.batch import Batch
 from accel.attn.cache import KVCache
+from accel.attn.device_metadata import DeviceMetadata
 from accel.attn.inputs import AttentionInputs
 from accel.attn.metadata import AttentionMetadata
 from accel.utils.tensors import Result
@@ -31,3 +33,17 @@ class AttentionImpl(ABC):
     @abstractmethod
     def forward(self, inputs: AttentionInputs) -> Result:
         """`inputs.q` has `num_tokens` rows. Those that no sequence owns must give zeros."""
+
+
+class DeviceImpl(ABC):
+    """A backend's half of a plan on the device."""
+
+    metadata: DeviceMetadata
+
+    @abstractmethod
+    def refresh(self, batch: Batch | None) -> None:
+        """Take the step in the metadata's tensors. `batch` is the same step, if the host knows."""
+
+    @abstractmethod
+    def forward(self, inputs: AttentionInputs) -> Result:
+        """`inputs.q` has up to `num_tokens` rows. Those that no sequence owns must give zeros."""

@@ -49,7 +49,7 @@ class Backend(Protocol):
     def _disable(self, selected: Any, error: BuildError) -> None: ...
 
 
-class _CheckedCall(NamedTuple):
+class CheckedRun(NamedTuple):
     """What the checks found, which holds for every call of the same signature."""
 
     signature: Hashable
@@ -62,19 +62,22 @@ class Plan:
     """Made by `backend.plan(batch)`. It is a value, and serves one thread at a time."""
 
     def __init__(self, backend: Backend, step: AttentionMetadata) -> None:
-        self._backend, self._metadata, self._spec = backend, step, backend.spec
-        self._device_type = step.device.type
-        self._selected, impl = backend._select(step.descriptor, self._build)
-        # More than one only if a cache, which shows first in `run`, needs another backend.
-        self._impls: dict[Backend, AttentionImpl] = {self._selected: impl}
-        self._last_call: _CheckedCall | None = None
+        self._start(backend, step)
         self._indices: dict[str, torch.Tensor] = {}
-        self._fewest_blocks: int | None = None
-        self._handle = plan_handle(self)
         if step.capacity is not None:  # made now, as their first use may be inside a capture
             self._both_indices = step.indices()
             positions, slots = self._both_indices.split([step.num_tokens, step.num_kv_tokens])
-            self._indices = {"positions": positions, "slot_mapping": slots}
+            self._indices.update(positions=positions, slot_mapping=slots)
+
+    def _start(self, backend: Backend, metadata: Any) -> None:
+        self._backend, self._metadata, self._spec = backend, metadata, backend.spec
+        self._device_type = metadata.device.type
+        self._selected, impl = backend._select(metadata.descriptor, self._build)
+        # More than one only if a cache, which shows first in `run`, needs another backend.
+        self._impls: dict[Backend, Any] = {self._selected: impl}
+        self._last_call: CheckedRun | None = None
+        self._fewest_blocks: int | None = None
+        self._handle = plan_handle(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is planned anew, so it has buffers and a handle of its own."""
@@ -187,7 +190,7 @@ class Plan:
         inputs.k, inputs.v, inputs.out = k, v, out
         return self._run(inputs)
 
-    def _forward(self, call: _CheckedCall, inputs: AttentionInputs) -> Result:
+    def _forward(self, call: CheckedRun, inputs: AttentionInputs) -> Result:
         metadata, cache, rows = self._metadata, inputs.cache, call.query_rows
         if cache is not None:
             if call.key_rows and cache._num_blocks:
@@ -218,16 +221,16 @@ class Plan:
         self._selected = backend
         return self._impls[backend]
 
-    def _check(self, inputs: AttentionInputs, signature: Hashable) -> _CheckedCall:
+    def _check(self, inputs: AttentionInputs, signature: Hashable) -> CheckedRun:
         spec, metadata = self._spec, self._metadata
         rows = self._check_rows("q", inputs.q, metadata.total_queries, metadata.num_tokens)
         key_rows = self._check_keys(inputs.k, inputs.v)
         check_optional(spec, metadata.device, inputs)
         if spec.layout is Layout.PAGED:
-            self._check_cache(inputs.cache)
+            self._check_blocks(self._checked_cache(inputs.cache).num_blocks)
         elif inputs.cache is not None:
             raise InvalidInputError("cache needs layout='paged', got 'packed'")
-        return _CheckedCall(signature, self._impl_for(inputs.cache), rows, key_rows)
+        return CheckedRun(signature, self._impl_for(inputs.cache), rows, key_rows)
 
     def _check_rows(self, name: str, tensor: torch.Tensor, exact: int, rounded: int) -> int:
         spec = self._spec
@@ -253,14 +256,16 @@ class Plan:
         rows = self._check_rows("k", k, metadata.total_new_keys, metadata.num_kv_tokens)
         return self._check_rows("v", v, rows, rows)
 
-    def _check_cache(self, cache: KVCache | None) -> None:
+    def _checked_cache(self, cache: KVCache | None) -> KVCache:
         if not isinstance(cache, KVCache):
             raise InvalidInputError(
                 f"cache must be an accel.KVCache, such as backend.new_cache() makes, "
                 f"got {type(cache).__name__}"
             )
-        metadata, blocks = self._metadata, cache._num_blocks
-        cache._check_format(metadata.cache_format)
-        metadata.check_blocks(blocks)
+        cache._check_format(self._metadata.cache_format)
         check_gradients(self._spec, None, cache._key, cache._value)
+        return cache
+
+    def _check_blocks(self, blocks: int) -> None:
+        self._metadata.check_blocks(blocks)
         self._fewest_blocks = min(blocks, self._fewest_blocks or blocks)  # a graph may hold any

@@ -15,6 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_spec_arguments(parser)
     parser.add_argument("--device", help="a described machine, such as h100, in place of this one")
     parser.add_argument(
+        "--on-device", action="store_true", help="for plan_on_device, as vLLM and SGLang call it"
+    )
+    parser.add_argument(
         "--with",
         dest="packages",
         type=names,
@@ -27,12 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Report:
     spec = spec_of(args)
     if args.device is not None:
-        device, verdict = _on_described(spec, args.device, args.packages or [])
+        device, verdict = _on_described(spec, args.device, args.packages or [], args.on_device)
     elif args.packages is not None:
         raise InvalidInputError("--with describes a machine, so it needs --device")
     else:
         platform = detection.get_platform()
-        device, verdict = platform.get_device_name(), platform.explain(spec)
+        device, verdict = (
+            platform.get_device_name(),
+            platform.explain(spec, on_device=args.on_device),
+        )
     rows = (
         [c.name, "chosen" if c.name == verdict.chosen else "; ".join(c.reasons) or "ranks lower"]
         for c in verdict.candidates
@@ -49,7 +55,9 @@ def run(args: argparse.Namespace) -> Report:
     return Report(data, text, exit_code=int(verdict.chosen is None))
 
 
-def _on_described(spec: AttentionSpec, device: str, packages: list[str]) -> tuple[str, Explanation]:
+def _on_described(
+    spec: AttentionSpec, device: str, packages: list[str], on_device: bool
+) -> tuple[str, Explanation]:
     owners = {
         name: platform
         for platform in detection.described_platforms()
@@ -68,4 +76,4 @@ def _on_described(spec: AttentionSpec, device: str, packages: list[str]) -> tupl
             )
         added.append(known)
     machine = dataclasses.replace(machine, packages=(*machine.packages, *added))
-    return machine.device_name, platform._explain_on(machine, spec)
+    return machine.device_name, platform._explain_on(machine, spec, on_device=on_device)

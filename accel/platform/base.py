@@ -27,6 +27,7 @@ from accel.utils import validate
 from accel.version import VERSION
 
 Device = int | str | torch.device | None
+USUAL_DECODE = BatchDescriptor(sequences=256, max_query_len=1, max_kv_len=8192)
 LAYER_OPERATORS = ("rms_norm", "fused_add_rms_norm", "rotary_embedding", "silu_and_mul")
 logger = logging.getLogger("accel")
 
@@ -192,9 +193,17 @@ class OmniPlatform(ABC):
         return AutomaticBackend(spec, target, machine, order, load_timings(machine, spec))
 
     def explain(
-        self, spec: AttentionSpec, batch: Batch | None = None, device: Device = None
+        self,
+        spec: AttentionSpec,
+        batch: Batch | None = None,
+        device: Device = None,
+        *,
+        on_device: bool = False,
     ) -> Explanation:
-        """Which backend `get_attn_backend(spec)` would run, and why not each other one."""
+        """Which backend `get_attn_backend(spec)` would run, and why not each other one.
+
+        With `on_device`, it answers for `plan_on_device`.
+        """
         _check_spec(spec)
         machine, descriptor, times = self.get_machine(device), None, None
         if batch is not None:
@@ -203,7 +212,7 @@ class OmniPlatform(ABC):
                 checker.block_size = self.get_block_size([spec])
             descriptor = _descriptor_of(checker, batch).rounded()
             times = load_timings(machine, spec).get(shape_class(descriptor))
-        return self._explain_on(machine, spec, descriptor, times)
+        return self._explain_on(machine, spec, descriptor, times, on_device)
 
     @classmethod
     def _explain_on(
@@ -212,7 +221,14 @@ class OmniPlatform(ABC):
         spec: AttentionSpec,
         descriptor: BatchDescriptor | None = None,
         times: Mapping[str, float] | None = None,
+        on_device: bool = False,
     ) -> Explanation:
+        if validate.flag("on_device", on_device):
+            if spec.layout is not Layout.PAGED:
+                raise InvalidInputError(f"on_device needs layout='paged', got '{spec.layout}'")
+            descriptor = (descriptor or USUAL_DECODE)._replace(
+                has_device_values=False, has_capacity=True, is_on_device=True
+            )
         order = cls.attention_order(machine, spec, descriptor)
         first = _first_able(spec, machine, cls.attention_order(machine, spec))
         times = None if _is_kept_for_all_plans(first, spec) else times

@@ -8,7 +8,7 @@ from accel.attn.limits import machine_objections
 
 import accel
 import accel_npu
-from accel import functional
+from accel import dense
 from accel.platform import detection
 from accel_npu import nodes, standin
 from accel_npu.platform import NpuPlatform
@@ -22,7 +22,7 @@ each_release = pytest.mark.parametrize("npu", RELEASES, indirect=True)
 
 
 def forget_detection():
-    for remembering in (detection.find, detection._detect, detection._load, functional._backend):
+    for remembering in (detection.find, detection._detect, detection._load, dense._layers):
         remembering.cache_clear()
 
 

@@ -49,7 +49,7 @@ def install(monkeypatch, tmp_path):
         (tmp_path / f"made_up_{name}_platform.py").write_text(
             platform.format(name=name, device=device)
         )
-        points[name] = EntryPoint(name, f"made_up_{name}:detect", detection.GROUP)
+        points[name] = EntryPoint(name, f"made_up_{name}:detect", detection.plugins.GROUP)
 
     forget()
     yield plugin

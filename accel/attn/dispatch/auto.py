@@ -90,7 +90,10 @@ class AutomaticBackend(AttentionBackend):
     ) -> tuple[AttentionBackend, Built]:
         for name in self._ranking(descriptor):
             candidate = self._candidates.get(name)
-            if candidate is None or (cache is not None and candidate.refuses_cache(cache)):
+            if candidate is None:
+                continue
+            if cache is not None and (reason := candidate.refuses_cache(cache)):
+                _announce_fall(name, reason)
                 continue
             try:
                 return candidate, build(candidate)
@@ -144,3 +147,8 @@ def _sample_descriptors(spec: AttentionSpec) -> Iterator[BatchDescriptor]:
 @functools.cache
 def _warn_once(name: str, cause: str) -> None:
     logger.warning("accel skips %s from now on: %s", name, cause)
+
+
+@functools.cache
+def _announce_fall(name: str, reason: str) -> None:
+    logger.warning("accel uses a slower backend than %s for this cache, as it %s", name, reason)

@@ -58,6 +58,8 @@ def choose(
         ranked.sort(key=lambda backend: times.get(backend.name, math.inf))
     if descriptor is not None and descriptor.has_capacity:
         ranked.sort(key=lambda backend: not backend.supports_capture)
+    if descriptor is not None and descriptor.is_on_device:
+        ranked.sort(key=lambda backend: not backend.capabilities_on(machine, spec).plans_on_device)
     candidates = []
     for backend in ranked:
         capabilities = backend.capabilities_on(machine, spec)
