@@ -45,15 +45,19 @@ struct Warpgroup {
     const u32 queries = q_tile + block * 64 * 128;
     const int steps = item.steps;
     const int end = min(item.end, item.position + (block * 64 + 63) / GROUP + p.right + 1);
-    const Sight sight(p, item, warp_row);
+    Sight sight(p, item, warp_row);
     Outputs outputs = {};
     Softmax softmax;
     int slots[2];
     auto finish = [&] {
       UNROLL for (int r = 0; r < 2; ++r) {
         u32 row = sight.row + 8 * r;
-        if (item.piece >= 0) slots[r] = first_slot(p.call, item, row);
-        bool has_sink = SINKS && p.call.sinks && item.piece < 0;
+        softmax.sum[r] = across_row(softmax.sum[r], false);
+        if (item.piece >= 0) {
+          slots[r] = first_slot(p.call, item, row);
+          continue;
+        }
+        bool has_sink = SINKS && p.call.sinks;
         softmax.finish(r, has_sink ? sink_of(p.call, item.head * GROUP + row % GROUP) : -INFINITE);
       }
     };

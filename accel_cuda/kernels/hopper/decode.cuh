@@ -125,7 +125,7 @@ struct Attention {
     const u32 lane = lane_id();
     UNROLL for (int i = 0; i < EIGHTS * 4; ++i) {
       float& x = scores[i / 4][i % 4];
-      x = (SOFTCAP ? capped(x, d.cap_scale) : x) * d.scale;
+      x = __fmul_rn(SOFTCAP ? capped(x, d.cap_scale) : x, d.scale);
     }
     const bool is_clear = at.key + WARP_KEYS <= at.own.keys - at.tokens &&
                           (!WINDOWED || at.key >= at.own.keys - 1 - d.left);

@@ -58,7 +58,8 @@ DEVICE void merge_slots(const Call& call) {
     Part sum = Part::of_sink(call, head);
     auto read = [&](int i) {
       const i64 row = (i64)(merge.first_slot + i) * heads + head;
-      return Part{call.partial_lses[row], 1.f, ((const float4*)call.partials)[row * QUADS + quad]};
+      const float2 stats = call.partial_stats[row];
+      return Part{stats.x, stats.y, ((const float4*)call.partials)[row * QUADS + quad]};
     };
     if (merge.slots <= 4) sum.add<4>(merge.slots, read);
     else sum.add<16>(merge.slots, read);

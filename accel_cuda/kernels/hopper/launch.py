@@ -108,13 +108,13 @@ class Kernels:
 
         team_bytes = work.teams * self._team_bytes if work.teams > 1 else 0
         rows = work.slots * spec.num_heads
-        size = team_bytes + 4 * rows * (spec.value_head_size + 1)
+        size = team_bytes + 4 * rows * (spec.value_head_size + 2)
         scratch = size and torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
         try:
             call = _CALL.pack(
                 q_at, out.data_ptr(), 0 if lse is None else lse.data_ptr(),
                 0 if sinks is None else sinks.data_ptr(),
-                scratch + team_bytes, scratch + size - 4 * rows, *work.places,
+                scratch + team_bytes, scratch + size - 8 * rows, *work.places,
                 spec.num_kv_heads, sinks is not None and sinks.dtype is torch.float32, *work.sizes,
             )  # fmt: skip
             if work.items:

@@ -20,7 +20,7 @@ struct Call {
   float* lse;
   const void* sinks;
   float* partials;      // [slots, heads, VALUE_HEAD]
-  float* partial_lses;  // [slots, heads], in base 2
+  float2* partial_stats;  // [slots, heads]: a score in base 2, and the weights' sum against it
   const int* work;      // see worklist.py; null if dense
   union {
     int tile_tokens;  // if dense: up to TILE_TOKENS

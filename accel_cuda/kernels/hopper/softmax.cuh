@@ -3,7 +3,10 @@
 // A strip is 32 keys, or 16 registers.
 
 constexpr int SCORES = TILE_KEYS / 2, STRIPS = TILE_KEYS / 32, OUTPUTS = V_PANELS * 32;
-constexpr float NO_SCORE = -1e30f;
+constexpr float NO_SCORE = -3.402823466e38f;  // the lowest finite float
+
+// Past this size, a float's rounding error shows in the weights.
+DEVICE bool is_huge(float top) { return fabsf(top) > 8192.f && top != NO_SCORE; }
 
 using Scores = float[SCORES];
 using Weights = u32[SCORES / 2];
@@ -82,11 +85,11 @@ struct Limits {
 struct Softmax {
   float top[2] = {NO_SCORE, NO_SCORE}, sum[2] = {0.f, 0.f};
 
-  DEVICE void weigh_strip(const Scores& scores, Weights& weights, float (&part)[4], float scale,
-                          int strip) const {
+  DEVICE void weigh_strip(const Scores& scores, Weights& weights, float (&part)[4],
+                          const float (&scale)[2], int strip) const {
     UNROLL for (int i = 16 * strip; i < 16 * strip + 16; i += 2) {
-      float a = fast_exp2(fmaf(scores[i], scale, -top[i / 2 % 2]));
-      float b = fast_exp2(fmaf(scores[i + 1], scale, -top[i / 2 % 2]));
+      float a = fast_exp2(fmaf(scores[i], scale[i / 2 % 2], -top[i / 2 % 2]));
+      float b = fast_exp2(fmaf(scores[i + 1], scale[i / 2 % 2], -top[i / 2 % 2]));
       weights[i / 2] = pack(a, b);
       part[i % 4] += a, part[i % 4 + 1] += b;
     }
@@ -95,7 +98,7 @@ struct Softmax {
   // For a tile that hides nothing. False if the weights came out too large to keep.
   DEVICE bool weigh_quickly(const Scores& scores, Weights& weights, float scale) {
     float part[4] = {};
-    UNROLL for (int i = 0; i < STRIPS; ++i) weigh_strip(scores, weights, part, scale, i);
+    UNROLL for (int i = 0; i < STRIPS; ++i) weigh_strip(scores, weights, part, {scale, scale}, i);
     float first = part[0] + part[1], second = part[2] + part[3];
     if (__any_sync(WHOLE_WARP, fmaxf(first, second) > 1 << HEADROOM - 1)) return false;
     sum[0] += first, sum[1] += second;
@@ -104,7 +107,7 @@ struct Softmax {
 
   template <bool IS_FIRST>
   DEVICE void weigh(Scores& scores, Weights& weights, Outputs& outputs, const Params& p,
-                    const Item& item, const Sight& sight, int key) {
+                    const Item& item, Sight& sight, int key) {
     float most[4] = {-INFINITE, -INFINITE, -INFINITE, -INFINITE}, part[4] = {}, shrink[2];
     const bool is_clear = IS_FIRST && sight.is_clear(key, TILE_KEYS);  // then without branches
     auto scan_strip = [&](int strip) {
@@ -123,7 +126,7 @@ struct Softmax {
       }
     }
     UNROLL for (int r = 0; r < 2; ++r) {
-      float seen = across_row(fmaxf(most[2 * r], most[2 * r + 1]), true) * p.scale;
+      float seen = __fmul_rn(across_row(fmaxf(most[2 * r], most[2 * r + 1]), true), p.scale);
       float raised = seen - top[r] > HEADROOM ? seen : top[r];
       shrink[r] = IS_FIRST ? 1.f : fast_exp2(top[r] - raised);
       top[r] = raised;
@@ -132,13 +135,23 @@ struct Softmax {
       UNROLL for (int i = 0; i < OUTPUTS; ++i) outputs[i] *= shrink[i / 2 % 2];
       sum[0] *= shrink[0], sum[1] *= shrink[1];
     }
+    // A fused multiply-add would keep the product's rounding error, which `top` has lost. So huge
+    // rows round their scaled scores first, and their warp leaves the quick path for good.
+    float scale[2] = {p.scale, p.scale};
+    if (__any_sync(WHOLE_WARP, is_huge(top[0]) || is_huge(top[1]))) {
+      UNROLL for (int i = 0; i < SCORES; ++i) {
+        if (is_huge(top[i / 2 % 2])) scores[i] = __fmul_rn(scores[i], p.scale);
+      }
+      UNROLL for (int r = 0; r < 2; ++r) scale[r] = is_huge(top[r]) ? 1.f : p.scale;
+      sight.clear_end = 0;
+    }
     if (key + TILE_KEYS - 32 < sight.end) {
-      UNROLL for (int i = 0; i < STRIPS; ++i) weigh_strip(scores, weights, part, p.scale, i);
+      UNROLL for (int i = 0; i < STRIPS; ++i) weigh_strip(scores, weights, part, scale, i);
     } else {
       UNROLL for (int i = 0; i < SCORES / 2; ++i) weights[i] = 0;
       UNROLL for (int strip = 0; strip < STRIPS - 1; ++strip) {
         if (key + 32 * strip >= sight.end) break;
-        weigh_strip(scores, weights, part, p.scale, strip);
+        weigh_strip(scores, weights, part, scale, strip);
       }
     }
     sum[0] += part[0] + part[1], sum[1] += part[2] + part[3];
@@ -146,7 +159,7 @@ struct Softmax {
 
   // Leaves the row's log-sum-exp, in base 2, in `top`, and its outputs' factor in `sum`.
   DEVICE void finish(int r, float sink) {
-    float total = across_row(sum[r], false), kept = 1.f;
+    float total = sum[r], kept = 1.f;
     if (SINKS) {
       float raised = fmaxf(top[r], sink);
       kept = fast_exp2(top[r] - raised);

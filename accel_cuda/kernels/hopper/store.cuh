@@ -44,11 +44,15 @@ DEVICE void store_partial(const Call& call, const Item& item, const Outputs& out
     u32 row = first_row + 8 * r;
     if (row >= item.tokens * GROUP) continue;
     i64 place = ((i64)(slots[r] + item.piece) * call.kv_heads + item.head) * GROUP + row % GROUP;
-    if (lane_id() % 4 == 0) call.partial_lses[place] = softmax.top[r];
+    // Adding the sum's logarithm to a huge score would lose it, so such a row keeps the two apart.
+    const float top = softmax.top[r], total = softmax.sum[r];
+    const float factor = is_huge(top) ? 1.f : total == 0.f ? 0.f : __fdividef(1.f, total);
+    const float2 stats = is_huge(top) ? float2{top, total} : float2{top + __log2f(total), 1.f};
+    if (lane_id() % 4 == 0) call.partial_stats[place] = stats;
     float2* to = (float2*)(call.partials + place * VALUE_HEAD) + lane_id() % 4;
     UNROLL for (int i = 0; i < VALUE_HEAD / 8; ++i) {
       const float* two = outputs + 4 * i + 2 * r;
-      to[4 * i] = {two[0] * softmax.sum[r], two[1] * softmax.sum[r]};
+      to[4 * i] = {two[0] * factor, two[1] * factor};
     }
   }
 }

@@ -142,3 +142,53 @@ def test_one_plan_on_two_streams_gives_the_same_bits():
             outputs.append(plan.run(q, None, None, cache)[0])
     torch.cuda.synchronize()
     assert all(torch.equal(out, expected) for out in outputs)
+
+
+def tied_inputs(backend, queries, keys, size, sign):
+    """Two keys in three tie for each row's largest score, and the others are far below it."""
+    q, k, v, _ = random_inputs(backend, (1, queries), (1, keys))
+    q.zero_(), k.zero_()
+    q[..., 0] = sign * size * (1 + torch.rand(q.shape[:-1]))
+    k[..., 0] = size
+    k[:, ::3, :, 0] *= 1 - sign / 2
+    v += torch.linspace(-2, 2, keys, device=v.device)[:, None, None]  # so that each split differs
+    return q, k, v
+
+
+HUGE = {
+    "fp16": (1e4, {"dtype": torch.float16}),
+    "fp16-moderate": (3e3, {"dtype": torch.float16, "head_size": 64}),
+    "bf16": (1e6, {}),
+    "past-1e30": (1e17, {}),
+    "softcap": (1e4, {"dtype": torch.float16, "softcap": 50.0}),
+    "huge-softcap": (1e6, {"softcap": 1e9}),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(("size", "fields"), HUGE.values(), ids=HUGE)
+def test_huge_scores_that_tie_share_the_weight(size, fields, sign):
+    """The shapes reach the tile kernel whole and split, and the decode kernel."""
+    dense, paged = (hopper(layout, "encoder", **fields) for layout in ("dense", "paged"))
+    for queries, keys in ((200, 300), (5000, 300), (9, 5008), (1, 5008)):
+        q, k, v = tied_inputs(dense, queries, keys, size, sign)
+        expected, expected_lse = reference_for(dense).run(q, k, v)
+        results = [dense.run(q, k, v)]
+        if keys % 16 == 0:
+            cache = accel.KVCache(*(x[0].unflatten(0, (-1, 16)) for x in (k, v)))
+            tables = [list(range(keys // 16))]
+            batch = accel.Batch(query_lens=[queries], kv_lens=[keys], block_tables=tables)
+            results.append([x[None] for x in paged.plan(batch).run(q[0], None, None, cache)])
+        for out, lse in results:
+            assert_same(out, expected)
+            torch.testing.assert_close(lse, expected_lse, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_queries_and_keys_near_10000_give_averages_of_the_values():
+    backend = hopper("dense", dtype=torch.float16)
+    q, k, v, _ = random_inputs(backend, (1, 200), (1, 300))
+    out, lse = backend.run(q * 100 + 1e4, k * 100 + 1e4, v * 0 + 3)
+    assert_same(out, torch.full_like(out, 3))
+    assert lse.isfinite().all()
