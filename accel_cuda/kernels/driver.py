@@ -13,6 +13,7 @@ View = tuple[int, tuple[int, ...], tuple[int, ...]]  # a tensor's address, shape
 INVALID_CONTEXT, OUT_OF_MEMORY = 201, 2
 MAX_DYNAMIC_SHARED_BYTES = 8  # a function attribute
 UINT16, SWIZZLE_128_BYTES, FETCH_128_BYTES = 1, 3, 2
+STRIDE_LIMIT = 1 << 39  # of a tensor map, in 16-bit elements
 _LAUNCH_CONFIG = struct.Struct("7IPPI4x")
 # One launch attribute: the kernel may start before the previous one has ended.
 _START_EARLY = ctypes.create_string_buffer(struct.pack("I4xi60x", 6, 1))
@@ -82,7 +83,7 @@ class Function:
 def can_copy(pointer: int, strides: tuple[int, ...]) -> bool:
     """`is_aligned` for 16-bit tensors of three or four axes, in a fraction of its time."""
     steps = strides[0] | strides[-3] | strides[-2]
-    return not (pointer % 16 or steps % 8 or 0 in strides) and strides[-1] == 1
+    return not (pointer % 16 or steps % 8 or steps >= STRIDE_LIMIT or 0 in strides) and strides[-1] == 1
 
 
 @lru_cache(4096)
@@ -94,7 +95,10 @@ def tensor_map(view: View, tokens: int, heads: int = 0) -> bytes:
     """
     pointer, shape, strides = view
     sizes = (1, *shape)[-4:]
-    steps = (strides[0], *strides)[-4:]
+    steps = [  # the stride of an axis of size 1 is never used, but the driver checks it
+        step if size > 1 or (0 < step < STRIDE_LIMIT and step % 8 == 0) else sizes[3]
+        for size, step in zip(sizes, (strides[0], *strides)[-4:], strict=True)
+    ]
     order, box = ((2, 1, 0), (heads, tokens)) if heads else ((1, 2, 0), (tokens, 1))
     room = ctypes.create_string_buffer(192)
     start = ctypes.addressof(room) + -ctypes.addressof(room) % 64

@@ -10,7 +10,7 @@ import torch
 from accel.attn.cache import KVCache
 from accel.attn.notice import compiling
 from accel.attn.spec import AttentionSpec
-from accel.attn.tensors import Result, aligned
+from accel.attn.tensors import Result
 from accel_cuda.kernels import driver
 from accel_cuda.kernels.driver import View
 from accel_cuda.kernels.entries import Geometry, reach
@@ -57,6 +57,12 @@ def _load(variant: Variant, device: torch.device) -> _Functions:
         )
 
 
+def _copyable(tensor: torch.Tensor) -> torch.Tensor:
+    if driver.can_copy(tensor.data_ptr(), tensor.stride()):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 class Kernels:
     """Making one compiles it. Calls may come from several threads."""
 
@@ -94,7 +100,9 @@ class Kernels:
         if not self.variant.paged:  # an odd cache goes to another backend
             is_ready = is_ready and driver.can_copy(*keys[::2]) and driver.can_copy(*values[::2])
         if not is_ready:
-            return self.attend(work, aligned(q), aligned(k), aligned(v), mask, sinks, out)
+            if not self.variant.paged:
+                k, v = _copyable(k), _copyable(v)
+            return self.attend(work, _copyable(q), k, v, mask, sinks, out)
 
         spec, listed = self._spec, work.listed
         if out is None:
@@ -186,7 +194,7 @@ class Kernels:
                 return self.write(listed, cache, k, v)
         k_at, k_strides, v_at, v_strides = k.data_ptr(), k.stride(), v.data_ptr(), v.stride()
         if not (driver.can_copy(k_at, k_strides) and driver.can_copy(v_at, v_strides)):
-            return self.write(listed, cache, aligned(k), aligned(v))
+            return self.write(listed, cache, _copyable(k), _copyable(v))
         keys, values = cache._key, cache._value
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         listed.use_on(stream)

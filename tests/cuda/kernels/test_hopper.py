@@ -192,3 +192,24 @@ def test_queries_and_keys_near_10000_give_averages_of_the_values():
     out, lse = backend.run(q * 100 + 1e4, k * 100 + 1e4, v * 0 + 3)
     assert_same(out, torch.full_like(out, 3))
     assert lse.isfinite().all()
+
+
+def restrided(tensor, stride):
+    """The same tensor, with this stride on each axis of size 1."""
+    strides = [stride if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(tensor.shape, strides)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stride", [0, 3, 2**39, 2**40 + 8, 2**59])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_the_stride_of_an_axis_of_size_one_never_matters(stride, queries):
+    dense, paged = (hopper(x, num_heads=1, num_kv_heads=1) for x in ("dense", "paged"))
+    inputs = random_inputs(dense, (1, queries), (1, queries))[:3]
+    assert_same(dense.run(*(restrided(x, stride) for x in inputs)), dense.run(*inputs))
+    if stride and stride % 8 == 0:  # any other makes the cache unaligned, which is refused
+        keys = min(queries, 16)
+        plan = paged.plan(accel.Batch(query_lens=[keys], kv_lens=[keys], block_tables=[[0]]))
+        rows, cache = [x[0, :keys] for x in inputs], random_cache(paged, 1)
+        other = accel.KVCache(*(restrided(x.clone(), stride) for x in (cache.key, cache.value)))
+        assert_same(plan.run(*(restrided(x, stride) for x in rows), other), plan.run(*rows, cache))
