@@ -8,7 +8,8 @@ from accel.attn.step import Step
 from accel.attn.tables import Ints, offsets, ranges
 from accel.attn.tensors import upload
 from accel.errors import InvalidInputError
-from accel_cuda.kernels import driver, shares
+from accel_cuda.jit import driver
+from accel_cuda.kernels import shares
 from accel_cuda.kernels.entries import (
     ENTRY_INTS,
     KEY_END,

@@ -20,9 +20,9 @@ def attention(name):
         return accel.get_platform("cuda").get_attn_backend(spec, name)
 
     paged, room = make("paged"), {"max_query_len": 8, "max_kv_len": 700}
-    check_paged(paged, [1, 1, 0, 1], [1500, 17, 5, 1])  # cut and merged
+    check_paged(paged, [1, 1, 0, 1], [1500, 17, 5, 1])  # split and combined
     check_paged(paged, [70, 1, 3], [333, 130, 2])
-    for queries in (1, 5):  # more items than blocks, for each of Hopper's two kernels
+    for queries in (1, 5):  # more work tiles than CTAs, for each of Hopper's two kernels
         check_paged(paged, [queries] * 90, [*range(1, 91)])
     check_paged(paged, [1] * 30, [*range(1030, 1060)], shared_blocks=64)
     check_paged(paged, [2, 1], [700, 9], capacity=accel.Capacity(sequences=3, tokens=9, **room))

@@ -28,8 +28,8 @@ FORMS = {
     "long-blocks": {"head_size": 64, "block_size": 64, "window": 250},
     "wide": {"head_size": 256},
     "uneven": {"head_size": 192, "value_head_size": 128, "num_heads": 32},
-    "one-key-head": {"num_kv_heads": 1},
-    "more-heads-than-blocks": {"num_heads": 150, "num_kv_heads": 150, "head_size": 16},
+    "one-kv-head": {"num_kv_heads": 1},
+    "more-heads-than-sms": {"num_heads": 150, "num_kv_heads": 150, "head_size": 16},
 }
 
 
@@ -115,7 +115,7 @@ def test_a_graph_follows_a_prefix_that_comes_and_goes():
 
 
 def test_graphs_of_one_plan_may_be_replayed_at_once():
-    """Their blocks fit the chip side by side, and each sequence is joined from many teams."""
+    """Their CTAs fit the chip side by side, and each sequence is split among many CTAs."""
     backend, kv_lens = hopper("paged", num_kv_heads=1), [3000, 2000]
     tables, blocks = shuffled_tables(kv_lens, 16)
     plan = backend.plan(accel.Batch(query_lens=[1, 1], kv_lens=kv_lens, block_tables=tables))

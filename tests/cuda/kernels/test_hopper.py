@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import accel
-from accel_cuda.kernels import nvrtc
-from accel_cuda.kernels.entries import Geometry
-from accel_cuda.kernels.hopper.tiling import best_tiling, token_steps
-from accel_cuda.kernels.hopper.variant import SHARED_LIMIT, Variant
+from accel_cuda.jit import nvrtc
+from accel_cuda.kernels import cache_write
+from accel_cuda.kernels.sm90.heuristics import best_tiling
+from accel_cuda.kernels.sm90.traits import SHARED_LIMIT, KernelTraits
 from tests.support import (
     assert_same,
     check_dense,
@@ -23,29 +23,30 @@ pytest.importorskip("cuda.bindings.nvrtc")
 EVERYTHING = {"window": 9, "softcap": 5.0, "has_sinks": True, "dtype": torch.float16}
 
 
-def variant(layout, masked=False, **fields):
-    return Variant.of(make_spec(layout, **{"dtype": torch.bfloat16} | fields), 16, masked)
+def traits(layout, masked=False, **fields):
+    return KernelTraits.of(make_spec(layout, **{"dtype": torch.bfloat16} | fields), 16, masked)
 
 
 @pytest.mark.parametrize(
     "chosen",
     [
-        variant("paged", head_size=128),
-        variant("paged", head_size=64),
-        variant("dense", masked=True),
-        variant("packed", head_size=72),
+        traits("paged", head_size=128),
+        traits("paged", head_size=64),
+        traits("paged", head_size=256, **EVERYTHING),
+        traits("dense", masked=True),
+        traits("packed", head_size=72),
     ],
 )
-def test_the_usual_variants_keep_their_products_asynchronous_and_spill_nothing(chosen):
-    _, log = nvrtc.compile_cubin(*chosen.sources(), "sm_90a")
+def test_the_usual_kernels_keep_their_wgmmas_asynchronous_and_spill_nothing(chosen):
+    _, log = nvrtc.compile_cubin(chosen.program())
     assert "Performance Loss" not in log
-    assert log.count(" 0 bytes spill stores") == 3 + chosen.decodes
+    assert log.count(" 0 bytes stack frame, 0 bytes spill stores") == 2 + chosen.has_decode
 
 
 def test_every_head_size_fits_shared_memory_twice_over():
     for size in range(8, 257, 8):
         for value_size in (8, size, 256):
-            chosen = variant("paged", head_size=size, value_head_size=value_size)
+            chosen = traits("paged", head_size=size, value_head_size=value_size)
             assert chosen.kv_stages >= 2 and chosen.shared_bytes <= SHARED_LIMIT
             assert [SHARED_LIMIT // chosen.decode_shared_bytes(n) for n in (1, 2)] == [1, 2]
 
@@ -61,31 +62,30 @@ def test_every_head_size_fits_shared_memory_twice_over():
         (1, 1, 30000, (192, 8)),
     ],
 )
-def test_few_tiles_are_made_smaller_or_cut(batch, queries, keys, tiling):
+def test_few_tiles_are_made_smaller_or_split(batch, queries, keys, tiling):
     spec = make_spec("dense", "encoder", num_heads=16, num_kv_heads=16, head_size=128)
-    geometry = Geometry(192, 64, 132, token_steps(spec))
-    assert best_tiling(spec, geometry, batch, queries, keys) == tiling
+    assert best_tiling(spec, 192, 132, batch, queries, keys) == tiling
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_a_tile_of_any_group_fits_the_kernel(size):
     for group in range(1, 129):
         spec = make_spec("dense", num_heads=group, num_kv_heads=1, head_size=size)
-        most = Variant.of(spec, 1).tile_tokens
+        most = KernelTraits.of(spec, 1).tile_tokens
         for queries in (1, 40, 3000):
-            tokens, _ = best_tiling(spec, Geometry(most, 64, 132), 1, queries, 3000)
+            tokens, _ = best_tiling(spec, most, 132, 1, queries, 3000)
             assert 1 <= tokens <= most
 
 
 def test_a_damaged_stored_kernel_is_compiled_again(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCEL_CACHE_DIR", str(tmp_path))
-    program = variant("paged", head_size=256, **EVERYTHING).sources()
-    cubin = nvrtc.cached_cubin(*program, "sm_90a")
+    program = cache_write.program((9, 0), 2, 16, 128, 128)
+    cubin = nvrtc.cached_cubin(program)
     monkeypatch.setattr(nvrtc, "compile_cubin", lambda *_: (b"anew", ""))
-    assert nvrtc.cached_cubin(*program, "sm_90a") == cubin
+    assert nvrtc.cached_cubin(program) == cubin
     (stored,) = (tmp_path / "kernels").iterdir()
     stored.write_bytes(stored.read_bytes()[:-1])
-    assert nvrtc.cached_cubin(*program, "sm_90a") == b"anew"
+    assert nvrtc.cached_cubin(program) == b"anew"
 
 
 def hopper(layout, attn_type="decoder", **fields):
@@ -123,7 +123,7 @@ def test_a_shared_prefix_among_other_sequences(between):
 
 
 @pytest.mark.gpu
-def test_more_items_than_blocks_again_and_again():
+def test_more_jobs_than_ctas_again_and_again():
     backend = hopper("dense")
     for batch, queries in ((3, 1500), (140, 30), (3, 1500)):
         check_dense(backend, batch, queries, queries + 7)

@@ -8,9 +8,9 @@ import pytest
 import accel
 from accel_cuda.kernels import entries as fields
 from accel_cuda.kernels.entries import Geometry, count_pieces, reach
-from accel_cuda.kernels.hopper.tiling import token_steps
 from accel_cuda.kernels.prefixes import find_sharing
 from accel_cuda.kernels.schedule import bounds, schedule
+from accel_cuda.kernels.sm90.heuristics import partial_cost as token_steps
 from tests.support import make_spec, shuffled_tables
 
 

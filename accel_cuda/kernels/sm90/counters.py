@@ -3,9 +3,7 @@
 import itertools
 from functools import lru_cache
 
-import torch
-
-from accel_cuda.kernels import driver
+from accel_cuda.jit import driver, runtime
 
 COUNTER_SETS = 1 << 12
 STREAM_SETS = COUNTER_SETS // 4
@@ -15,8 +13,7 @@ _for_graphs = itertools.cycle(range(STREAM_SETS, COUNTER_SETS))
 
 def counter_set(stream: int) -> int:
     """Each stream has one, and so has each stream of each graph. `stream` is the current one."""
-    is_captured = torch._C._cuda_isCurrentStreamCapturing()
-    return _set_for(stream, driver.capture_id(stream) if is_captured else None)
+    return _set_for(stream, driver.capture_id(stream) if runtime.is_capturing() else None)
 
 
 @lru_cache(STREAM_SETS)

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from accel import files, settings
@@ -12,17 +13,24 @@ OPTIONS = (b"-std=c++17", b"-default-device", b"--ptxas-options=-v")
 logger = logging.getLogger("accel")
 
 
-def cached_cubin(source: str, headers: Mapping[str, str], architecture: str) -> bytes:
+@dataclass(frozen=True)
+class Program:
+    source: str
+    headers: Mapping[str, str]  # by the name under which they are included
+    architecture: str
+
+
+def cached_cubin(program: Program) -> bytes:
     """A stored file is its content's hash and then the content, so damage only costs a compile."""
     from cuda.bindings import nvrtc
 
-    recipe = repr((source, sorted(headers.items()), architecture, nvrtc.nvrtcVersion()[1:]))
+    recipe = repr((program, nvrtc.nvrtcVersion()[1:]))
     path = settings.cache_dir() / "kernels" / f"{hashlib.sha256(recipe.encode()).hexdigest()}.v1"
     with suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:
             return stored[32:]
-    cubin, _ = compile_cubin(source, headers, architecture)
+    cubin, _ = compile_cubin(program)
     try:
         files.write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
     except OSError as error:
@@ -30,7 +38,7 @@ def cached_cubin(source: str, headers: Mapping[str, str], architecture: str) -> 
     return cubin
 
 
-def compile_cubin(source: str, headers: Mapping[str, str], architecture: str) -> tuple[bytes, str]:
+def compile_cubin(program: Program) -> tuple[bytes, str]:
     """The machine code, and the compiler's log with each kernel's registers and spills."""
     from cuda.bindings import nvrtc
 
@@ -39,17 +47,18 @@ def compile_cubin(source: str, headers: Mapping[str, str], architecture: str) ->
             raise RuntimeError(f"NVRTC failed with {status!r}")
         return value
 
+    source, headers = program.source.encode(), program.headers
     texts, names = ([item.encode() for item in items] for items in (headers.values(), headers))
-    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"a.cu", len(names), texts, names))
+    handle = checked(*nvrtc.nvrtcCreateProgram(source, b"a.cu", len(names), texts, names))
     try:
-        options = [f"-arch={architecture}".encode(), *OPTIONS]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = bytearray(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
-        checked(*nvrtc.nvrtcGetProgramLog(program, log))
+        options = [f"-arch={program.architecture}".encode(), *OPTIONS]
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
+        log = bytearray(checked(*nvrtc.nvrtcGetProgramLogSize(handle)))
+        checked(*nvrtc.nvrtcGetProgramLog(handle, log))
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise RuntimeError(log.decode(errors="replace"))
-        cubin = bytearray(checked(*nvrtc.nvrtcGetCUBINSize(program)))
-        checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
+        cubin = bytearray(checked(*nvrtc.nvrtcGetCUBINSize(handle)))
+        checked(*nvrtc.nvrtcGetCUBIN(handle, cubin))
         return bytes(cubin), log.decode(errors="replace")
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(handle)

@@ -1,0 +1,144 @@
+"""The CUDA driver, through cuda-bindings.
+
+Two calls go through ctypes: the launch, which costs less that way, and the encoding of a tensor
+map, whose result cuda-bindings does not align as the driver requires.
+"""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_void_p
+from functools import cache
+from typing import Any
+
+import numpy.typing as npt
+import torch
+
+from accel_cuda.jit import runtime
+
+# CUlaunchConfig: grid, block, shared memory, stream, attributes and their count.
+_LAUNCH_CONFIG = struct.Struct("3I3IIPPI4x")
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
+
+
+@cache
+def _cuda() -> Any:
+    from cuda.bindings import driver  # late, as planning on the CPU works without it
+
+    return driver
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@cache
+def _through_ctypes(name: str) -> Any:
+    """The driver's function, which returns its status in a tuple, as those of cuda-bindings do."""
+    function: Any = _library()[name]
+    function.errcheck = lambda status, *_: (status,)
+    return function
+
+
+def _call(function: Any, *arguments: Any) -> list[Any]:
+    """Calls the driver on torch's current device, and returns the results after the status."""
+    status, *results = function(*arguments)
+    if not status:
+        return results
+    cuda = _cuda()
+    if status == cuda.CUresult.CUDA_ERROR_INVALID_CONTEXT:  # torch has not used this thread yet
+        _, device = cuda.cuDeviceGet(runtime.current_device())
+        _, context = cuda.cuDevicePrimaryCtxRetain(device)
+        cuda.cuCtxSetCurrent(context)
+        status, *results = function(*arguments)
+    if status:
+        status = cuda.CUresult(status)
+        is_memory = status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        error = torch.OutOfMemoryError if is_memory else RuntimeError
+        raise error(f"{function.__name__} failed with {status.name}")
+    return results
+
+
+def load_module(cubin: bytes) -> Any:
+    return _call(_cuda().cuModuleLoadData, cubin)[0]
+
+
+def copy_to_device(address: int, values: npt.NDArray[Any], stream: int) -> None:
+    """Up to 64 KiB, CUDA takes the values at once and does not wait for the stream."""
+    _call(_cuda().cuMemcpyHtoDAsync, address, values, values.nbytes, stream)
+
+
+def capture_id(stream: int) -> int:
+    """The id of the graph that the stream is being captured into, unique in this process."""
+    _, number, *_ = _call(_cuda().cuStreamGetCaptureInfo, stream)
+    return int(number)
+
+
+@cache
+def _tensor_map_options() -> tuple[int, ...]:
+    cuda = _cuda()
+    return (
+        int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
+        int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        # Fetching 256 bytes at a time costs an H200 a tenth of its bandwidth.
+        int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+        int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+    )
+
+
+def encode_tensor_map(
+    address: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]
+) -> bytes:
+    """A TMA descriptor of 16-bit elements with the 128-byte swizzle. Axes run innermost first."""
+    data_type, *options = _tensor_map_options()
+    rank, room = len(sizes), ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
+    start = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_ALIGNMENT
+    _call(
+        _through_ctypes("cuTensorMapEncodeTiled"),
+        c_void_p(start),
+        data_type,
+        rank,
+        c_void_p(address),
+        struct.pack(f"{rank}Q", *sizes),
+        struct.pack(f"{rank - 1}Q", *byte_strides),
+        struct.pack(f"{rank}I", *box),
+        struct.pack("I", 1) * rank,
+        *options,
+    )
+    return ctypes.string_at(start, TENSOR_MAP_BYTES)
+
+
+@cache
+def _pdl_attribute() -> Any:
+    """Launches hold its address, so the cache keeps it alive."""
+    cuda = _cuda()
+    attribute = cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+class Kernel:
+    """A kernel whose one parameter is a struct. With `pdl`, it may overlap the kernel before it."""
+
+    def __init__(
+        self, module: Any, name: str, threads: int, shared_bytes: int = 0, *, pdl: bool
+    ) -> None:
+        cuda = _cuda()
+        (function,) = _call(cuda.cuModuleGetFunction, module, name.encode())
+        if shared_bytes:
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call(cuda.cuFuncSetAttribute, function, limit, shared_bytes)
+        self._handle, self._threads, self._shared = c_void_p(int(function)), threads, shared_bytes
+        self._pdl, self._attribute = pdl, _pdl_attribute().getPtr()
+        self._launch = _library().cuLaunchKernelEx
+
+    def launch(self, grid_x: int, grid_y: int, stream: int, params: bytes) -> None:
+        config = _LAUNCH_CONFIG.pack(
+            grid_x, grid_y, 1, self._threads, 1, 1, self._shared, stream, self._attribute, self._pdl
+        )
+        arguments = config, self._handle, byref(c_char_p(params)), None
+        if self._launch(*arguments):  # nothing was queued, so `_call` may try again
+            _call(_through_ctypes("cuLaunchKernelEx"), *arguments)

@@ -1,0 +1,29 @@
+// The entry points. The host defines `Config` and HAS_DECODE before this file.
+
+#include "sm90/decode.cuh"
+#include "sm90/tile_kernel.cuh"
+
+using Traits = TileTraits<Config>;
+
+extern "C" __global__ void __launch_bounds__(128 * (Traits::WARPGROUPS + 1), 1)
+    attend(const __grid_constant__ TileParams p) {
+  run_tile_kernel<Traits>(p);
+}
+
+// A fifth CTA on each SM hides more latency. With other head sizes, its registers would spill.
+constexpr int SIZE = Traits::VALUE_HEAD_SIZE;
+constexpr int COMBINE_CTAS = SIZE == 64 || SIZE == 128 || SIZE == 256 ? 5 : 4;
+
+extern "C" __global__ void __launch_bounds__(128, COMBINE_CTAS)
+    combine(const __grid_constant__ Params p) {
+  pdl_launch_dependents();
+  pdl_wait();
+  combine_splits<Traits>(p);
+}
+
+#if HAS_DECODE
+extern "C" __global__ void __launch_bounds__(32 * Traits::DECODE_WARPS, 1)
+    decode(const __grid_constant__ DecodeParams p) {
+  run_decode_kernel<Traits>(p);
+}
+#endif

@@ -1,0 +1,83 @@
+// Writes a warp's 16 finished rows, as output or as partials.
+#pragma once
+
+#include "common/softmax.cuh"
+#include "common/work_list.cuh"
+#include "sm90/traits.cuh"
+
+DEVICE void stmatrix(u32 to, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a),
+               "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
+// The output passes through the warp's own rows of the Q tile, so that its stores coalesce.
+template <class T>
+DEVICE void store_output(const Params& p, const Job& job, const float (&out)[T::OUT_REGISTERS],
+                         const OnlineSoftmax<T>& softmax, u32 q_tile, u32 warp_row) {
+  constexpr int GROUP = T::GROUP, SIZE = T::VALUE_HEAD_SIZE;
+  const u32 heads = p.kv_heads * GROUP, rows = job.tokens * GROUP, lane = lane_id();
+  const i64 first = (i64)job.first_token * heads + job.kv_head * GROUP;
+  auto out_row = [&](u32 row) { return row / GROUP * heads + row % GROUP; };
+  UNROLL for (int i = 0; i < (SIZE + 15) / 16; ++i) {
+    auto pair = [&](int j) {
+      const float* two = out + 8 * i + 2 * j;
+      return pack<T>(two[0] * softmax.final_scale(j % 2), two[1] * softmax.final_scale(j % 2));
+    };
+    u32 to = swizzled(q_tile, T::Q_PANEL_BYTES, warp_row + lane % 16, 2 * i + lane / 16);
+    stmatrix(to, pair(0), pair(1), pair(2), pair(3));
+  }
+  __syncwarp();
+  uint4 chunks[4][T::V_PANELS];
+  UNROLL for (int i = 0; i < 4; ++i) {
+    u32 from = swizzled(q_tile, T::Q_PANEL_BYTES, warp_row + 4 * i + lane / 8, lane % 8);
+    UNROLL for (int panel = 0; panel < T::V_PANELS; ++panel) {
+      chunks[i][panel] = smem_load_16_bytes(from + panel * T::Q_PANEL_BYTES);
+    }
+  }
+  UNROLL for (int i = 0; i < 4; ++i) {
+    u32 row = warp_row + 4 * i + lane / 8;
+    uint4* to = (uint4*)(p.out + first * SIZE) + (out_row(row) * (SIZE / 8) + lane % 8);
+    UNROLL for (int panel = 0; panel < T::V_PANELS; ++panel) {
+      if (row < rows && panel * 8 + lane % 8 < SIZE / 8) to[panel * 8] = chunks[i][panel];
+    }
+  }
+  if (p.lse && lane % 4 == 0) {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      u32 row = warp_row + lane / 4 + 8 * r;
+      if (row < rows) p.lse[first + out_row(row)] = softmax.final_lse(r);
+    }
+  }
+}
+
+// The first partial of the token that this row of the job belongs to.
+template <class T>
+DEVICE int first_partial_of(const Problem& p, const Job& job, u32 row) {
+  int token = min(row / T::GROUP, job.tokens - 1);
+  if (T::DENSE) return (job.first_token + token) * p.num_splits;
+  return combines_of(p)[job.combine + token].first_partial;
+}
+
+// A partial is normalized, with its log-sum-exp as the maximum and a sum of 1. A huge row is not,
+// since adding the sum's logarithm to its maximum would lose the sum.
+template <class T>
+DEVICE void store_partial(const Params& p, const Job& job, const float (&out)[T::OUT_REGISTERS],
+                          const OnlineSoftmax<T>& softmax, const int (&first_partial)[2],
+                          u32 thread_row) {
+  UNROLL for (int r = 0; r < 2; ++r) {
+    u32 row = thread_row + 8 * r;
+    if (row >= job.tokens * T::GROUP) continue;
+    const i64 partial = first_partial[r] + job.split;
+    const i64 at = (partial * p.kv_heads + job.kv_head) * T::GROUP + row % T::GROUP;
+    const float row_max = softmax.row_max[r], row_sum = softmax.row_sum[r];
+    const float scale = is_huge(row_max) ? 1.f : divide_or_zero(1.f, row_sum);
+    const float2 stats =
+        is_huge(row_max) ? float2{row_max, row_sum} : float2{row_max + __log2f(row_sum), 1.f};
+    if (lane_id() % 4 == 0) p.partial_stats[at] = stats;
+    float2* to = (float2*)(p.partial_out + at * T::VALUE_HEAD_SIZE) + lane_id() % 4;
+    UNROLL for (int i = 0; i < T::VALUE_HEAD_SIZE / 8; ++i) {
+      const float* two = out + 4 * i + 2 * r;
+      to[4 * i] = {two[0] * scale, two[1] * scale};
+    }
+  }
+}

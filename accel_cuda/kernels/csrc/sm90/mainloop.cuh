@@ -1,0 +1,147 @@
+// The consumer warpgroups. Each takes a slice of 64 rows of a job. While the tensor cores run one
+// warpgroup's WGMMAs, another does its softmax.
+#pragma once
+
+#include "common/score_mod.cuh"
+#include "sm90/epilogue.cuh"
+#include "sm90/tile_softmax.cuh"
+#include "sm90/wgmma.cuh"
+
+template <class T>
+struct Consumer {
+  using Softmax = TileSoftmax<T>;
+  using Scores = typename Softmax::Scores;
+  using Probabilities = typename Softmax::Probabilities;
+  using Output = float[T::OUT_REGISTERS];
+  // Named barriers make three or more warpgroups issue their WGMMAs in turn (ping-pong). Two fall
+  // into turns by themselves.
+  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2;
+
+  const TileParams& p;
+  SharedStorage<T>& shared;
+  const int warpgroup, warp;  // counted among the consumers, and within the warpgroup
+  PipelineState<T::Q_STAGES> q;
+  PipelineState<T::KV_STAGES> k, v;
+
+  DEVICE void take_turn() { asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
+  DEVICE void pass_turn() {
+    const int next = warpgroup + 1 == T::WARPGROUPS ? 1 : warpgroup + 2;
+    asm volatile("bar.arrive %0, 256;" ::"r"(next) : "memory");
+  }
+
+  DEVICE void issue_qk(Scores& scores, u32 queries) {
+    u32 keys = smem_address(shared.k[k.stage]);
+    UNROLL for (int i = 0; i < T::QK_MMAS; ++i) {
+      u64 a = smem_descriptor(queries, i / 4 * T::Q_PANEL_BYTES + i % 4 * 32);
+      u64 b = smem_descriptor(keys, i / 4 * T::KV_PANEL_BYTES + i % 4 * 32);
+      if (i == 0) wgmma_ss<T, false>(scores, a, b);
+      else wgmma_ss<T, true>(scores, a, b);
+    }
+  }
+
+  DEVICE void issue_pv(Output& out, const Probabilities& probs, int strip) {
+    u32 values = smem_address(shared.v[v.stage]);
+    UNROLL for (int i = 2 * strip; i < 2 * strip + 2; ++i) {
+      wgmma_rs<T>(out, probs + 4 * i, smem_descriptor(values, i * 16 * 128, T::KV_PANEL_BYTES));
+    }
+  }
+
+  // Each iteration issues this KV tile's Q K^T together with the previous tile's P V.
+  DEVICE void attend(const Job& job, int slice, bool takes_turns) {
+    const u32 warp_row = slice * 64 + warp * 16, q_tile = smem_address(shared.q[q.stage]);
+    const u32 queries = q_tile + slice * 64 * 128;
+    const int kv_tiles = job.kv_tiles;
+    const int key_end = visible_keys(p, job.keys, job.position + (slice * 64 + 63) / T::GROUP).end;
+    Softmax softmax(p, job, warp_row);
+    Output out = {};
+    int first_partial[2];
+    auto finish = [&] {
+      UNROLL for (int r = 0; r < 2; ++r) {
+        softmax.reduce_sum(r);
+        if (job.split >= 0) first_partial[r] = first_partial_of<T>(p, job, softmax.row + 8 * r);
+        else softmax.finalize(r, sink_of<T>(p, softmax.rows(job).head(r)));
+      }
+    };
+    if (kv_tiles) {
+      Scores scores;
+      Probabilities probs;
+      int key = job.first_key;
+      k.wait_full(shared.k_pipeline);
+      wgmma_fence();
+      issue_qk(scores, queries);
+      wgmma_commit();
+      wgmma_wait();
+      fence_operand(scores);
+      k.release(shared.k_pipeline);
+      apply_score_mod(p, scores, softmax.rows(job), key);
+      softmax.template update<true>(scores, probs, out, p, job, key);
+      NO_UNROLL for (int kv_tile = 1; kv_tile < kv_tiles; ++kv_tile) {
+        key += T::TILE_KEYS;
+        k.wait_full(shared.k_pipeline);
+        v.wait_full(shared.v_pipeline);
+        if (T::PAGED && T::WINDOWED && kv_tile == 1) fence_proxy_async();  // for an edge box
+        if (takes_turns) take_turn();
+        fence_operand(out);
+        wgmma_fence();
+        issue_qk(scores, queries);
+        UNROLL for (int strip = 0; strip < Softmax::STRIPS; ++strip) issue_pv(out, probs, strip);
+        wgmma_commit();
+        if (takes_turns) pass_turn();
+        wgmma_wait();
+        fence_operand(scores), fence_operand(out);
+        k.release(shared.k_pipeline);
+        v.release(shared.v_pipeline);
+        apply_score_mod(p, scores, softmax.rows(job), key);
+        if (!softmax.is_unmasked(key, T::TILE_KEYS) ||
+            !softmax.try_fast_update(scores, probs, p.scale)) {
+          softmax.template update<false>(scores, probs, out, p, job, key);
+        }
+      }
+      v.wait_full(shared.v_pipeline);
+      if (!T::DENSE) fence_proxy_async();  // for an edge box
+      fence_operand(out);
+      UNROLL for (int strip = 0; strip < Softmax::STRIPS; ++strip) {
+        if (strip && key + 32 * strip >= key_end) break;
+        wgmma_fence();
+        issue_pv(out, probs, strip);
+        wgmma_commit();
+      }
+      finish();
+      wgmma_wait();
+      fence_operand(out);
+      v.release(shared.v_pipeline);
+    } else {
+      finish();
+    }
+    if (warp_row >= job.tokens * T::GROUP) return;
+    if (job.split < 0) store_output<T>(p, job, out, softmax, q_tile, warp_row);
+    else store_partial<T>(p, job, out, softmax, first_partial, softmax.row);
+  }
+
+  // A warpgroup with no rows must still follow the pipelines, to keep count of their phases.
+  DEVICE void skip(int kv_tiles) {
+    NO_UNROLL for (int kv_tile = 0; kv_tile < kv_tiles; ++kv_tile) {
+      k.wait_full(shared.k_pipeline);
+      k.release(shared.k_pipeline);
+      v.wait_full(shared.v_pipeline);
+      v.release(shared.v_pipeline);
+    }
+  }
+
+  DEVICE void run() {
+    if (TAKES_TURNS && warpgroup == T::WARPGROUPS - 1) pass_turn();
+    PipelineState<T::JOB_STAGES> jobs;
+    // Small jobs go to the warpgroups in rotation, so that one's start overlaps another's end.
+    for (int slice = warpgroup;; jobs.release(shared.job_pipeline)) {
+      jobs.wait_full(shared.job_pipeline);
+      const Job& job = shared.jobs[jobs.stage];
+      const int slices = (u32)(job.tokens * T::GROUP + 63) / 64;
+      if (!slices) break;
+      q.wait_full(shared.q_pipeline);
+      if (slice < slices) attend(job, slice, TAKES_TURNS && slices == T::WARPGROUPS);
+      else skip(job.kv_tiles);
+      q.release(shared.q_pipeline);
+      slice += slice < slices ? T::WARPGROUPS - slices : -slices;
+    }
+  }
+};

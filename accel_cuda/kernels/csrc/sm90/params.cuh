@@ -1,0 +1,6 @@
+// The parameters of Hopper's kernels: `TileParams` and `DecodeParams`, from sm90/params.py.
+#pragma once
+
+#include "common/params.cuh"
+#include "sm90/tma.cuh"
+#include "generated/sm90_params.cuh"

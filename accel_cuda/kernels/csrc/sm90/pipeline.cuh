@@ -1,0 +1,66 @@
+// The mbarrier, and a pipeline of stages that a producer fills and consumers release.
+#pragma once
+
+#include "common/ptx.cuh"
+
+struct Barrier {
+  u64 state;
+
+  DEVICE u32 address() const { return smem_address(this); }
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (lane_id() == 0) arrive();
+  }
+  DEVICE void arrive_expect_tx(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+  DEVICE void expect_tx(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+  // Keeps the phase open until this thread's earlier `cp_async` copies have landed.
+  DEVICE void expect_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  DEVICE void wait(int phase) {
+    asm volatile(
+        "{.reg .pred done;\n"
+        "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra AGAIN;}" ::"r"(address()),
+        "r"(phase)
+        : "memory");
+  }
+};
+
+template <int STAGES>
+struct Pipeline {
+  Barrier full[STAGES], empty[STAGES];
+
+  DEVICE void init(int producers, int consumers) {
+    for (int i = 0; i < STAGES; ++i) full[i].init(producers), empty[i].init(consumers);
+  }
+};
+
+// One warp's place in a pipeline.
+template <int STAGES>
+struct PipelineState {
+  int stage = 0, phase = 0;
+
+  DEVICE void wait_full(Pipeline<STAGES>& pipeline) { pipeline.full[stage].wait(phase); }
+  DEVICE void wait_empty(Pipeline<STAGES>& pipeline) { pipeline.empty[stage].wait(phase ^ 1); }
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+  DEVICE void release(Pipeline<STAGES>& pipeline) {
+    pipeline.empty[stage].arrive_as_warp();
+    advance();
+  }
+};

@@ -1,0 +1,143 @@
+// The three producer warps, which load Q, K and V into shared memory.
+#pragma once
+
+#include "common/paged_kv.cuh"
+#include "common/work_list.cuh"
+#include "sm90/params.cuh"
+#include "sm90/traits.cuh"
+
+// TMA loads the boxes that fit the tile, and cp.async the other rows. Rows past the job's own
+// may hold anything, as they reach no output.
+template <class T>
+DEVICE void produce_q(const TileParams& p, SharedStorage<T>& shared) {
+  constexpr int GROUP = T::GROUP, BOX_TOKENS = T::BOX_TOKENS, BOX_ROWS = BOX_TOKENS * GROUP;
+  const u32 lane = lane_id();
+  PipelineState<T::JOB_STAGES> jobs;
+  PipelineState<T::Q_STAGES> state;
+  for (;; jobs.release(shared.job_pipeline), state.advance()) {
+    jobs.wait_full(shared.job_pipeline);
+    const Job& job = shared.jobs[jobs.stage];
+    if (!job.tokens) break;
+    const bool gathers = T::PAGED && job.first_token < 0;
+    const u32 tile = smem_address(shared.q[state.stage]), tokens = job.kv_tiles ? job.tokens : 0;
+    const u32 rows = tokens * GROUP;
+    const u32 boxes =
+        gathers ? 0 : min((tokens + BOX_TOKENS - 1) / BOX_TOKENS, T::TILE_ROWS / BOX_ROWS);
+    const int outer = T::DENSE ? job.kv_offset : 0, first = job.first_token - outer * p.queries;
+    Barrier& full = shared.q_pipeline.full[state.stage];
+    state.wait_empty(shared.q_pipeline);
+    fence_proxy_async();  // the epilogue wrote to this tile
+    if (lane < boxes) {
+      full.expect_tx(T::K_PANELS * BOX_ROWS * 128);
+      UNROLL for (int panel = 0; panel < T::K_PANELS; ++panel) {
+        u32 to = tile + panel * T::Q_PANEL_BYTES + lane * BOX_ROWS * 128;
+        tma_load(to, p.q_map, full, panel * 64, job.kv_head * GROUP, first + lane * BOX_TOKENS,
+                 outer);
+      }
+    }
+    const u16* q = p.q + outer * p.q_outer_stride + job.kv_head * GROUP * p.q_head_stride;
+    int row_tokens[T::TILE_ROWS / 32];  // read together, as memory is slow while keys stream in
+    UNROLL for (int i = 0; i < T::TILE_ROWS / 32; ++i) {
+      int token = min(32 * i + lane, job.tokens * GROUP - 1) / GROUP;
+      row_tokens[i] = gathers ? combines_of(p)[job.combine + token].token : first + token;
+    }
+    UNROLL for (u32 base = 0; base < T::TILE_ROWS; base += 32) {
+      if (base + 32 <= boxes * BOX_ROWS || base >= rows || boxes * BOX_ROWS >= rows) continue;
+      u32 lane_row = min(base + lane, rows - 1);
+      int token = row_tokens[base / 32];
+      u64 lane_from = (u64)(q + token * p.q_token_stride + lane_row % GROUP * p.q_head_stride);
+      NO_UNROLL for (u32 i = 0; i < min(rows - base, 32); i += 4) {
+        const u16* from = (const u16*)__shfl_sync(FULL_WARP, lane_from, i + lane / 8);
+        u32 row = base + i + lane / 8;
+        UNROLL for (int panel = 0; panel < T::K_PANELS; ++panel) {
+          u32 chunk = panel * 8 + lane % 8, to = swizzled(tile, T::Q_PANEL_BYTES, row, chunk);
+          bool is_valid = chunk * 8 < T::HEAD_SIZE;
+          if (row < rows && row >= boxes * BOX_ROWS) {
+            cp_async(to, from + is_valid * chunk * 8, is_valid);
+          }
+        }
+      }
+    }
+    if (boxes * BOX_ROWS < rows) cp_async_wait_all(), fence_proxy_async();
+    full.arrive_as_warp();
+  }
+}
+
+// A masked key's probability is zero, but zero times NaN is not. So a box of values at the edge of
+// the job's keys is loaded row by row, with zeros for the rows outside.
+template <class T>
+DEVICE void load_edge_box(const TileParams& p, const Job& job, u32 to, int key, int token,
+                          int outer) {
+  constexpr int CHUNKS = T::V_PANELS * 8;
+  bool exists = (u32)outer < (u32)p.v_outer_size;
+  const u16* first =
+      p.v + outer * p.v_outer_stride + token * p.v_token_stride + job.kv_head * p.v_head_stride;
+  int begin = job.keys.begin - key, end = exists ? job.keys.end - key : 0;
+  NO_UNROLL for (int i = lane_id(); i < T::BOX_KEYS * CHUNKS; i += 32) {
+    int row = (u32)i / CHUNKS, chunk = (u32)i % CHUNKS;
+    bool is_valid = row >= begin && row < end && chunk * 8 < T::VALUE_HEAD_SIZE;
+    const u16* from = is_valid ? first + row * p.v_token_stride + chunk * 8 : p.v;
+    cp_async(swizzled(to, T::KV_PANEL_BYTES, row, chunk), from, is_valid);
+  }
+}
+
+// Each of the first lanes loads one box of a KV tile. `outer` is its block or its batch index.
+template <class T, bool VALUES>
+DEVICE void produce_kv(const TileParams& p, SharedStorage<T>& shared) {
+  constexpr int CLAIM_AHEAD = 2;    // KV tiles, enough to hide the latency of claiming a job
+  constexpr int DECODE_TOKENS = 4;  // up to which no other job reads the same keys
+  constexpr int PANELS = VALUES ? T::V_PANELS : T::K_PANELS, BOX_BYTES = T::BOX_KEYS * 128;
+  Pipeline<T::KV_STAGES>& pipeline = VALUES ? shared.v_pipeline : shared.k_pipeline;
+  const TensorMap& map = VALUES ? p.v_map : p.k_map;
+  const bool has_box = lane_id() < T::TILE_KEYS / T::BOX_KEYS;
+  PipelineState<T::JOB_STAGES> jobs;
+  PipelineState<T::KV_STAGES> state;
+  for (;; jobs.release(shared.job_pipeline)) {
+    jobs.wait_full(shared.job_pipeline);
+    const Job& job = shared.jobs[jobs.stage];
+    if (!job.tokens) break;
+    const int end = job.keys.end, kv_offset = job.kv_offset;
+    const bool is_decode = job.tokens <= DECODE_TOKENS && job.tokens < T::TILE_TOKENS;
+    auto outer_of = [&](int key) {
+      if (!has_box || key >= end) return -1;
+      if (T::PAGED) return block_of<T>(p, kv_offset, key);
+      return T::DENSE ? kv_offset : 0;
+    };
+    int key = job.first_key + lane_id() * T::BOX_KEYS, next_outer = outer_of(key);
+    int remaining = job.kv_tiles, claim_at = min(remaining, CLAIM_AHEAD);
+    for (;; --remaining, key += T::TILE_KEYS, state.advance()) {
+      if (!VALUES && remaining == claim_at) shared.wants_job.arrive_as_warp();
+      if (!remaining) break;
+      int outer = next_outer;
+      int token = T::PAGED ? offset_in_block<T>(key) : T::DENSE ? key : kv_offset + key;
+      next_outer = outer_of(key + T::TILE_KEYS);
+      u32 tile = smem_address(VALUES ? shared.v[state.stage] : shared.k[state.stage]);
+      Barrier& full = pipeline.full[state.stage];
+      bool uses_tma = has_box && (VALUES || key < end);
+      state.wait_empty(pipeline);
+      if (VALUES && !T::DENSE) {
+        bool is_edge = has_box && key < end && (key + T::BOX_KEYS > end || key < job.keys.begin);
+        uses_tma &= !is_edge;
+        for (u32 boxes = __ballot_sync(FULL_WARP, is_edge); boxes; boxes &= boxes - 1) {
+          int box = __ffs(boxes) - 1;
+          auto of_box = [&](int value) { return __shfl_sync(FULL_WARP, value, box); };
+          load_edge_box<T>(p, job, tile + box * BOX_BYTES, of_box(key), of_box(token),
+                           of_box(outer));
+          full.expect_cp_async();
+        }
+        __syncwarp();
+      }
+      int bytes = __popc(__ballot_sync(FULL_WARP, uses_tma)) * PANELS * BOX_BYTES;
+      if (lane_id() == 0) full.arrive_expect_tx(bytes);
+      __syncwarp();
+      if (uses_tma) {
+        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+          u32 to = tile + panel * T::KV_PANEL_BYTES + lane_id() * BOX_BYTES;
+          tma_load(to, map, full, panel * 64, token, job.kv_head, outer, T::PAGED && is_decode);
+        }
+      }
+      __syncwarp();
+    }
+  }
+  cp_async_wait_all();
+}

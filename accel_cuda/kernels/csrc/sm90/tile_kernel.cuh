@@ -1,0 +1,43 @@
+// The tile kernel: persistent and warp-specialized, with one CTA on each SM.
+#pragma once
+
+#include "sm90/mainloop.cuh"
+#include "sm90/producer.cuh"
+#include "sm90/tile_scheduler.cuh"
+
+template <class T>
+DEVICE void run_tile_kernel(const TileParams& p) {
+  static_assert(sizeof(SharedStorage<T>) <= T::SHARED_BYTES, "traits.py sizes shared memory");
+  constexpr int CONSUMER_WARPS = 4 * T::WARPGROUPS;
+  extern __shared__ __align__(1024) char memory[];
+  SharedStorage<T>& shared = *(SharedStorage<T>*)memory;
+  const int warp = warp_uniform(threadIdx.x / 32);
+  pdl_launch_dependents();
+  if (!T::DENSE && warp == 4) prefetch_work_list(p);
+  // A graph replays this launch even if the list has no work tiles. Then one CTA waits, to keep the
+  // kernels in order, and the rest exit. No kernel writes the count, so it can be read this early.
+  if (T::PAGED && !p.swizzle_heads && !header_of(p).num_work_tiles) {
+    if (!blockIdx.x) pdl_wait();
+    return;
+  }
+  if (lane_id() == 0) {
+    if (warp == 0) shared.job_pipeline.init(1, CONSUMER_WARPS + 3), shared.wants_job.init(1);
+    if (warp == 1) prefetch_tensor_map(p.k_map), shared.k_pipeline.init(1, CONSUMER_WARPS);
+    if (warp == 2) prefetch_tensor_map(p.v_map), shared.v_pipeline.init(1, CONSUMER_WARPS);
+    if (warp == 3) prefetch_tensor_map(p.q_map), shared.q_pipeline.init(1, CONSUMER_WARPS);
+    fence_proxy_async();
+  }
+  __syncthreads();
+  pdl_wait();
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(T::WARPGROUPS == 2 ? 40 : 32));
+    if (warp == 0) schedule_jobs(p, shared);
+    else if (warp == 1) produce_kv<T, false>(p, shared);
+    else if (warp == 2) produce_kv<T, true>(p, shared);
+    else produce_q(p, shared);
+  } else {
+    constexpr int REGISTERS = T::WARPGROUPS == 2 ? 232 : T::WARPGROUPS == 3 ? 160 : 112;
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    Consumer<T>{p, shared, warp / 4 - 1, warp % 4}.run();
+  }
+}

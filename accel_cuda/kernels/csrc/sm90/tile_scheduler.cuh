@@ -1,0 +1,77 @@
+// The warp that claims the CTA's next job and passes it to the other warps.
+#pragma once
+
+#include "common/work_list.cuh"
+#include "sm90/params.cuh"
+#include "sm90/traits.cuh"
+
+DEVICE void trim_to_visible_keys(const Problem& p, Job& job) {
+  job.keys = visible_to_any(p, job.keys, job.position, job.position + job.tokens - 1);
+  job.keys.end = max(job.keys.end, job.keys.begin);
+}
+
+// A dense call has no work list. Later queries come first, as they see more keys if causal.
+template <class T>
+DEVICE Job dense_job(const TileParams& p, int work_tile, int num_work_tiles, int batch_head) {
+  Job job{};
+  int first = (num_work_tiles - 1 - work_tile) / p.num_splits * p.tile_tokens;
+  job.kv_offset = batch_head / p.kv_heads, job.kv_head = batch_head % p.kv_heads;
+  job.first_token = job.kv_offset * p.queries + first;
+  job.tokens = min(p.queries - first, p.tile_tokens);
+  job.position = first + p.keys - p.queries;
+  job.keys.end = p.keys, job.split = -1;
+  trim_to_visible_keys(p, job);
+  KeyRange& keys = job.keys;
+  if (p.num_splits > 1) {
+    int kv_tiles = (keys.end - keys.begin + T::TILE_KEYS - 1) / T::TILE_KEYS;
+    job.split = work_tile % p.num_splits;
+    keys.end = min(keys.end, keys.begin + kv_tiles * (job.split + 1) / p.num_splits * T::TILE_KEYS);
+    keys.begin += kv_tiles * job.split / p.num_splits * T::TILE_KEYS;
+  }
+  if (T::MASKED && keys.begin < keys.end) {
+    job.has_holes = trim_to_key_mask(keys, p.key_mask + job.kv_offset * p.key_mask_stride);
+  }
+  return job;
+}
+
+DEVICE Job listed_job(const Problem& p, int work_tile, int kv_head) {
+  const WorkTile tile = work_tiles_of(p)[work_tile];
+  Job job{tile.first_token, tile.tokens, tile.position, {tile.key_begin, tile.key_end}};
+  job.kv_offset = tile.kv_offset, job.kv_head = kv_head;
+  job.combine = tile.combine, job.split = tile.split;
+  trim_to_visible_keys(p, job);
+  return job;
+}
+
+// All work tiles run for `swizzle_heads` KV heads before the next heads, whose keys then share L2.
+template <class T>
+DEVICE void schedule_jobs(const TileParams& p, SharedStorage<T>& shared) {
+  int work_tiles = p.num_work_tiles, swizzle = p.swizzle_heads;
+  if (!swizzle) work_tiles = header_of(p).num_work_tiles, swizzle = header_of(p).swizzle_heads;
+  u32 total = work_tiles * p.kv_heads * p.batch, index = blockIdx.x;
+  PipelineState<T::JOB_STAGES> state;
+  for (int phase = 0;; phase ^= 1) {
+    Job job{};  // one with no tokens ends the CTA
+    if (index < total) {
+      u32 per_swizzle = work_tiles * swizzle, within = index % per_swizzle;
+      int tile = within / swizzle, head = index / per_swizzle * swizzle + within % swizzle;
+      job = T::DENSE ? dense_job<T>(p, tile, work_tiles, head) : listed_job(p, tile, head);
+      const auto [begin, end] = job.keys;
+      job.first_key = T::PAGED ? begin / T::BOX_KEYS * T::BOX_KEYS : begin;
+      job.kv_tiles = begin < end ? (end - job.first_key + T::TILE_KEYS - 1) / T::TILE_KEYS : 0;
+    }
+    state.wait_empty(shared.job_pipeline);
+    if (lane_id() == 0) {
+      shared.jobs[state.stage] = job;
+      shared.job_pipeline.full[state.stage].arrive();
+    }
+    state.advance();
+    if (index >= total) return;
+    // Claiming late leaves the last jobs to the CTAs that are free first.
+    shared.wants_job.wait(phase);
+    if (total > gridDim.x && lane_id() == 0) {
+      index = atomicInc(counters<T>[p.counter_set], total - 1);
+    }
+    index = warp_uniform(index) + gridDim.x;
+  }
+}

@@ -1,0 +1,98 @@
+// Turns a warp's scores for one KV tile into probabilities. It works in strips of 32 keys (16
+// registers), and skips the strips that no row of the warp sees.
+#pragma once
+
+#include "common/softmax.cuh"
+#include "sm90/params.cuh"
+#include "sm90/traits.cuh"
+
+template <class T>
+struct TileSoftmax : OnlineSoftmax<T> {
+  static constexpr int SCORES = T::TILE_KEYS / 2, STRIPS = T::TILE_KEYS / 32;
+  using Scores = float[SCORES];
+  using Probabilities = u32[SCORES / 2];
+
+  u32 row;            // the first of the thread's two
+  int key_end;        // no row of the warp sees a key from here on
+  KeyRange unmasked;  // every row of the warp sees these
+
+  DEVICE TileSoftmax(const Problem& p, const Job& job, u32 warp_row)
+      : row(warp_row + lane_id() / 4) {
+    const int first = job.position + warp_row / T::GROUP;
+    const int last = job.position + (warp_row + 15) / T::GROUP;
+    key_end = warp_row < job.tokens * T::GROUP ? visible_keys(p, job.keys, last).end : 0;
+    unmasked = visible_to_all(p, {job.keys.begin, key_end}, first, last);
+    if (T::MASKED && job.has_holes) unmasked.end = 0;
+  }
+
+  DEVICE QueryRows<T> rows(const Job& job) const { return {job.kv_head, job.position, row}; }
+
+  DEVICE bool is_unmasked(int key, int count) const { return covers<T>(unmasked, key, count); }
+
+  // The fast path, for an unmasked tile, takes no maximum: the sums show whether `row_max` had to
+  // rise. If so, it returns false and `update` must follow. Both give the same bits.
+  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs, float scale) {
+    float sums[4] = {};
+    UNROLL for (int i = 0; i < STRIPS; ++i) exponentiate(scores, probs, sums, {scale, scale}, i);
+    float first = sums[0] + sums[1], second = sums[2] + sums[3];
+    if (__any_sync(FULL_WARP, fmaxf(first, second) > 1 << T::RESCALE_THRESHOLD - 1)) return false;
+    this->row_sum[0] += first, this->row_sum[1] += second;
+    return true;
+  }
+
+  template <bool IS_FIRST>
+  DEVICE void update(Scores& scores, Probabilities& probs, float (&out)[T::OUT_REGISTERS],
+                     const TileParams& p, const Job& job, int key) {
+    float largest[4] = {-INF, -INF, -INF, -INF}, sums[4] = {}, factor[2];
+    auto scan = [&](int strip) {
+      UNROLL for (int i = 0; i < 16; ++i) {
+        largest[i % 4] = fmaxf(largest[i % 4], scores[16 * strip + i]);
+      }
+    };
+    if (IS_FIRST && is_unmasked(key, T::TILE_KEYS)) {  // the usual start has no branches
+      UNROLL for (int strip = 0; strip < STRIPS; ++strip) scan(strip);
+    } else {
+      const bool has_holes = T::MASKED && job.has_holes;
+      const u8* key_mask = has_holes ? p.key_mask + job.kv_offset * p.key_mask_stride : nullptr;
+      const Mask<T> mask(p, job.keys, rows(job), key_mask);
+      UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+        const int first = key + 32 * strip;
+        if (first >= key_end) break;
+        if (!is_unmasked(first, 32)) mask.template apply<32>(scores + 16 * strip, first);
+        scan(strip);
+      }
+    }
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float score = row_reduce_max(fmaxf(largest[2 * r], largest[2 * r + 1]));
+      factor[r] = this->raise_max(r, __fmul_rn(score, p.scale));
+    }
+    if (!IS_FIRST && __any_sync(FULL_WARP, factor[0] != 1.f || factor[1] != 1.f)) {
+      this->rescale(out, factor);
+    }
+    float scale[2] = {p.scale, p.scale};
+    if (this->has_huge_rows()) {
+      this->prescale_huge_rows(scores, scale);
+      unmasked.end = 0;  // which keeps the warp off the fast path, at no cost to that path
+    }
+    if (key + T::TILE_KEYS - 32 < key_end) {
+      UNROLL for (int i = 0; i < STRIPS; ++i) exponentiate(scores, probs, sums, scale, i);
+    } else {
+      UNROLL for (int i = 0; i < SCORES / 2; ++i) probs[i] = 0;
+      UNROLL for (int strip = 0; strip < STRIPS - 1; ++strip) {
+        if (key + 32 * strip >= key_end) break;
+        exponentiate(scores, probs, sums, scale, strip);
+      }
+    }
+    this->row_sum[0] += sums[0] + sums[1], this->row_sum[1] += sums[2] + sums[3];
+  }
+
+  DEVICE void exponentiate(const Scores& scores, Probabilities& probs, float (&sums)[4],
+                           const float (&scale)[2], int strip) const {
+    UNROLL for (int i = 16 * strip; i < 16 * strip + 16; i += 2) {
+      float a = this->probability(row_of(i), scores[i], scale[row_of(i)]);
+      float b = this->probability(row_of(i), scores[i + 1], scale[row_of(i)]);
+      probs[i / 2] = pack<T>(a, b);
+      sums[i % 4] += a, sums[i % 4 + 1] += b;
+    }
+  }
+};

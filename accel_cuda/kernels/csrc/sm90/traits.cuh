@@ -1,0 +1,39 @@
+// The tile kernel's sizes, and what its warps share.
+#pragma once
+
+#include "common/mask.cuh"
+#include "common/traits.cuh"
+#include "sm90/pipeline.cuh"
+
+template <class Config>
+struct TileTraits : AttentionTraits<Config> {
+  using Base = AttentionTraits<Config>;
+  static constexpr int TILE_ROWS = 64 * Config::WARPGROUPS;
+  static constexpr int TILE_TOKENS = TILE_ROWS / Config::GROUP;
+  // The output leaves through the Q tile, which must therefore hold either.
+  static constexpr int Q_PANELS = Base::K_PANELS > Base::V_PANELS ? Base::K_PANELS : Base::V_PANELS;
+  static constexpr int Q_PANEL_BYTES = TILE_ROWS * 128, KV_PANEL_BYTES = Config::TILE_KEYS * 128;
+  static constexpr int OUT_REGISTERS = Base::V_PANELS * 32;
+  static constexpr int JOB_STAGES = 4;
+};
+
+// A `WorkTile` for one KV head, with what the tile scheduler has derived from it.
+struct alignas(16) Job {
+  int first_token, tokens, position;
+  KeyRange keys;            // that any of its queries sees
+  int first_key, kv_tiles;  // the KV tiles that cover them
+  int kv_offset, kv_head, combine, split;
+  int has_holes;  // whether the key mask hides any of `keys`
+};
+
+template <class T>
+struct SharedStorage {
+  char q[T::Q_STAGES][T::Q_PANELS * T::Q_PANEL_BYTES];
+  char k[T::KV_STAGES][T::K_PANELS * T::KV_PANEL_BYTES];
+  char v[T::KV_STAGES][T::V_PANELS * T::KV_PANEL_BYTES];
+  Job jobs[T::JOB_STAGES];
+  Pipeline<T::JOB_STAGES> job_pipeline;
+  Pipeline<T::Q_STAGES> q_pipeline;
+  Pipeline<T::KV_STAGES> k_pipeline, v_pipeline;
+  Barrier wants_job;
+};

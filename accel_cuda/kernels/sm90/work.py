@@ -1,0 +1,128 @@
+"""What the launches of one dense shape or one plan have in common. This calls the scheduler."""
+
+import math
+from dataclasses import dataclass
+
+from accel.attn.shape import Shape
+from accel.attn.spec import AttentionSpec
+from accel.attn.step import Step
+from accel_cuda.kernels.entries import Geometry, reach
+from accel_cuda.kernels.params import PROBLEM
+from accel_cuda.kernels.schedule import section_heads
+from accel_cuda.kernels.shares import MAX_STEPS, Teams
+from accel_cuda.kernels.sm90.heuristics import best_tiling, partial_cost
+from accel_cuda.kernels.sm90.traits import DECODE_ROWS, TILE_KEYS, KernelTraits
+from accel_cuda.kernels.worklist import WorkList
+
+LOG2_E = math.log2(math.e)
+FEW_TILES = 4  # for each SM; with more, the largest tile is always the best
+
+
+@dataclass(slots=True, kw_only=True)
+class Work:
+    """For a plan with a capacity, the counts are upper bounds."""
+
+    problem: bytes  # a packed `Problem`
+    out_shape: tuple[int, ...]
+    out_strides: tuple[int, ...]
+    num_jobs: int  # of the tile kernel: work tiles times KV heads
+    num_combines: int
+    num_partials: int
+    work_list: WorkList | None = None
+    cta_groups: int = 0  # of the decode kernel, which then does any combines too
+    ctas_per_sm: int = 0  # of the decode kernel
+
+
+def dense_work(spec: AttentionSpec, traits: KernelTraits, sms: int, shape: Shape) -> Work:
+    batch, queries, keys = shape.sequences, shape.max_query_len, shape.max_kv_len
+    tile_tokens, splits = best_tiling(spec, traits.tile_tokens, sms, batch, queries, keys)
+    batch_heads, work_tiles = batch * spec.num_kv_heads, -(-queries // tile_tokens) * splits
+    # Only where tiles differ in cost is it worth starting the long ones of several heads first.
+    is_uneven = spec.is_causal and keys <= (spec.window or keys) + tile_tokens
+    combines = batch * queries * (splits > 1)
+    heads, size = spec.num_heads, spec.value_head_size
+    return Work(
+        problem=_problem(
+            spec,
+            batch=batch,
+            num_work_tiles=work_tiles,
+            swizzle_heads=section_heads(spec, batch_heads, keys) if is_uneven else 1,
+            queries=queries,
+            keys=keys,
+            tile_tokens=tile_tokens,
+            num_splits=splits,
+        ),
+        out_shape=(batch, queries, heads, size),
+        out_strides=(queries * heads * size, heads * size, size, 1),
+        num_jobs=batch_heads * work_tiles,
+        num_combines=combines,
+        num_partials=combines * splits,
+    )
+
+
+def planned_work(step: Step, traits: KernelTraits, sms: int) -> Work:
+    spec, capacity = step.spec, step.capacity
+    ctas_per_sm, groups = _decode_grid(step, traits, sms)
+    tile_tokens = traits.tile_tokens if groups or capacity else _tile_tokens(step, traits, sms)
+    listed = WorkList(step, Geometry(tile_tokens, TILE_KEYS, sms, partial_cost(spec)), groups)
+    heads, size = spec.num_heads, spec.value_head_size
+    return Work(
+        problem=_problem(
+            spec,
+            batch=1,
+            num_work_tiles=0 if capacity else listed.max_entries,
+            swizzle_heads=0 if capacity else listed.schedule.section_heads,
+            work_list=listed.address,
+            work_list_ints=listed.size,
+            combines_at=listed.merges_at,
+            sequences_at=listed.sequences_at,
+            block_table_at=listed.blocks_at,
+            max_combines=listed.max_merges,
+            max_sequences=listed.max_sequences,
+            num_tokens=step.num_tokens,
+        ),
+        out_shape=(step.num_tokens, heads, size),
+        out_strides=(heads * size, size, 1),
+        num_jobs=listed.max_entries * spec.num_kv_heads,
+        num_combines=listed.max_merges,
+        num_partials=listed.max_slots,
+        work_list=listed,
+        cta_groups=groups.most if capacity and groups else listed.schedule.teams,
+        ctas_per_sm=ctas_per_sm,
+    )
+
+
+def _problem(spec: AttentionSpec, **sizes: int) -> bytes:
+    window_left, window_right = reach(spec)
+    return PROBLEM.pack_named(
+        kv_heads=spec.num_kv_heads,
+        window_left=window_left,
+        window_right=window_right,
+        scale=(spec.softcap or spec.scale) * LOG2_E,
+        softcap_scale=spec.scale / (spec.softcap or 1),
+        **sizes,
+    )
+
+
+def _tile_tokens(step: Step, traits: KernelTraits, sms: int) -> int:
+    """A short prefill of about equal lengths gets smaller tiles, to fill the chip."""
+    spec, shape, largest = step.spec, step.shape, traits.tile_tokens
+    sequences, queries, keys = shape.sequences, shape.max_query_len, shape.max_kv_len
+    tiles = step.total_queries * spec.num_kv_heads / largest
+    is_even = queries * spec.group_size > 64 and sequences * queries < 2 * step.total_queries
+    if not (is_even and keys and tiles < FEW_TILES * sms):
+        return largest
+    tile_tokens, _ = best_tiling(spec, largest, sms, sequences, queries, keys)
+    return tile_tokens
+
+
+def _decode_grid(step: Step, traits: KernelTraits, sms: int) -> tuple[int, Teams | None]:
+    """The decode kernel's CTAs per SM and its CTA groups, if it can serve this plan."""
+    heads, shape = step.spec.num_kv_heads, step.shape
+    # Where a CTA would have several sequences, two of half the size hide each other's combines.
+    ctas_per_sm = 2 if shape.sequences * heads > sms else 1
+    tile_keys = traits.decode_warps // ctas_per_sm * traits.warp_keys
+    is_decode = traits.paged and 0 < shape.max_query_len * traits.group <= DECODE_ROWS
+    if not is_decode or shape.sequences * (shape.max_kv_len // tile_keys + 1) > MAX_STEPS:
+        return 0, None
+    return ctas_per_sm, Teams(tile_keys, ctas_per_sm * sms // heads or 1)

@@ -1,0 +1,86 @@
+"""What the Hopper launcher packs, on a mock driver. Packing is by position; these read by name."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from accel.errors import InvalidInputError
+from accel_cuda.jit import driver, runtime
+from accel_cuda.kernels.params import PROBLEM
+from accel_cuda.kernels.sm90 import launch, tma
+from accel_cuda.kernels.sm90.params import DECODE_PARAMS, TILE_PARAMS
+from accel_cuda.kernels.sm90.traits import KernelTraits
+from accel_cuda.kernels.sm90.work import Work
+from tests.support import make_spec
+
+SCRATCH = 1 << 30
+
+
+def fields(struct, packed):
+    values = list(struct.unpack(packed))
+    inherited = fields(struct.base, values.pop(0)) if struct.base else {}
+    return inherited | dict(zip(struct.fields, values, strict=True))
+
+
+@pytest.fixture
+def mock_driver(monkeypatch):
+    """Gives the parameters of each kernel's latest launch. A tensor map holds its arguments."""
+    launched = {}
+
+    def kernel(name):
+        return SimpleNamespace(launch=lambda *arguments: launched.update({name: arguments[-1]}))
+
+    kernels = SimpleNamespace(tile=kernel("tile"), decode={1: kernel("decode")})
+    card = SimpleNamespace(multi_processor_count=132)
+    monkeypatch.setattr(launch, "_load", lambda *_: kernels)
+    monkeypatch.setattr(launch, "counter_set", lambda _: 7)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(driver, "encode_tensor_map", lambda *given: repr(given).encode())
+    monkeypatch.setattr(runtime, "current_device", lambda: 0)
+    monkeypatch.setattr(runtime, "current_stream", lambda _: 0)
+    monkeypatch.setattr(runtime, "allocate", lambda *_: SCRATCH)
+    monkeypatch.setattr(runtime, "free", nullcontext)
+    monkeypatch.setattr(runtime, "tensor_factory", lambda: None)
+    yield launched
+    tma.tensor_map.cache_clear()
+
+
+def test_each_value_reaches_the_field_of_its_name(mock_driver):
+    spec = make_spec("dense", dtype=torch.float16, value_head_size=32, return_lse=True)
+    launcher = launch.Launcher(spec, KernelTraits.of(spec, 1), torch.device("cuda", 0))
+    q, k, v, out = (
+        torch.zeros(3, *shape).half() for shape in ((5, 4, 64), (9, 2, 64), (9, 2, 32), (5, 4, 32))
+    )
+    mask, sinks = torch.ones(3, 1, 1, 9, dtype=torch.bool), torch.zeros(4)
+    counts = {"num_jobs": 200, "num_combines": 1, "num_partials": 2, "cta_groups": 1}
+    problem = PROBLEM.pack_named(keys=9)
+    work = Work(problem=problem, out_shape=(), out_strides=(), ctas_per_sm=1, **counts)
+    _, lse = launcher.attend(work, q, k, v, mask, sinks, out)
+
+    tile = fields(TILE_PARAMS, mock_driver["tile"])
+    decode = fields(DECODE_PARAMS, mock_driver["decode"])
+    tensors = {"q": q, "v": v, "out": out, "lse": lse, "sinks": sinks, "key_mask": mask}
+    expected = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+    for name in "qv":
+        for axis, stride in zip(("outer", "token", "head"), tensors[name].stride(), strict=False):
+            expected[f"{name}_{axis}_stride"] = stride
+    expected |= {"partial_out": SCRATCH, "partial_stats": SCRATCH + 2 * 4 * 32 * 4, "keys": 9}
+    expected |= {"sinks_are_float32": 1, "v_outer_size": 3, "counter_set": 7, "key_mask_stride": 9}
+    assert {name: tile[name] for name in expected} == expected
+    assert (decode["cta_partials"], decode["counter_set"]) == (SCRATCH, 7)
+    for params, name, tensor in (
+        *[(tile, "q", q), (tile, "k", k), (tile, "v", v)],
+        *[(decode, "k", k), (decode, "v", v)],
+    ):
+        assert params[f"{name}_map"].startswith(b"(%d," % tensor.data_ptr())
+
+
+@pytest.mark.parametrize("stride", [0, 3, 2**39, 2**40 + 8])
+def test_a_tensor_map_gets_no_stride_that_the_driver_refuses(mock_driver, stride):
+    encoded = tma.tensor_map((1024, (1, 16, 1, 64), (stride, 64, stride, 1)), 16)
+    assert encoded == b"(1024, [64, 16, 1, 1], [128, 128, 128], [64, 16, 1, 1])"
+    assert not tma.can_read(1024, (stride, 64, 64, 1))
+    with pytest.raises(InvalidInputError, match="cannot read a cache"):
+        tma.tensor_map((1024, (2, 16, 1, 64), (stride, 64, 64, 1)), 16)
