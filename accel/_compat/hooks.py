@@ -11,7 +11,7 @@ import torch
 
 from accel.attn.backend import AttentionBackend
 from accel.attn.backends.sdpa import SdpaBackend
-from accel.attn.cache import KVCache
+from accel.attn.cache import KVCache, reshape_and_cache
 from accel.attn.capabilities import Capabilities, Feature
 from accel.attn.descriptor import BatchDescriptor
 from accel.attn.impl import AttentionImpl
@@ -21,7 +21,7 @@ from accel.attn.metadata import AttentionMetadata
 from accel.attn.spec import AttentionSpec
 from accel.platform.base import OmniPlatform
 from accel.utils.index import Ints
-from accel.utils.tensors import Result
+from accel.utils.tensors import Result, shares_memory
 
 DenseCall = Callable[..., Result]  # takes q, k, v, mask, sinks and out
 # All that a `Limits` can stand for. Never add to it: its authors knew of no later feature.
@@ -81,6 +81,15 @@ class _ImplAsLaunch(Launch):
     def attend(self, q: Any, k: Any, v: Any, sinks: Any, out: Any) -> Result:
         cache = KVCache(k, v) if k.ndim == 4 else None
         return self._impl.forward(AttentionInputs(q, k, v, None, sinks, out, cache))
+
+
+def apart_from(cache: KVCache, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    is_view = shares_memory(cache.key, k, v) or shares_memory(cache.value, k, v)
+    return (k.clone(), v.clone()) if is_view else (k, v)
+
+
+def store_rows(cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
+    cache.store(k, v, slots, reshape_and_cache)
 
 
 def blind_rows(spec: AttentionSpec, query_lens: Ints, kv_lens: Ints) -> Ints:

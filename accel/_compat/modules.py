@@ -35,7 +35,7 @@ HOMES = {
 }
 # The same for modules that still exist, and have lost or renamed something.
 ALSO_IN = {
-    "attn.cache": [],
+    "attn.cache": ["_compat.hooks"],
     "attn.results": [],
     "attn.tables": ["utils.index", "utils.validate"],
 }
@@ -52,7 +52,6 @@ RENAMED = {
     "objections": "unsupported_reasons",
     "offsets": "indptr",
     "ranges": "ragged_arange",
-    "store_rows": "reshape_and_cache",
     "upload": "to_device",
     "without_keys": "empty_result",
 }

@@ -1,27 +1,29 @@
 """`HOPPER_ATTN`: our own kernels for the H100 and H200, for all layouts and all kinds of steps."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import torch
-from accel.attn.kernel import DenseCall, Launch
-from accel.attn.limits import HALF_DTYPES, Feature, Limits
-from accel.attn.shape import MaskKind, Shape
-from accel.attn.step import Step
-from accel.attn.tensors import Result
 
 from accel.attn.backend import AttentionBackend
 from accel.attn.cache import KVCache, apart_from
+from accel.attn.capabilities import HALF_DTYPES, Capabilities, Feature
+from accel.attn.descriptor import BatchDescriptor, MaskKind
+from accel.attn.impl import AttentionImpl, DenseKernel
+from accel.attn.metadata import AttentionMetadata
 from accel.attn.spec import AttentionSpec
 from accel.machine import Machine
-from accel_cuda.kernels.hopper.launch import Kernels
-from accel_cuda.kernels.hopper.variant import Variant
-from accel_cuda.kernels.hopper.work import dense_work, listed_work
+from accel.utils.tensors import Result
+from accel_cuda.jit import runtime
+from accel_cuda.kernels import cache_write
+from accel_cuda.kernels.sm90.launch import Launcher
+from accel_cuda.kernels.sm90.traits import KernelTraits
+from accel_cuda.kernels.sm90.work import dense_work, planned_work
 
 
 class HopperBackend(AttentionBackend):
     name = "HOPPER_ATTN"
     supports_capture = True
-    limits = Limits(
+    limits = Capabilities(
         packages=("nvrtc",),
         capabilities=("9.0",),
         dtypes=HALF_DTYPES,
@@ -32,41 +34,54 @@ class HopperBackend(AttentionBackend):
             Feature.GENERAL_MASK,
             Feature.GRADIENTS,
             Feature.NONPOSITIVE_SCALE,
-            Feature.ODD_CACHE,
+            Feature.UNALIGNED_CACHE,
         ),
     )
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
         super().__init__(spec, device, machine)
-        self._compiled: dict[bool, Kernels] = {}
+        self._launchers: dict[bool, Launcher] = {}
 
-    def _kernels(self, masked: bool = False) -> Kernels:
-        if masked not in self._compiled:
-            variant = Variant.of(self.spec, self.block_size, masked)
-            self._compiled[masked] = Kernels(self.spec, variant, self.device)
-        return self._compiled[masked]
+    def _launcher(self, masked: bool = False) -> Launcher:
+        if masked not in self._launchers:
+            spec, device = self.spec, self.device
+            traits = KernelTraits.of(spec, self.block_size, masked)
+            if traits.paged:  # so that a first write, perhaps in a capture, compiles nothing
+                sizes = self.block_size, spec.head_size, spec.value_head_size
+                cache_write.load(device.index, spec.dtype.itemsize, *sizes)
+            self._launchers[masked] = Launcher(spec, traits, device)
+        return self._launchers[masked]
 
-    def _bind(self, shape: Shape) -> DenseCall:
-        kernels = self._kernels(shape.mask is not MaskKind.NONE)
-        return partial(kernels.attend, dense_work(self.spec, kernels.geometry, shape))
+    def build_dense(self, shape: BatchDescriptor) -> DenseKernel:
+        launcher = self._launcher(shape.mask is not MaskKind.NONE)
+        return partial(launcher.attend, dense_work(self.spec, launcher.traits, launcher.sms, shape))
 
-    def _prepare(self, step: Step) -> Launch:
-        return _HopperLaunch(step, self._kernels())
+    def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
+        return _HopperLaunch(metadata, self._launcher())
 
 
-class _HopperLaunch(Launch):
-    def __init__(self, step: Step, kernels: Kernels) -> None:
-        self.step, self._kernels = step, kernels
-        self._work = listed_work(step, kernels.geometry, kernels.variant)
-        assert self._work.listed
-        self._listed = self._work.listed
+class _HopperLaunch(AttentionImpl):
+    def __init__(self, metadata: AttentionMetadata, launcher: Launcher) -> None:
+        self.metadata, self._launcher = metadata, launcher
+        self._work = planned_work(metadata, launcher.traits, launcher.sms)
+        assert self._work.work_list
+        self._work_list = self._work.work_list
 
-    def update(self, step: Step) -> None:
-        self._listed.update(step)
-        self.step = step
+    @cached_property
+    def _slots(self) -> torch.Tensor:
+        return self._work_list.buffer[self._work_list.slots_at : self._work_list.blocks_at]
+
+    def update(self, metadata: AttentionMetadata) -> None:
+        self._work_list.update(metadata)
+        self.metadata = metadata
 
     def write(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
-        self._kernels.write(self._listed, cache, *apart_from(cache, k, v))
+        if runtime.current_device() != (index := self.metadata.device.index):
+            with torch.cuda.device(index):
+                return self.write(k, v, cache)
+        self._work_list.use_on(runtime.current_stream(index))
+        k, v = apart_from(cache, k, v)
+        return cache_write.write(cache, k, v, self._slots)
 
     def attend(
         self,
@@ -76,4 +91,4 @@ class _HopperLaunch(Launch):
         sinks: torch.Tensor | None,
         out: torch.Tensor | None,
     ) -> Result:
-        return self._kernels.attend(self._work, q, k, v, None, sinks, out)
+        return self._launcher.attend(self._work, q, k, v, None, sinks, out)

@@ -13,6 +13,9 @@ from accel.machine import Package, probe_package
 from accel.platform import detection
 
 LIGHT_MODULE = """
+HAS_STAND_IN = True
+
+
 def detect():
     {detect}
 

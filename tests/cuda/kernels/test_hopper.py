@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import accel
-from accel_cuda.kernels import nvrtc
-from accel_cuda.kernels.entries import Geometry
-from accel_cuda.kernels.hopper.tiling import best_tiling, token_steps
-from accel_cuda.kernels.hopper.variant import SHARED_LIMIT, Variant
+from accel_cuda.jit import nvrtc
+from accel_cuda.kernels import cache_write
+from accel_cuda.kernels.sm90.heuristics import best_tiling
+from accel_cuda.kernels.sm90.traits import SHARED_LIMIT, KernelTraits
 from tests.support import (
     assert_same,
     check_dense,
@@ -23,29 +23,30 @@ pytest.importorskip("cuda.bindings.nvrtc")
 EVERYTHING = {"window": 9, "softcap": 5.0, "has_sinks": True, "dtype": torch.float16}
 
 
-def variant(layout, masked=False, **fields):
-    return Variant.of(make_spec(layout, **{"dtype": torch.bfloat16} | fields), 16, masked)
+def traits(layout, masked=False, **fields):
+    return KernelTraits.of(make_spec(layout, **{"dtype": torch.bfloat16} | fields), 16, masked)
 
 
 @pytest.mark.parametrize(
     "chosen",
     [
-        variant("paged", head_size=128),
-        variant("paged", head_size=64),
-        variant("dense", masked=True),
-        variant("packed", head_size=72),
+        traits("paged", head_size=128),
+        traits("paged", head_size=64),
+        traits("paged", head_size=256, **EVERYTHING),
+        traits("dense", masked=True),
+        traits("packed", head_size=72),
     ],
 )
-def test_the_usual_variants_keep_their_products_asynchronous_and_spill_nothing(chosen):
-    _, log = nvrtc.compile_cubin(*chosen.sources(), "sm_90a")
+def test_the_usual_kernels_keep_their_wgmmas_asynchronous_and_spill_nothing(chosen):
+    _, log = nvrtc.compile_cubin(chosen.program())
     assert "Performance Loss" not in log
-    assert log.count(" 0 bytes spill stores") == 3 + chosen.decodes
+    assert log.count(" 0 bytes stack frame, 0 bytes spill stores") == 2 + chosen.has_decode
 
 
 def test_every_head_size_fits_shared_memory_twice_over():
     for size in range(8, 257, 8):
         for value_size in (8, size, 256):
-            chosen = variant("paged", head_size=size, value_head_size=value_size)
+            chosen = traits("paged", head_size=size, value_head_size=value_size)
             assert chosen.kv_stages >= 2 and chosen.shared_bytes <= SHARED_LIMIT
             assert [SHARED_LIMIT // chosen.decode_shared_bytes(n) for n in (1, 2)] == [1, 2]
 
@@ -61,31 +62,30 @@ def test_every_head_size_fits_shared_memory_twice_over():
         (1, 1, 30000, (192, 8)),
     ],
 )
-def test_few_tiles_are_made_smaller_or_cut(batch, queries, keys, tiling):
+def test_few_tiles_are_made_smaller_or_split(batch, queries, keys, tiling):
     spec = make_spec("dense", "encoder", num_heads=16, num_kv_heads=16, head_size=128)
-    geometry = Geometry(192, 64, 132, token_steps(spec))
-    assert best_tiling(spec, geometry, batch, queries, keys) == tiling
+    assert best_tiling(spec, 192, 132, batch, queries, keys) == tiling
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_a_tile_of_any_group_fits_the_kernel(size):
     for group in range(1, 129):
         spec = make_spec("dense", num_heads=group, num_kv_heads=1, head_size=size)
-        most = Variant.of(spec, 1).tile_tokens
+        most = KernelTraits.of(spec, 1).tile_tokens
         for queries in (1, 40, 3000):
-            tokens, _ = best_tiling(spec, Geometry(most, 64, 132), 1, queries, 3000)
+            tokens, _ = best_tiling(spec, most, 132, 1, queries, 3000)
             assert 1 <= tokens <= most
 
 
 def test_a_damaged_stored_kernel_is_compiled_again(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCEL_CACHE_DIR", str(tmp_path))
-    program = variant("paged", head_size=256, **EVERYTHING).sources()
-    cubin = nvrtc.cached_cubin(*program, "sm_90a")
+    program = cache_write.program((9, 0), 2, 16, 128, 128)
+    cubin = nvrtc.cached_cubin(program)
     monkeypatch.setattr(nvrtc, "compile_cubin", lambda *_: (b"anew", ""))
-    assert nvrtc.cached_cubin(*program, "sm_90a") == cubin
+    assert nvrtc.cached_cubin(program) == cubin
     (stored,) = (tmp_path / "kernels").iterdir()
     stored.write_bytes(stored.read_bytes()[:-1])
-    assert nvrtc.cached_cubin(*program, "sm_90a") == b"anew"
+    assert nvrtc.cached_cubin(program) == b"anew"
 
 
 def hopper(layout, attn_type="decoder", **fields):
@@ -123,7 +123,7 @@ def test_a_shared_prefix_among_other_sequences(between):
 
 
 @pytest.mark.gpu
-def test_more_items_than_blocks_again_and_again():
+def test_more_jobs_than_ctas_again_and_again():
     backend = hopper("dense")
     for batch, queries in ((3, 1500), (140, 30), (3, 1500)):
         check_dense(backend, batch, queries, queries + 7)
@@ -142,3 +142,74 @@ def test_one_plan_on_two_streams_gives_the_same_bits():
             outputs.append(plan.run(q, None, None, cache)[0])
     torch.cuda.synchronize()
     assert all(torch.equal(out, expected) for out in outputs)
+
+
+def tied_inputs(backend, queries, keys, size, sign):
+    """Two keys in three tie for each row's largest score, and the others are far below it."""
+    q, k, v, _ = random_inputs(backend, (1, queries), (1, keys))
+    q.zero_(), k.zero_()
+    q[..., 0] = sign * size * (1 + torch.rand(q.shape[:-1]))
+    k[..., 0] = size
+    k[:, ::3, :, 0] *= 1 - sign / 2
+    v += torch.linspace(-2, 2, keys, device=v.device)[:, None, None]  # so that each split differs
+    return q, k, v
+
+
+HUGE = {
+    "fp16": (1e4, {"dtype": torch.float16}),
+    "fp16-moderate": (3e3, {"dtype": torch.float16, "head_size": 64}),
+    "bf16": (1e6, {}),
+    "past-1e30": (1e17, {}),
+    "softcap": (1e4, {"dtype": torch.float16, "softcap": 50.0}),
+    "huge-softcap": (1e6, {"softcap": 1e9}),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(("size", "fields"), HUGE.values(), ids=HUGE)
+def test_huge_scores_that_tie_share_the_weight(size, fields, sign):
+    """The shapes reach the tile kernel whole and split, and the decode kernel."""
+    dense, paged = (hopper(layout, "encoder", **fields) for layout in ("dense", "paged"))
+    for queries, keys in ((200, 300), (5000, 300), (9, 5008), (1, 5008)):
+        q, k, v = tied_inputs(dense, queries, keys, size, sign)
+        expected, expected_lse = reference_for(dense).run(q, k, v)
+        results = [dense.run(q, k, v)]
+        if keys % 16 == 0:
+            cache = accel.KVCache(*(x[0].unflatten(0, (-1, 16)) for x in (k, v)))
+            tables = [list(range(keys // 16))]
+            batch = accel.Batch(query_lens=[queries], kv_lens=[keys], block_tables=tables)
+            results.append([x[None] for x in paged.plan(batch).run(q[0], None, None, cache)])
+        for out, lse in results:
+            assert_same(out, expected)
+            torch.testing.assert_close(lse, expected_lse, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_queries_and_keys_near_10000_give_averages_of_the_values():
+    backend = hopper("dense", dtype=torch.float16)
+    q, k, v, _ = random_inputs(backend, (1, 200), (1, 300))
+    out, lse = backend.run(q * 100 + 1e4, k * 100 + 1e4, v * 0 + 3)
+    assert_same(out, torch.full_like(out, 3))
+    assert lse.isfinite().all()
+
+
+def restrided(tensor, stride):
+    """The same tensor, with this stride on each axis of size 1."""
+    strides = [stride if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(tensor.shape, strides)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stride", [0, 3, 2**39, 2**40 + 8, 2**59])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_the_stride_of_an_axis_of_size_one_never_matters(stride, queries):
+    dense, paged = (hopper(x, num_heads=1, num_kv_heads=1) for x in ("dense", "paged"))
+    inputs = random_inputs(dense, (1, queries), (1, queries))[:3]
+    assert_same(dense.run(*(restrided(x, stride) for x in inputs)), dense.run(*inputs))
+    if stride and stride % 8 == 0:  # any other makes the cache unaligned, which is refused
+        keys = min(queries, 16)
+        plan = paged.plan(accel.Batch(query_lens=[keys], kv_lens=[keys], block_tables=[[0]]))
+        rows, cache = [x[0, :keys] for x in inputs], random_cache(paged, 1)
+        other = accel.KVCache(*(restrided(x.clone(), stride) for x in (cache.key, cache.value)))
+        assert_same(plan.run(*(restrided(x, stride) for x in rows), other), plan.run(*rows, cache))
