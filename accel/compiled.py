@@ -2,18 +2,20 @@
 
 from typing import Any
 
-from accel.attn.inputs import AttentionInputs
-from accel.attn.traced import Pair, as_pair, dense_operator
+from accel.attn.traced import Pair, as_pair, dense_operator, inputs_from
+from accel.attn.traced import tensors_of as tensors_of
 from accel.dense import layers_for
 
 
-def _eagerly(q: Any, k: Any, v: Any, mask: Any, sinks: Any, *options: Any) -> Pair:
-    return as_pair(layers_for(*options).run(AttentionInputs(q, k, v, mask, sinks)))
+def _eagerly(*arguments: Any) -> Pair:
+    inputs, options = inputs_from(*arguments)
+    return as_pair(layers_for(*options).run(inputs))
 
 
 attention = dense_operator(
     "accel::attention",
-    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, "
-    "bool causal, float? scale, SymInt? window, float? softcap, bool return_lse, str? backend",
+    "bool causal, float? scale, SymInt? window, float? softcap, bool return_lse, str? backend, "
+    "SymInt? chunk, SymInt? sparse_block, bool latent, SymInt? value_head_size, "
+    "ScalarType? matmul_dtype",
     _eagerly,
 )

@@ -4,9 +4,11 @@ from collections.abc import Hashable
 from functools import lru_cache, partial
 from typing import Any
 
+import torch
+
 from accel import settings
 from accel.attn.backend import AttentionBackend, CheckedCall
-from accel.attn.inputs import KEY_AXES, QUERY_AXES, AttentionInputs
+from accel.attn.inputs import KEY_AXES, OPTIONAL_INPUTS, QUERY_AXES, AttentionInputs
 from accel.attn.spec import AttentionSpec, AttentionType
 from accel.errors import InvalidInputError
 from accel.platform.detection import platform_of
@@ -29,8 +31,17 @@ class DenseLayers:
         softcap: float | None,
         return_lse: bool,
         name: str | None,
+        chunk: int | None = None,
+        sparse_block: int | None = None,
+        latent: bool = False,
+        value_head_size: int | None = None,
+        matmul_dtype: torch.dtype | None = None,
     ) -> None:
         is_causal = validate.flag("causal", causal)
+        if chunk is not None and not is_causal:
+            raise InvalidInputError(f"chunk={chunk} needs causal=True")
+        self._is_latent = validate.flag("latent", latent) or value_head_size is not None
+        self._value_size = value_head_size
         self._spec = partial(
             AttentionSpec,
             attn_type=AttentionType.DECODER if is_causal else AttentionType.ENCODER,
@@ -39,6 +50,10 @@ class DenseLayers:
             window=window,
             softcap=softcap,
             return_lse=return_lse,
+            chunk=chunk,
+            sparse_block=sparse_block,
+            latent=self._is_latent,
+            matmul_dtype=matmul_dtype,
         )
         self._name = name
         self._backends: dict[Hashable, AttentionBackend] = {}
@@ -55,29 +70,34 @@ class DenseLayers:
         return call(inputs)
 
     def backend_for(self, inputs: AttentionInputs) -> AttentionBackend:
-        q, k, v, mask, sinks = inputs.q, inputs.k, inputs.v, inputs.mask, inputs.sinks
+        q, k, optional = inputs.q, inputs.k, inputs.optional()
+        v = k if self._is_latent else inputs.v
         try:
             (_, _, heads, size), (_, _, kv_heads, value_size) = q.shape, v.shape
-            has_mask, has_sinks = mask is not None, sinks is not None
-            needs_grad = wants_grad(q, k, v, mask, sinks)
-            key = q.device, q.dtype, heads, kv_heads, size, value_size, has_mask, has_sinks
+            needs_grad = wants_grad(q, k, v, *optional)
+            given = tuple(tensor is not None for tensor in optional)
+            key = q.device, q.dtype, heads, kv_heads, size, value_size, given
             return self._backends[key, needs_grad]
         except (AttributeError, KeyError, RuntimeError, ValueError):
             pass  # the first call of its kind, or a malformed one
         check_axes("q", q, 4, QUERY_AXES)
         check_axes("k", k, 4, KEY_AXES)
+        if v is None:
+            raise InvalidInputError("v must be a tensor, or None together with latent=True")
         check_axes("v", v, 4, KEY_AXES)
-        for label, tensor in (("mask", mask), ("sinks", sinks)):
+        for name, tensor in zip(OPTIONAL_INPUTS, optional, strict=True):
             if tensor is not None:
-                check_is_tensor(label, tensor)
+                check_is_tensor(name, tensor)
         spec = self._spec(
             num_heads=heads,
             num_kv_heads=kv_heads,
             head_size=size,
-            value_head_size=value_size,
+            value_head_size=self._value_size if self._is_latent else value_size,
             dtype=q.dtype,
-            has_mask=has_mask,
-            has_sinks=has_sinks,
+            has_mask=inputs.mask is not None,
+            has_sinks=inputs.sinks is not None,
+            has_key_indices=inputs.key_indices is not None,
+            has_alibi=inputs.alibi_slopes is not None,
             requires_grad=needs_grad,
         )
         backend = platform_of(q.device).get_attn_backend(spec, self._name, q.device)
@@ -90,10 +110,10 @@ _layers = lru_cache(256, typed=True)(DenseLayers)
 
 
 def layers_for(*options: Any) -> DenseLayers:
-    """The options are `causal`, `scale`, `window`, `softcap`, `return_lse` and `backend`."""
+    """The options are those of `DenseLayers`, from `causal` on."""
     try:
         return _layers(settings.read(settings.ATTENTION_BACKEND), *options)
     except TypeError as error:
         raise InvalidInputError(
-            f"causal, scale, window, softcap, return_lse and backend take single values ({error})"
+            f"causal, scale, window and the other options take single values ({error})"
         ) from error

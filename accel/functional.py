@@ -13,7 +13,7 @@ from accel.dense import layers_for
 def attention(
     q: torch.Tensor,
     k: torch.Tensor,
-    v: torch.Tensor,
+    v: torch.Tensor | None,
     *,
     causal: bool = False,
     mask: torch.Tensor | None = None,
@@ -23,6 +23,14 @@ def attention(
     sinks: torch.Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
+    chunk: int | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    key_indices: torch.Tensor | None = None,
+    block_mask: torch.Tensor | None = None,
+    sparse_block: int | None = None,
+    latent: bool = False,
+    value_head_size: int | None = None,
+    matmul_dtype: torch.dtype | None = None,
 ) -> Any:
     """Attention on the tensors' own device, by the best backend there or the named one.
 
@@ -35,18 +43,29 @@ def attention(
         window: a query sees keys less than this far from its own position.
         softcap: scores become `softcap * tanh(score / softcap)`.
         sinks: `[heads]`: one more logit per head in the denominator.
+        chunk: a causal query sees only the keys of its own chunk of this many positions.
+        alibi_slopes: float32 `[heads]`. `-slope * distance` is added to the scores.
+        key_indices: int32 `[batch, queries, k]`: the only keys that each query may see.
+        block_mask: boolean; broadcasts to `[batch, heads, query blocks, key blocks]`.
+        sparse_block: the tokens in each of those blocks, 64 or 128.
+        latent: `v` is `None`, and the values are the keys.
+        value_head_size: makes the call latent, with this many of a key's first columns as value.
+        matmul_dtype: `torch.float8_e4m3fn` permits 8-bit products.
 
     Returns:
         The output, `[batch, queries, heads, value size]`; with `return_lse`, `(output, lse)`.
     """
+    inputs = AttentionInputs(
+        q, k, v, mask, sinks, None, None, key_indices, alibi_slopes, block_mask
+    )  # type: ignore[arg-type]
+    options: tuple[Any, ...] = causal, scale, window, softcap, return_lse, backend
+    options += chunk, sparse_block, latent, value_head_size, matmul_dtype
     if is_dynamo_compiling():  # tracing would bypass every cache, and detect the platform anew
         from accel import compiled
 
-        options = causal, scale, window, softcap, return_lse, backend
-        out, lse = compiled.attention(q, k, v, mask, sinks, *options)
+        out, lse = compiled.attention(*compiled.tensors_of(inputs), *options)
         return (out, lse) if return_lse else out
-    layers = layers_for(causal, scale, window, softcap, return_lse, backend)
-    return layers.run(AttentionInputs(q, k, v, mask, sinks))
+    return layers_for(*options).run(inputs)
 
 
 def backend_for(
@@ -61,7 +80,8 @@ def backend_for(
     softcap: float | None,
     return_lse: bool,
     name: str | None,
+    **optional: Any,
 ) -> AttentionBackend:
     """The backend whose spec these arguments spell. Each spec's is made once."""
     layers = layers_for(causal, scale, window, softcap, return_lse, name)
-    return layers.backend_for(AttentionInputs(q, k, v, mask, sinks))
+    return layers.backend_for(AttentionInputs(q, k, v, mask, sinks, **optional))

@@ -16,6 +16,7 @@ from accel.attn.capabilities import (
     ChipFamily,
     Feature,
     machine_reasons,
+    needs_only,
     release,
     unsupported_reasons,
 )
@@ -27,6 +28,7 @@ from accel.attn.inputs import AttentionInputs
 from accel.attn.mask import Visibility, restrict, to_bias
 from accel.attn.merge import add_sinks
 from accel.attn.metadata import AttentionMetadata
+from accel.attn.quantize import dequantize, quantize
 from accel.attn.results import empty_result
 from accel.attn.spec import Layout
 from accel.bench.portable import Bench, Peer
@@ -94,15 +96,18 @@ __all__ = [
     "cdiv",
     "compiling",
     "dense_as_packed",
+    "dequantize",
     "empty_result",
     "files",
     "indptr",
     "is_aligned",
     "machine_reasons",
+    "needs_only",
     "one_line",
     "padded_table",
     "printable",
     "probe_package",
+    "quantize",
     "ragged_arange",
     "register_cache_writer",
     "release",

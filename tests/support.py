@@ -1,5 +1,6 @@
 """Random inputs for any backend, and their comparison with REFERENCE."""
 
+import copy
 import dataclasses
 import math
 from itertools import accumulate, pairwise
@@ -8,6 +9,7 @@ from pathlib import Path
 import torch
 
 import accel
+from accel.testing.samples import fill_cache, optional_inputs, random_spans
 
 # Of outputs near 1. Each is a few roundings of the dtype; a key seen wrongly costs far more.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 3e-5, torch.float64: 1e-6}
@@ -41,9 +43,14 @@ def random_inputs(backend, query_rows, key_rows):
     return (
         rows(query_rows, spec.num_heads, spec.head_size),
         rows(key_rows, spec.num_kv_heads, spec.head_size),
-        rows(key_rows, spec.num_kv_heads, spec.value_head_size),
+        None if spec.latent else rows(key_rows, spec.num_kv_heads, spec.value_head_size),
         torch.randn(spec.num_heads, device=backend.device) if spec.has_sinks else None,
     )
+
+
+def keywords_for(backend, query_lens, kv_lens, sinks=None):
+    """For `run`: random values of all else that the spec declares, but for a dense mask."""
+    return {"sinks": sinks, **optional_inputs(backend.spec, query_lens, kv_lens, backend.device)}
 
 
 def assert_same(actual, expected):
@@ -59,15 +66,18 @@ def assert_same(actual, expected):
 
 def check_dense(backend, batch, queries, keys, mask=None):
     q, k, v, sinks = random_inputs(backend, (batch, queries), (batch, keys))
-    expected = reference_for(backend).run(q, k, v, mask, sinks=sinks)
-    assert_same(backend.run(q, k, v, mask, sinks=sinks), expected)
+    given = keywords_for(backend, [queries] * batch, [keys] * batch, sinks)
+    expected = reference_for(backend).run(q, k, v, mask, **given)
+    assert_same(backend.run(q, k, v, mask, **given), expected)
 
 
 def check_packed(backend, query_lens, kv_lens, capacity=None):
-    batch = accel.Batch(query_lens=query_lens, kv_lens=kv_lens)
+    spans = random_spans(backend.spec, kv_lens)
+    batch = accel.Batch(query_lens=query_lens, kv_lens=kv_lens, spans=spans)
     q, k, v, sinks = random_inputs(backend, (sum(query_lens),), (sum(kv_lens),))
-    expected = reference_for(backend).plan(batch).run(q, k, v, sinks=sinks)
-    assert_same(backend.plan(batch, capacity).run(q, k, v, sinks=sinks), expected)
+    given = keywords_for(backend, query_lens, kv_lens, sinks)
+    expected = reference_for(backend).plan(batch).run(q, k, v, **given)
+    assert_same(backend.plan(batch, capacity).run(q, k, v, **given), expected)
 
 
 def shuffled_tables(kv_lens, block_size, shared_blocks=0):
@@ -79,9 +89,26 @@ def shuffled_tables(kv_lens, block_size, shared_blocks=0):
 
 
 def random_cache(backend, num_blocks):
+    """If quantised, it has a scale for each KV head's keys, and one for all values."""
+    spec = backend.spec
+    if spec.kv_dtype:
+        key_scale = torch.ones(spec.num_kv_heads, device=backend.device)
+        return fill_cache(backend.new_cache(num_blocks, key_scale=key_scale))
     cache = backend.new_cache(num_blocks)
-    cache.key.normal_(), cache.value.normal_()
+    for store in stores_of(cache):
+        store.normal_()
     return cache
+
+
+def stores_of(cache):
+    return [store for store in (cache.key, cache.value) if store is not None]
+
+
+def assert_same_rows(cache, twin, tables, kv_lens):
+    """The two caches hold the same bits for every key of these sequences."""
+    for table, length in zip(tables, kv_lens, strict=True):
+        for pair in zip(stores_of(cache), stores_of(twin), strict=True):
+            assert torch.equal(*(x[table].flatten(0, 1)[:length].view(torch.uint8) for x in pair))
 
 
 def check_paged(backend, query_lens, kv_lens, new_kv_lens=None, shared_blocks=0, capacity=None):
@@ -90,13 +117,16 @@ def check_paged(backend, query_lens, kv_lens, new_kv_lens=None, shared_blocks=0,
         new_kv_lens = [min(pair) for pair in zip(query_lens, kv_lens, strict=True)]
     tables, num_blocks = shuffled_tables(kv_lens, backend.block_size, shared_blocks)
     batch = accel.Batch(
-        query_lens=query_lens, kv_lens=kv_lens, new_kv_lens=new_kv_lens, block_tables=tables
+        query_lens=query_lens,
+        kv_lens=kv_lens,
+        new_kv_lens=new_kv_lens,
+        block_tables=tables,
+        spans=random_spans(backend.spec, kv_lens),
     )
     cache = random_cache(backend, num_blocks + 1)
-    twin = accel.KVCache(cache.key.clone(), cache.value.clone())
+    twin = copy.deepcopy(cache)
     q, k, v, sinks = random_inputs(backend, (sum(query_lens),), (sum(new_kv_lens),))
-    expected = reference_for(backend).plan(batch).run(q, k, v, twin, sinks=sinks)
-    assert_same(backend.plan(batch, capacity).run(q, k, v, cache, sinks=sinks), expected)
-    for table, length in zip(tables, kv_lens, strict=True):
-        for written, wanted in ((cache.key, twin.key), (cache.value, twin.value)):
-            assert torch.equal(*(x[table].flatten(0, 1)[:length] for x in (written, wanted)))
+    given = keywords_for(backend, query_lens, kv_lens, sinks)
+    expected = reference_for(backend).plan(batch).run(q, k, v, twin, **given)
+    assert_same(backend.plan(batch, capacity).run(q, k, v, cache, **given), expected)
+    assert_same_rows(cache, twin, tables, kv_lens)

@@ -68,10 +68,22 @@ def test_a_plan_compiles_once_for_all_plans_and_writes_the_cache(platform):
 
 @pytest.mark.parametrize("return_lse", [False, True])
 def test_opcheck(return_lse):
-    options = True, None, None, None, return_lse, None
+    options = None, None, None, True, None, None, None, return_lse, None, 2, None, False, None, None
     torch.library.opcheck(compiled.attention, (*dense_inputs("cpu", 5, grad=True), *options))
     backend = accel.get_platform("cpu").get_attn_backend(make_spec("paged", return_lse=return_lse))
     plan = backend.plan(accel.Batch(query_lens=[3], kv_lens=[9], block_tables=[[1]]))
     cache, (q, k, v, _) = random_cache(backend, 2), random_inputs(backend, (3,), (3,))
-    arguments = plan._handle, q, k, v, cache.key, cache.value, None, 64, return_lse
+    arguments = (
+        q,
+        k,
+        v,
+        *[None] * 5,
+        cache.key,
+        cache.value,
+        None,
+        None,
+        plan._handle,
+        64,
+        return_lse,
+    )
     torch.library.opcheck(traced.plan_op, arguments)

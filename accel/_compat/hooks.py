@@ -44,6 +44,9 @@ class Limits(Capabilities):
     def __post_init__(self) -> None:
         vars(self)["features"] = RELEASED_FEATURES.difference(self.lacks)
 
+    def supports(self, feature: Feature) -> bool:
+        return feature in self.features
+
 
 class Launch(AttentionImpl):
     """An `AttentionImpl` that takes a row of tensors."""

@@ -88,25 +88,33 @@ class AttentionBackend:
         self,
         q: torch.Tensor,
         k: torch.Tensor,
-        v: torch.Tensor,
+        v: torch.Tensor | None,
         mask: torch.Tensor | None = None,
         *,
         sinks: torch.Tensor | None = None,
+        key_indices: torch.Tensor | None = None,
+        alibi_slopes: torch.Tensor | None = None,
+        block_mask: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
     ) -> Any:
         """Dense attention.
 
         Args:
             q: `[batch, queries, heads, size]`.
-            k, v: `[batch, keys, kv_heads, size]`.
+            k, v: `[batch, keys, kv_heads, size]`. `v` is `None` if latent.
             mask: broadcasts to `[batch, heads, queries, keys]`. True attends; a float is added.
             sinks: `[heads]`.
+            key_indices: int32 `[batch, queries, k]`: the only keys that each query may see.
+            alibi_slopes: float32 `[heads]`.
+            block_mask: boolean; broadcasts to `[batch, heads, query blocks, key blocks]`.
             out: receives the output.
 
         Returns:
             The output, `[batch, queries, heads, value size]`; with `return_lse`, `(output, lse)`.
         """
-        inputs = AttentionInputs(q, k, v, mask, sinks, out)
+        inputs = AttentionInputs(
+            q, k, v, mask, sinks, out, None, key_indices, alibi_slopes, block_mask
+        )  # type: ignore[arg-type]
         if is_dynamo_compiling():
             from accel.attn import traced
 
@@ -145,12 +153,18 @@ class AttentionBackend:
         metadata = DeviceMetadata(self.spec, self.block_size, self.device, capacity, *tensors)
         return DevicePlan(self, metadata)
 
-    def new_cache(self, num_blocks: int) -> KVCache:
-        """A zeroed cache for one layer."""
+    def new_cache(
+        self,
+        num_blocks: int,
+        key_scale: torch.Tensor | None = None,
+        value_scale: torch.Tensor | None = None,
+    ) -> KVCache:
+        """A zeroed cache for one layer. The scales are for a spec with a `kv_dtype`."""
         if self.spec.layout is not Layout.PAGED:
             raise InvalidInputError(f"a cache needs layout='paged', got '{self.spec.layout}'")
         num_blocks = validate.integer("num_blocks", num_blocks, least=0)
-        return CacheFormat.of(self.spec, self.block_size, self.device).allocate(num_blocks)
+        cache_format = CacheFormat.of(self.spec, self.block_size, self.device)
+        return cache_format.allocate(num_blocks, key_scale, value_scale)
 
     def split(self, batch: Batch) -> list[list[int]]:
         """The indices of the sequences to run together."""
@@ -245,9 +259,8 @@ class AttentionBackend:
                 f"run() is for layout='dense'; for '{spec.layout}' call backend.plan(batch).run()"
             )
         check_dense(spec, self.device, sample)
-        mask, mask_sizes = sample.mask, None
-        if mask is not None and mask.ndim < 4:
-            mask = mask.view(mask_sizes := (1,) * (4 - mask.ndim) + mask.shape)
+        mask = _with_four_axes(sample.mask)
+        needs_views = spec.latent or mask is not sample.mask or sample.block_mask is not None
         (batch, queries, _, _), keys = sample.q.shape, sample.k.shape[1]
         descriptor = BatchDescriptor(batch, queries, keys, mask_kind(mask))
         has_work = batch and queries and keys
@@ -257,8 +270,11 @@ class AttentionBackend:
             nonlocal selected, kernel
             if torch.is_autocast_enabled(device_type):
                 return without_autocast(device_type, call, inputs)
-            if mask_sizes and inputs.mask is not None:
-                inputs.mask = inputs.mask.view(mask_sizes)
+            if needs_views:
+                inputs.mask = _with_four_axes(inputs.mask)
+                inputs.block_mask = _with_four_axes(inputs.block_mask)
+                if spec.latent:
+                    inputs.v = inputs.k[..., : spec.value_head_size]
             if (out := inputs.out) is not None:
                 inputs.out = direct_output(inputs, out)
             while True:
@@ -274,4 +290,12 @@ class AttentionBackend:
         return self._select(descriptor, lambda backend: backend.build_dense(descriptor))
 
     def _empty(self, inputs: AttentionInputs) -> Result:
-        return empty_result(self.spec, inputs.q, inputs.sinks, inputs.k, inputs.v, inputs.mask)
+        return empty_result(
+            self.spec, inputs.q, inputs.sinks, inputs.k, inputs.v, *inputs.optional()
+        )
+
+
+def _with_four_axes(mask: torch.Tensor | None) -> torch.Tensor | None:
+    return (
+        mask if mask is None or mask.ndim == 4 else mask.view((1,) * (4 - mask.ndim) + mask.shape)
+    )

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -16,8 +17,10 @@ from accel.utils.index import Ints, indptr, largest
 from accel.utils.validate import host_integers
 
 MAX_TOKENS = 2**27  # in one sequence, and in the tensors of one step
+MAX_SPANS = 2**20  # in one batch
 MAX_REMEMBERED = 1024  # sequences of a batch of which anything is kept for later ones
 Lengths = Sequence[int] | Ints | torch.Tensor
+Span = tuple[int, int]
 
 
 class Counts:
@@ -73,6 +76,7 @@ class Batch:
         block_tables: each sequence's cache blocks, ragged or padded. Paged only.
         new_kv_lens: how many of each sequence's last keys `run` receives.
         device_kv_lens: the exact `kv_lens` on the device; `kv_lens` are then upper bounds.
+        spans: each sequence's `(start, end)` ranges of positions whose tokens see each other.
     """
 
     query_lens: tuple[int, ...]
@@ -80,6 +84,7 @@ class Batch:
     block_tables: BlockTables | None
     new_kv_lens: tuple[int, ...] | None
     device_kv_lens: torch.Tensor | None
+    spans: tuple[tuple[Span, ...], ...] | None = None
     if TYPE_CHECKING:  # not a field
         _counts: ClassVar[tuple[Counts, Counts | None, Counts | None]]
 
@@ -91,6 +96,7 @@ class Batch:
         block_tables: Sequence[Lengths] | Ints | torch.Tensor | BlockTables | None = None,
         new_kv_lens: Lengths | None = None,
         device_kv_lens: torch.Tensor | None = None,
+        spans: Sequence[Sequence[Lengths]] | Ints | torch.Tensor | None = None,
     ) -> None:
         if device_kv_lens is not None and not _is_index_vector(device_kv_lens):
             raise InvalidInputError(
@@ -105,6 +111,7 @@ class Batch:
             "block_tables": None if block_tables is None else BlockTables.of(block_tables),
             "new_kv_lens": new_keys and new_keys.values,
             "device_kv_lens": device_kv_lens,
+            "spans": None if spans is None else _checked_spans(spans),
         }
         count = len(values["query_lens"])
         for name, value in values.items():
@@ -129,6 +136,45 @@ class Capacity:
         for name in (field.name for field in fields(self)):
             most = MAX_SEQUENCES if name == "sequences" else MAX_TOKENS
             vars(self)[name] = validate.integer(name, getattr(self, name), most=most)
+
+
+def _checked_spans(spans: Any) -> tuple[tuple[Span, ...], ...]:
+    rows = _listed("spans", spans, MAX_SEQUENCES)
+    validate.check_count("spans", sum(map(validate.count_of, rows)), MAX_SPANS)
+    return tuple(_spans_of_one(f"spans[{i}]", row) for i, row in enumerate(rows))
+
+
+def _spans_of_one(name: str, given: Any) -> tuple[Span, ...]:
+    """In order, and without the empty ones, which pad an array."""
+    spans = []
+    for i, pair in enumerate(_listed(name, given, MAX_SPANS)):
+        ends = host_integers(f"{name}[{i}]", pair, 2)
+        if len(ends) != 2 or not 0 <= ends[0] <= ends[1] <= MAX_TOKENS:
+            raise InvalidInputError(
+                f"{name}[{i}] is {tuple(ends)}; a span is (start, end), "
+                f"with 0 <= start <= end <= {MAX_TOKENS}"
+            )
+        if ends[0] < ends[1]:
+            spans.append((ends[0], ends[1]))
+    spans.sort()
+    for earlier, later in pairwise(spans):
+        if later[0] < earlier[1]:
+            raise InvalidInputError(f"{name} holds {earlier} and {later}, which overlap")
+    return tuple(spans)
+
+
+def _listed(name: str, values: Any, most: int) -> Sequence[Any]:
+    if isinstance(values, torch.Tensor) and not values.is_cpu:
+        raise InvalidInputError(f"{name} is on {values.device}; give host values")
+    if isinstance(values, np.ndarray | torch.Tensor):
+        validate.check_count(name, validate.count_of(values) // 2, most)
+        values = values.tolist()
+    if not isinstance(values, list | tuple):
+        raise InvalidInputError(
+            f"{name} must be a list, got {values!r}; give each sequence a list of (start, end)"
+        )
+    validate.check_count(name, len(values), most)
+    return values
 
 
 def _is_index_vector(value: object) -> bool:

@@ -31,6 +31,21 @@ class Feature(enum.Enum):
     NONPOSITIVE_SCALE = "a scale of 0 or less"
     DEVICE_VALUES = "lengths or block tables that only the device holds"
     UNALIGNED_CACHE = "a cache whose rows are strided or not aligned to 16 bytes"
+    FP8_CACHE = "an fp8 cache"
+    INT8_CACHE = "an int8 cache"
+    FP8_MATMUL = "matmul_dtype"
+    LATENT = "latent attention"
+    KEY_INDICES = "key_indices"
+    TREE_MASK = "masks on packed or paged batches"
+    SPANS = "spans"
+    WINDOW_IN_SPANS = "window_in_spans"
+    CHUNK = "chunked attention"
+    ALIBI = "ALiBi"
+    BLOCK_MASK = "block-sparse attention"
+
+
+# These allow a kernel to do something, so one that has never heard of them is still right.
+PERMISSIONS = frozenset({Feature.FP8_MATMUL})
 
 
 class ChipFamily(NamedTuple):
@@ -75,7 +90,7 @@ class Capabilities:
     by_name_only: bool = False
 
     def supports(self, feature: Feature) -> bool:
-        return feature in self.features
+        return feature in self.features or feature in PERMISSIONS
 
     def takes_capability(self, have: DeviceCapability | None) -> bool:
         if have is None or not self.capabilities:
@@ -182,16 +197,32 @@ def needed_features(
         Feature.SOFTCAP: spec.softcap is not None,
         Feature.SINKS: spec.has_sinks,
         Feature.LSE: spec.return_lse,
-        Feature.MASK: spec.has_mask,
+        Feature.MASK: spec.has_mask and spec.layout is Layout.DENSE,
         Feature.GRADIENTS: spec.requires_grad,
         Feature.LSE_GRADIENTS: spec.requires_grad and (spec.has_sinks or spec.return_lse),
         Feature.OTHER_VALUE_SIZE: spec.value_head_size != spec.head_size,
         Feature.NONPOSITIVE_SCALE: spec.scale <= 0,
+        Feature.FP8_CACHE: spec.kv_dtype is torch.float8_e4m3fn,
+        Feature.INT8_CACHE: spec.kv_dtype is torch.int8,
+        Feature.FP8_MATMUL: spec.matmul_dtype is not None,
+        Feature.LATENT: spec.latent,
+        Feature.KEY_INDICES: spec.has_key_indices,
+        Feature.TREE_MASK: spec.has_mask and spec.layout is not Layout.DENSE,
+        Feature.SPANS: spec.has_spans,
+        Feature.WINDOW_IN_SPANS: spec.window_in_spans and spec.window is not None,
+        Feature.CHUNK: spec.chunk is not None,
+        Feature.ALIBI: spec.has_alibi,
+        Feature.BLOCK_MASK: spec.sparse_block is not None,
     }
     if descriptor is not None:
         needs[Feature.GENERAL_MASK] = descriptor.mask is MaskKind.GENERAL
         needs[Feature.DEVICE_VALUES] = descriptor.has_device_values
     return [feature for feature, is_needed in needs.items() if is_needed]
+
+
+def needs_only(spec: AttentionSpec, features: Collection[Feature]) -> bool:
+    """Whether a shortcut that implements just these features may serve the spec."""
+    return all(each in features or each in PERMISSIONS for each in needed_features(spec))
 
 
 def _either(values: Collection[object]) -> str:

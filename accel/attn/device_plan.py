@@ -8,7 +8,9 @@ from torch.compiler import is_dynamo_compiling
 
 from accel.attn.batch import Batch
 from accel.attn.device_metadata import DeviceMetadata
-from accel.attn.inputs import AttentionInputs, check_optional, direct_output
+from accel.attn.host_planned import HostPlanned
+from accel.attn.inputs import AttentionInputs, check_optional, check_tree_width, direct_output
+from accel.attn.metadata import check_spans_declared
 from accel.attn.plan import ROW_AXES, Backend, CheckedRun, Plan
 from accel.attn.results import empty_result
 from accel.errors import InvalidInputError
@@ -32,10 +34,11 @@ class DevicePlan(Plan):
         """Take the step that the three tensors now describe. Call it once, before the layers run.
 
         `batch` may give the same step as the host knows it. A backend that plans on the host then
-        need not wait for the device.
+        need not wait for the device. It also carries the step's spans; without it there are none.
         """
         if batch is not None:
             _check_hint(batch, self._metadata.capacity.sequences)
+            check_spans_declared(self._spec, batch)
         self._is_refreshed, self._hint = False, batch
         for impl in self._impls.values():
             impl.refresh(batch)
@@ -70,7 +73,10 @@ class DevicePlan(Plan):
         self._check_rows("q", inputs.q, rows, rows)
         check_optional(self._spec, self._metadata.device, inputs)
         self._checked_cache(inputs.cache)
-        return CheckedRun(signature, self._impl_for(inputs.cache), rows, 0)
+        impl = self._impl_for(inputs.cache)
+        if not isinstance(impl, HostPlanned):  # which knows each step's longest query
+            check_tree_width(inputs.mask, self._metadata.capacity.max_query_len)
+        return CheckedRun(signature, impl, rows, 0)
 
     def _forward(self, call: CheckedRun, inputs: AttentionInputs) -> Result:
         cache: Any = inputs.cache
@@ -79,6 +85,8 @@ class DevicePlan(Plan):
         if not call.query_rows or not cache._num_blocks:
             return empty_result(self._spec, inputs.q, inputs.sinks)
         inputs.k, inputs.v = cache._key, cache._value
+        if inputs.v is None:
+            inputs.v = inputs.k[..., : self._spec.value_head_size]
         if inputs.out is not None:
             inputs.out = direct_output(inputs, inputs.out)
         return call.impl.forward(inputs)

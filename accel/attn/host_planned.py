@@ -10,7 +10,7 @@ from accel.attn.batch import Batch
 from accel.attn.capabilities import Feature
 from accel.attn.device_metadata import DeviceMetadata
 from accel.attn.impl import AttentionImpl, DeviceImpl
-from accel.attn.inputs import AttentionInputs
+from accel.attn.inputs import AttentionInputs, check_tree_width
 from accel.attn.results import empty_result
 from accel.utils.index import cdiv
 from accel.utils.tensors import Result
@@ -31,7 +31,7 @@ class HostPlanned(DeviceImpl):
         backend = self._backend
         # On a device, a capacity keeps the addresses that a graph holds, or refuses the capture.
         capacity = None if self._is_host else self.metadata.capacity
-        step = backend.build_metadata(self._completed(batch) or self._read(), capacity)
+        step = backend.build_metadata(self._completed(batch) or self._read(batch), capacity)
         backend._require(step.descriptor)
         if self._impl is None or capacity is None:
             self._impl = backend.build_varlen(step)
@@ -44,6 +44,7 @@ class HostPlanned(DeviceImpl):
         assert self._impl is not None and inputs.cache is not None
         step, rows, blocks = self._impl.metadata, len(inputs.q), inputs.cache.num_blocks
         step.check_blocks(blocks)
+        check_tree_width(inputs.mask, step.max_query_len)
         self._fewest_blocks = min(blocks, self._fewest_blocks or blocks)
         if rows == step.num_tokens:
             return self._impl.forward(inputs)
@@ -74,9 +75,10 @@ class HostPlanned(DeviceImpl):
             block_tables=tables,
             new_kv_lens=[0] * len(hint.query_lens),
             device_kv_lens=hint.device_kv_lens,
+            spans=hint.spans,
         )
 
-    def _read(self) -> Batch:
+    def _read(self, hint: Batch | None) -> Batch:
         """The step in the tensors. A sequence with more keys than the capacity allows has none."""
         metadata, room = self.metadata, self.metadata.capacity
         if not self._is_host:
@@ -88,11 +90,19 @@ class HostPlanned(DeviceImpl):
         tables = metadata.block_tables[:, :width].cpu().numpy()
         kept = np.flatnonzero(queries)
         queries, keys, tables = queries[kept], keys[kept], tables[kept]
+        spans = None
+        if hint is not None and hint.spans:
+            given = dict(enumerate(hint.spans))
+            spans = [()] * bool(starts[0]) + [given.get(i, ()) for i in kept.tolist()]
         if starts[0]:  # the rows before the first sequence, as one with no keys
             queries, keys = np.append(starts[0], queries), np.append(0, keys)
             tables = np.pad(tables, ((1, 0), (0, 0)))
         return Batch(
-            query_lens=queries, kv_lens=keys, block_tables=tables, new_kv_lens=[0] * len(keys)
+            query_lens=queries,
+            kv_lens=keys,
+            block_tables=tables,
+            new_kv_lens=[0] * len(keys),
+            spans=spans,
         )
 
 

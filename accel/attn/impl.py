@@ -27,7 +27,10 @@ class AttentionImpl(ABC):
         self.metadata = metadata
 
     def store(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
-        """Have the cache store the new rows, which may be fewer than `num_kv_tokens`."""
+        """Have the cache store the new rows, which may be fewer than `num_kv_tokens`.
+
+        `v` is `None` if latent.
+        """
         cache.store(k, v, self.metadata.slot_mapping)
 
     @abstractmethod
@@ -42,7 +45,10 @@ class DeviceImpl(ABC):
 
     @abstractmethod
     def refresh(self, batch: Batch | None) -> None:
-        """Take the step in the metadata's tensors. `batch` is the same step, if the host knows."""
+        """Take the step in the metadata's tensors. `batch` is the same step, if the host knows.
+
+        Spans have no tensor, so they come from `batch` alone.
+        """
 
     @abstractmethod
     def forward(self, inputs: AttentionInputs) -> Result:

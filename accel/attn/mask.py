@@ -1,17 +1,20 @@
 """Which keys a query sees, and masks in a form that any fused kernel can take."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from accel.attn.batch import MAX_TOKENS
+from accel.attn.batch import MAX_TOKENS, Span
 from accel.attn.spec import AttentionSpec
 from accel.utils.index import Ints
+from accel.utils.tensors import to_device
 
 UNBOUNDED = 2 * MAX_TOKENS - 1  # past any distance, and still safe to add to a position in int32
+SEQUENCE_STRIDE = 4 * MAX_TOKENS  # keeps the positions of two sequences apart, negative ones too
 FAR_FROM_ZERO = 128  # a bias past this would round away part of the scores that it is added to
 SWAMPING_BIAS = -1e18  # added to a score, it leaves nothing of it, even in float64
 
@@ -20,16 +23,20 @@ SWAMPING_BIAS = -1e18  # added to a score, it leaves nothing of it, even in floa
 class Visibility:
     """The query at position `p` sees keys `p - window_left` to `p + window_right`, both included.
 
+    A chunk narrows that range, and the query's span widens it. Neither end falls as `p` rises.
     Query `i` of `n`, over `m` keys, stands at `i + m - n`. Methods take arrays or tensors alike.
     """
 
     window_left: int
     window_right: int
+    chunk: int = 0  # 0 for none
+    window_in_spans: bool = False
 
     @classmethod
     def of(cls, spec: AttentionSpec) -> "Visibility":
         left = UNBOUNDED if spec.window is None else min(spec.window - 1, UNBOUNDED)
-        return cls(left, 0 if spec.is_causal else left)
+        chunk = min(spec.chunk or 0, UNBOUNDED)
+        return cls(left, 0 if spec.is_causal else left, chunk, spec.window_in_spans)
 
     def window_size(self, unbounded: int = -1) -> tuple[int, int]:
         """Both bounds for a vendor's kernel, with its own number for "no bound"."""
@@ -41,29 +48,67 @@ class Visibility:
 
     def hides_earlier(self, keys: int) -> bool:
         """Whether some query of a sequence with this many keys misses a key before it."""
-        return self.window_left < keys - 1
+        return self.window_left < keys - 1 or 0 < self.chunk < keys
 
     def hides_later(self, queries: int) -> bool:
         """Whether some query of a sequence with this many queries misses a key after it."""
         return self.window_right < queries - 1
 
-    def first_key(self, positions: Any) -> Any:
-        return _at_least(positions - self.window_left, 0)
+    def first_key(self, positions: Any, span_starts: Any = None) -> Any:
+        first = in_window = positions - self.window_left
+        if self.chunk:
+            first = _at_least(first, positions // self.chunk * self.chunk)
+        if span_starts is not None:
+            first = _at_most(first, span_starts)
+            if self.window_in_spans:
+                first = _at_least(first, in_window)
+        return _at_least(first, 0)
 
-    def key_range(self, positions: Any, kv_lens: Any) -> tuple[Any, Any]:
-        """The first key that each position sees, and the end. They are equal if it sees none."""
-        end = _at_least(_at_most(positions + (self.window_right + 1), kv_lens), 0)
-        return _at_most(self.first_key(positions), end), end
+    def key_range(
+        self, positions: Any, kv_lens: Any, span_starts: Any = None, span_ends: Any = None
+    ) -> tuple[Any, Any]:
+        """The first key that each position sees, and the end. They are equal if it sees none.
+
+        The last two arguments are what `Spans.around` gives.
+        """
+        end = positions + (self.window_right + 1)
+        if span_ends is not None:
+            end = _at_least(end, span_ends)
+        end = _at_least(_at_most(end, kv_lens), 0)
+        return _at_most(self.first_key(positions, span_starts), end), end
 
     def mask(self, positions: torch.Tensor, keys: torch.Tensor, kv_lens: Any) -> torch.Tensor:
         """True where a position sees a key. The three broadcast."""
         first, end = self.key_range(positions, kv_lens)
-        return keys < end if self.window_left == UNBOUNDED else (keys >= first) & (keys < end)
+        return (keys >= first) & (keys < end) if self.hides_earlier(UNBOUNDED) else keys < end
 
     def fully_masked_rows(self, query_lens: Any, kv_lens: Any) -> Ints:
         """How many of each sequence's first queries see no key."""
         before_any = np.maximum(query_lens - kv_lens - self.window_right, 0)
         return np.where(kv_lens > 0, before_any, query_lens)
+
+
+class Spans:
+    """A batch's spans along one line, so that one search finds the span of every query."""
+
+    def __init__(self, spans: Sequence[Sequence[Span]]) -> None:
+        self.by_sequence = spans
+        placed = [(i, start, end) for i, own in enumerate(spans) for start, end in own]
+        sequences, starts, ends = np.array([*placed, (len(spans), 0, 0)], np.int64).T
+        self._bounds = np.stack([starts, ends]) + sequences * SEQUENCE_STRIDE
+
+    def around(self, sequences: Any, positions: Any) -> tuple[Any, Any]:
+        """The start and end of each position's span; the position itself if it is in none."""
+        at = sequences * SEQUENCE_STRIDE + positions
+        if isinstance(at, torch.Tensor):
+            starts, ends = to_device(self._bounds, at.device)
+            found = torch.searchsorted(ends, at, side="right")
+        else:
+            starts, ends = self._bounds
+            found = ends.searchsorted(at, side="right")
+        before, after = starts[found] - at, ends[found] - at
+        is_inside = before <= 0
+        return positions + is_inside * before, positions + is_inside * after
 
 
 class Bias(NamedTuple):

@@ -1,6 +1,7 @@
 """A batch checked against its spec, with the index arithmetic that every backend needs."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ import torch
 from accel.attn.batch import MAX_TOKENS, Batch, Capacity, Counts
 from accel.attn.cache import CacheFormat, check_distinct
 from accel.attn.descriptor import BatchDescriptor, MaskKind
-from accel.attn.mask import Visibility
+from accel.attn.mask import Spans, Visibility
 from accel.attn.spec import AttentionSpec, Layout
 from accel.attn.tables import MAX_SLOTS, BlockTables
 from accel.errors import InvalidInputError
@@ -29,7 +30,10 @@ class AttentionMetadata:
         tables: the block tables, if paged.
         device_kv_lens: the exact lengths, if only the device knows them.
         block_bound: an upper bound on `last_block` that is quicker to find.
+        spans: the batch's spans, if it has any.
     """
+
+    spans: Spans | None = None
 
     def __init__(
         self,
@@ -44,6 +48,8 @@ class AttentionMetadata:
     ) -> None:
         _check_fields(spec, batch)
         self.spec, self.block_size, self.device, self.capacity = spec, block_size, device, capacity
+        if batch.spans and any(batch.spans):
+            self.spans = Spans(batch.spans)
         queries, keys, new_keys = batch._counts
         keys = keys or queries
         self.device_kv_lens: torch.Tensor | None = None
@@ -136,7 +142,7 @@ class AttentionMetadata:
             self.block_bound = self.last_block
         if self.total_new_keys and self.device_kv_lens is None:
             written = self.slot_mapping_cpu
-            if self.spec.window is not None:
+            if _forgets_keys(self.spec):
                 written = written[written >= 0]
             check_distinct("block_tables (as cache slots)", written)
 
@@ -161,7 +167,7 @@ class AttentionMetadata:
         if self.device_kv_lens is not None:
             # A length below its bound moves the window back, onto blocks that may not be -1.
             return self._largest_block_read(ids.clip(min=0), self.first_blocks)
-        if self.total_new_keys and self.spec.window is not None:  # it may be written, and not read
+        if self.total_new_keys and _forgets_keys(self.spec):  # it may be written, and not read
             return max(read, int(self.slot_mapping_cpu.max()) // self.block_size)
         return read
 
@@ -218,9 +224,40 @@ class AttentionMetadata:
         return self._window_starts()
 
     def _window_starts(self) -> Ints:
-        if self.spec.window is None:
+        if not _forgets_keys(self.spec):
             return np.zeros(len(self.kv_lens), np.int64)
-        return self.visibility.first_key(self.kv_lens - self.query_lens)
+        positions, span_starts = self.kv_lens - self.query_lens, None
+        if self.spans is not None:
+            span_starts, _ = self.spans.around(np.arange(len(positions)), positions)
+        return self.visibility.first_key(positions, span_starts)
+
+    @cached_property
+    def query_sequences(self) -> Ints:
+        """`[total_queries]`: the sequence that owns each query."""
+        return np.arange(len(self.query_lens)).repeat(self.query_lens)
+
+    @cached_property
+    def key_ranges_cpu(self) -> tuple[Ints, Ints]:
+        """`[total_queries]` each: a query's first key and the end, if the host has the lengths.
+
+        They hold causality, the window, the chunk and spans.
+        """
+        positions = ragged_arange(self.kv_lens - self.query_lens, self.query_lens)
+        return self._key_ranges(self.query_sequences, positions, self.kv_lens)
+
+    @cached_property
+    def key_ranges(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The same on the device, wherever the lengths are."""
+        if self.device_kv_lens is None:
+            first, end = self.key_ranges_cpu
+            return to_device(first, self.device), to_device(end, self.device)
+        sequences = to_device(self.query_sequences, self.device)
+        positions = self.positions[: self.total_queries]
+        return self._key_ranges(sequences, positions, self.device_kv_lens)
+
+    def _key_ranges(self, sequences: Any, positions: Any, kv_lens: Any) -> tuple[Any, Any]:
+        spans = () if self.spans is None else self.spans.around(sequences, positions)
+        return self.visibility.key_range(positions, kv_lens[sequences], *spans)
 
     @property
     def cu_seqlens_q(self) -> Ints:
@@ -297,6 +334,8 @@ class AttentionMetadata:
 def _check_fields(spec: AttentionSpec, batch: Batch) -> None:
     if not isinstance(batch, Batch):
         raise InvalidInputError(f"batch must be an accel.Batch, got {type(batch).__name__}")
+    if batch.spans is not None:
+        check_spans_declared(spec, batch)
     if spec.layout is Layout.PAGED:
         required = ["kv_lens", "block_tables"] + ["new_kv_lens"] * spec.is_cross
     else:
@@ -307,6 +346,15 @@ def _check_fields(spec: AttentionSpec, batch: Batch) -> None:
     for name in required:
         if getattr(batch, name) is None and batch.query_lens:
             raise InvalidInputError(f"{spec.layout} {spec.attn_type} attention needs {name}")
+
+
+def check_spans_declared(spec: AttentionSpec, batch: Batch) -> None:
+    if any(batch.spans or ()) and not spec.has_spans:
+        raise InvalidInputError("spans were given, but the spec does not declare has_spans=True")
+
+
+def _forgets_keys(spec: AttentionSpec) -> bool:
+    return spec.window is not None or spec.chunk is not None
 
 
 def _exact_lens(exact: torch.Tensor, bounds: Counts) -> Counts:

@@ -11,7 +11,14 @@ from accel.attn.cache import KVCache
 from accel.attn.descriptor import BatchDescriptor
 from accel.attn.handles import plan_handle
 from accel.attn.impl import AttentionImpl
-from accel.attn.inputs import AttentionInputs, check_gradients, check_optional, direct_output
+from accel.attn.inputs import (
+    AttentionInputs,
+    check_gradients,
+    check_no_value,
+    check_optional,
+    check_tree_width,
+    direct_output,
+)
 from accel.attn.metadata import AttentionMetadata
 from accel.attn.results import deliver, empty_result
 from accel.attn.spec import AttentionSpec, Layout
@@ -151,7 +158,10 @@ class Plan:
         v: torch.Tensor | None = None,
         cache: KVCache | None = None,
         *,
+        mask: torch.Tensor | None = None,
         sinks: torch.Tensor | None = None,
+        key_indices: torch.Tensor | None = None,
+        alibi_slopes: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
     ) -> Any:
         """Append `k` and `v` to the cache, if paged, and attend.
@@ -160,14 +170,18 @@ class Plan:
             q: `[sum(query_lens), heads, size]`, or `num_tokens` rows.
             k, v: packed: `[sum(kv_lens), kv_heads, size]`. Paged: `[sum(new_kv_lens), kv_heads,
                 size]`, or both `None` to write nothing. Either may have `num_kv_tokens` rows.
+                `v` is `None` if latent.
             cache: the layer's cache; paged only.
+            mask: boolean `[rows of q, width]`. Column `c` is the sequence's `c`-th query.
             sinks: `[heads]`.
+            key_indices: int32 `[rows of q, k]`: the only keys that each query may see.
+            alibi_slopes: float32 `[heads]`.
             out: receives the output.
 
         Returns:
             The output, `[rows of q, heads, value size]`; with `return_lse`, `(output, lse)`.
         """
-        inputs = AttentionInputs(q, k, v, None, sinks, out, cache)  # type: ignore[arg-type]
+        inputs = AttentionInputs(q, k, v, mask, sinks, out, cache, key_indices, alibi_slopes)  # type: ignore[arg-type]
         if is_dynamo_compiling():
             from accel.attn import traced
 
@@ -198,7 +212,10 @@ class Plan:
             inputs.k, inputs.v = cache._key, cache._value
         elif call.key_rows != metadata.num_kv_tokens:
             inputs.k = pad_rows(inputs.k, metadata.num_kv_tokens)
-            inputs.v = pad_rows(inputs.v, metadata.num_kv_tokens)
+            if inputs.v is not None:
+                inputs.v = pad_rows(inputs.v, metadata.num_kv_tokens)
+        if inputs.v is None:
+            inputs.v = inputs.k[..., : self._spec.value_head_size]
         if not rows or not (metadata.num_kv_tokens if cache is None else cache._num_blocks):
             return empty_result(self._spec, inputs.q, inputs.sinks)
         if rows == metadata.num_tokens:
@@ -226,6 +243,7 @@ class Plan:
         rows = self._check_rows("q", inputs.q, metadata.total_queries, metadata.num_tokens)
         key_rows = self._check_keys(inputs.k, inputs.v)
         check_optional(spec, metadata.device, inputs)
+        check_tree_width(inputs.mask, metadata.max_query_len)
         if spec.layout is Layout.PAGED:
             self._check_blocks(self._checked_cache(inputs.cache).num_blocks)
         elif inputs.cache is not None:
@@ -244,6 +262,8 @@ class Plan:
     def _check_keys(self, k: torch.Tensor | None, v: torch.Tensor | None) -> int:
         """Gives the number of key rows."""
         spec, metadata = self._spec, self._metadata
+        if spec.latent:
+            check_no_value(v)
         if k is None and v is None and spec.layout is Layout.PAGED:
             if metadata.total_new_keys and spec.is_cross:
                 raise InvalidInputError(
@@ -251,10 +271,12 @@ class Plan:
                     "encoder keys; pass them, or set new_kv_lens to zeros once they are cached"
                 )
             return 0
-        if k is None or v is None:
+        if k is None and spec.latent:
+            raise InvalidInputError("give k; only a paged plan takes None")
+        if k is None or (v is None and not spec.latent):
             raise InvalidInputError("give both k and v; only a paged plan takes None, for both")
         rows = self._check_rows("k", k, metadata.total_new_keys, metadata.num_kv_tokens)
-        return self._check_rows("v", v, rows, rows)
+        return rows if v is None else self._check_rows("v", v, rows, rows)
 
     def _checked_cache(self, cache: KVCache | None) -> KVCache:
         if not isinstance(cache, KVCache):

@@ -12,11 +12,23 @@ from torch import Tensor
 
 from accel.attn.cache import KVCache
 from accel.attn.handles import backend_of, plan_of
-from accel.attn.inputs import AttentionInputs, check_gradients
+from accel.attn.inputs import OPTIONAL_INPUTS, AttentionInputs, check_gradients
 from accel.attn.spec import AttentionSpec
 from accel.utils.checks import check_tensor
 
 Pair = tuple[Tensor, Tensor]  # the second is empty without `return_lse`
+TENSORS = ", ".join(["Tensor q, Tensor? k, Tensor? v", *(f"Tensor? {x}" for x in OPTIONAL_INPUTS)])
+
+
+def tensors_of(x: AttentionInputs) -> list[Any]:
+    """An operator's first arguments, which `TENSORS` declares."""
+    return [x.q, x.k, x.v, *x.optional()]
+
+
+def inputs_from(q: Any, k: Any, v: Any, *others: Any) -> tuple[AttentionInputs, tuple[Any, ...]]:
+    """Of an operator's arguments: the inputs that they start with, and the rest."""
+    optional = dict(zip(OPTIONAL_INPUTS, others, strict=False))
+    return AttentionInputs(q, k, v, **optional), others[len(optional) :]
 
 
 def as_pair(result: Any) -> Pair:
@@ -29,8 +41,12 @@ def _empty_pair(q: Tensor, value_size: int, return_lse: bool) -> Pair:
 
 
 def dense_operator(name: str, arguments: str, eager: Callable[..., Pair]) -> Any:
-    """An operator with gradients. `arguments` start with q, k and v, and name `return_lse`."""
-    lse_at = [each.split()[1] for each in arguments.split(",")].index("return_lse")
+    """An operator with gradients. It takes `TENSORS`, then `arguments`.
+
+    Those name `return_lse`, and `value_head_size` for a call without `v`.
+    """
+    arguments = f"{TENSORS}, {arguments}"
+    names = [each.split()[1] for each in arguments.split(",")]
 
     @torch.library.custom_op(name, mutates_args=(), schema=f"({arguments}) -> (Tensor, Tensor)")
     def forward(*inputs: Any) -> Pair:
@@ -39,8 +55,10 @@ def dense_operator(name: str, arguments: str, eager: Callable[..., Pair]) -> Any
 
     @forward.register_fake
     def _(*inputs: Any) -> Pair:
-        q, _, v, *_ = inputs
-        return _empty_pair(q, v.shape[-1], inputs[lse_at])
+        given = dict(zip(names, inputs, strict=True))
+        q, v = given["q"], given["v"]
+        size = (given["value_head_size"] or q.shape[-1]) if v is None else v.shape[-1]
+        return _empty_pair(q, size, given["return_lse"])
 
     schema = f"(Tensor d_out, Tensor d_lse, int[] wanted, {arguments}) -> Tensor[]"
 
@@ -86,35 +104,34 @@ def _gradients(
     return [grad.clone(memory_format=torch.contiguous_format) for grad in grads]
 
 
-def _run_backend(q: Any, k: Any, v: Any, mask: Any, sinks: Any, _: bool, handle: Tensor) -> Pair:
-    return as_pair(backend_of(handle).run(q, k, v, mask, sinks=sinks))
+def _run_backend(*arguments: Any) -> Pair:
+    x, (handle, _, _) = inputs_from(*arguments)
+    return as_pair(backend_of(handle).run(x.q, x.k, x.v, **_keywords(x)))
 
 
-dense_op = dense_operator(
-    "accel::run_dense",
-    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, bool return_lse, Tensor handle",
-    _run_backend,
+def _keywords(x: AttentionInputs) -> dict[str, Tensor]:
+    pairs = zip(OPTIONAL_INPUTS, x.optional(), strict=True)
+    return {name: tensor for name, tensor in pairs if tensor is not None}
+
+
+_RESULT = "int value_head_size, bool return_lse"
+_CACHE = "Tensor(a!)? keys, Tensor(b!)? values, Tensor? key_scale, Tensor? value_scale"
+dense_op = dense_operator("accel::run_dense", f"Tensor handle, {_RESULT}", _run_backend)
+
+
+@torch.library.custom_op(
+    "accel::run_plan",
+    mutates_args=("keys", "values"),
+    schema=f"({TENSORS}, {_CACHE}, Tensor handle, {_RESULT}) -> (Tensor, Tensor)",
 )
-
-
-@torch.library.custom_op("accel::run_plan", mutates_args=("keys", "values"))
-def plan_op(
-    handle: Tensor,
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    keys: Tensor | None,
-    values: Tensor | None,
-    sinks: Tensor | None,
-    value_size: int,
-    return_lse: bool,
-) -> tuple[Tensor, Tensor]:
-    cache = None if keys is None or values is None else KVCache(keys, values)
-    return as_pair(plan_of(handle).run(q, k, v, cache, sinks=sinks))
+def plan_op(*arguments: Any) -> Pair:
+    x, (*parts, handle, _, _) = inputs_from(*arguments)
+    cache = None if parts[0] is None else KVCache(*parts)
+    return as_pair(plan_of(handle).run(x.q, x.k, x.v, cache, **_keywords(x)))
 
 
 @plan_op.register_fake
-def _(handle: Tensor, q: Tensor, *others: Any) -> Pair:
+def _(q: Tensor, *others: Any) -> Pair:
     return _empty_pair(q, *others[-2:])
 
 
@@ -129,14 +146,19 @@ def _(handle: Tensor, name: str, rows: int, device: torch.device) -> Tensor:
 
 
 def run_dense(handle: Tensor, spec: AttentionSpec, x: AttentionInputs) -> Any:
-    check_gradients(spec, x.out, x.q, x.k, x.v, x.mask, x.sinks)
-    return _deliver(spec, dense_op(x.q, x.k, x.v, x.mask, x.sinks, spec.return_lse, handle), x.out)
+    tensors = tensors_of(x)
+    check_gradients(spec, x.out, *tensors)
+    return _deliver(spec, dense_op(*tensors, handle, spec.value_head_size, spec.return_lse), x.out)
 
 
 def run_plan(handle: Tensor, spec: AttentionSpec, x: AttentionInputs) -> Any:
-    check_gradients(spec, x.out, x.q, x.k, x.v, x.sinks)
-    stores = (None, None) if x.cache is None else (x.cache._key, x.cache._value)
-    result = plan_op(handle, x.q, x.k, x.v, *stores, x.sinks, spec.value_head_size, spec.return_lse)
+    tensors, cache = tensors_of(x), x.cache
+    check_gradients(spec, x.out, *tensors)
+    parts: tuple[Any, ...] = (None,) * 4
+    if cache is not None:
+        scales = (s if s is None else s.detach() for s in (cache._key_scale, cache._value_scale))
+        parts = cache._key, cache._value, *scales
+    result = plan_op(*tensors, *parts, handle, spec.value_head_size, spec.return_lse)
     return _deliver(spec, result, x.out)
 
 

@@ -1,13 +1,14 @@
 """The SDPA fallback on torch's fused CPU kernel."""
 
 import math
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
 
 from accel.attn.backends.sdpa import SdpaBackend
 from accel.attn.backends.sdpa.dense import CHUNK_ELEMENTS, SKIPPING_CHUNK_ROWS
+from accel.attn.capabilities import Feature, needs_only
 from accel.attn.descriptor import BatchDescriptor
 from accel.attn.impl import AttentionImpl, DenseKernel
 from accel.attn.inputs import AttentionInputs
@@ -24,13 +25,25 @@ _ENDS = {
     for dtype in DTYPES.values()
 }
 SMALL_MASK = 8192  # elements
+# What the shortcuts here and in `decode` implement, or themselves hand on to the general path.
+SHORTCUT_FEATURES = (
+    *(Feature.WINDOW, Feature.TWO_SIDED_WINDOW, Feature.SOFTCAP, Feature.SINKS, Feature.LSE),
+    *(Feature.MASK, Feature.GRADIENTS, Feature.LSE_GRADIENTS, Feature.OTHER_VALUE_SIZE),
+    Feature.NONPOSITIVE_SCALE,
+)
 
 
 class CpuSdpaBackend(SdpaBackend):
     capabilities = SdpaBackend.capabilities
     gather_bytes = 4 << 20  # small enough to stay in the processor's cache
 
+    @cached_property
+    def _has_shortcuts(self) -> bool:
+        return needs_only(self.spec, SHORTCUT_FEATURES)
+
     def build_dense(self, descriptor: BatchDescriptor) -> DenseKernel:
+        if not self._has_shortcuts:
+            return self.attend_dense
         spec, queries, keys = self.spec, descriptor.max_query_len, descriptor.max_kv_len
         has_window = spec.window is not None and spec.window < max(queries, keys)
         if has_window or spec.softcap or spec.scale <= 0 or spec.return_lse:
@@ -38,7 +51,7 @@ class CpuSdpaBackend(SdpaBackend):
         return partial(self._attend_at_once, spec.is_causal and queries > 1, queries, keys)
 
     def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
-        if self.spec.layout is Layout.PAGED:
+        if self.spec.layout is Layout.PAGED and self._has_shortcuts:
             return CpuPagedImpl(metadata, self.attend_dense, self.gather_bytes)
         return super().build_varlen(metadata)
 
@@ -107,7 +120,9 @@ class CpuSdpaBackend(SdpaBackend):
                 q = q.expand(batch, heads, 2, size).contiguous()
         if bias is not None and bias.dtype is not q.dtype:
             bias = bias.to(accumulator_dtype(q.dtype))
-        if size != spec.value_head_size:  # the kernel takes one head size
+        if spec.latent:  # it is as wide as the kernel needs, and starts with the value
+            v = k
+        elif size != spec.value_head_size:  # the kernel takes one head size
             size = max(size, spec.value_head_size)
             q, k, v = (
                 x if x.shape[3] == size else F.pad(x, (0, size - x.shape[3])) for x in (q, k, v)

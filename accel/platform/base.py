@@ -394,7 +394,9 @@ def _descriptor_of(backend: AttentionBackend, batch: Batch) -> BatchDescriptor:
     spec = backend.spec
     if spec.layout is not Layout.DENSE:
         return backend.build_metadata(batch).descriptor
-    packed = dataclasses.replace(spec, layout=Layout.PACKED, has_mask=False, requires_grad=False)
+    packed = dataclasses.replace(
+        spec, layout=Layout.PACKED, has_mask=False, requires_grad=False, sparse_block=None
+    )
     descriptor = (
         AttentionBackend(packed, backend.device, backend.machine).build_metadata(batch).descriptor
     )

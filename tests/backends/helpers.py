@@ -41,7 +41,8 @@ def cached_batch(backend, query_lens, kv_lens, **fields):
 
 
 def copy_of(cache):
-    return accel.KVCache(cache.key.clone(), cache.value.clone())
+    parts = cache.key, cache.value, cache.key_scale, cache.value_scale
+    return accel.KVCache(*(part if part is None else part.clone() for part in parts))
 
 
 def expected_for(backend, batch, q, k, v, cache, sinks=None):

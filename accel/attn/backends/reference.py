@@ -1,7 +1,8 @@
 """The meaning of attention, written out in float64. It shares no arithmetic with any backend."""
 
 import math
-from dataclasses import fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -42,18 +43,32 @@ class HostReferenceBackend(ReferenceBackend):
         return _HostReferenceImpl(metadata)
 
 
+@dataclass(frozen=True)
+class _Sequence:
+    """One sequence's part of a call. `k` and `v` start at position `skipped`."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    skipped: int = 0
+    mask: torch.Tensor | None = None  # [heads, queries, keys]
+    block_mask: torch.Tensor | None = None  # [heads, query blocks, key blocks]
+    tree: torch.Tensor | None = None  # [queries, width]
+    key_indices: torch.Tensor | None = None  # [queries, k]
+    spans: Sequence[tuple[int, int]] = ()
+
+
 class _ReferenceImpl(AttentionImpl):
     def forward(self, inputs: AttentionInputs) -> Result:
-        q, k, v, sinks = inputs.q, inputs.k, inputs.v, inputs.sinks
+        q, k, v, cache = inputs.q, inputs.k, inputs.v, inputs.cache
         metadata, spec = self.metadata, self.metadata.spec
         parts = []
         first_query = first_key = 0
-        for i, (queries, keys) in enumerate(
-            zip(metadata.query_lens, metadata.kv_lens, strict=True)
-        ):
-            # Keys behind the first query's window may be gone from the cache.
-            unseen = max(0, int(keys - queries) - spec.window + 1) if spec.window else 0
-            index = torch.arange(unseen, int(keys), device=q.device)
+        lengths = zip(metadata.query_lens.tolist(), metadata.kv_lens.tolist(), strict=True)
+        for i, (queries, keys) in enumerate(lengths):
+            spans = () if metadata.spans is None else metadata.spans.by_sequence[i]
+            skipped = _forgotten_keys(spec, keys - queries, spans)
+            index = torch.arange(skipped, keys, device=q.device)
             if spec.layout is Layout.PAGED:
                 table = torch.tensor(metadata.tables[i], dtype=torch.int64, device=q.device)
                 place: tuple[torch.Tensor, ...] = (
@@ -61,13 +76,26 @@ class _ReferenceImpl(AttentionImpl):
                     index % metadata.block_size,
                 )
             else:
-                place = (index + int(first_key),)
-            own = q[first_query : first_query + queries]
-            parts.append(_sequence(spec, own, k[place], v[place], None, sinks))
+                place = (index + first_key,)
+            own_k, own_v = k[place].double(), v[place].double()
+            if cache is not None and cache.key_scale is not None:
+                value_scale = cache.key_scale if cache.value_scale is None else cache.value_scale
+                own_k = own_k * cache.key_scale.detach().to(q.device).reshape(-1, 1)
+                own_v = own_v * value_scale.detach().to(q.device).reshape(-1, 1)
+            own = inputs.rows(slice(first_query, first_query + queries))
+            sequence = _Sequence(
+                own.q,
+                own_k,
+                own_v,
+                skipped,
+                tree=own.mask,
+                key_indices=own.key_indices,
+                spans=spans,
+            )
+            parts.append(_attend(spec, sequence, inputs))
             first_query, first_key = first_query + queries, first_key + keys
-        padding = q[first_query:]
-        no_keys = (x.new_empty(0, *x.shape[-2:]) for x in (k, v))
-        parts.append(_sequence(spec, padding, next(no_keys), next(no_keys), None, sinks))
+        no_keys, no_values = (q.new_empty(0, *x.shape[-2:]) for x in (k, v))
+        parts.append(_attend(spec, _Sequence(q[first_query:], no_keys, no_values), inputs))
         outs, lses = zip(*parts, strict=True)
         return torch.cat(outs), torch.cat(lses)
 
@@ -84,47 +112,88 @@ def _on_host(kernel: DenseKernel, inputs: AttentionInputs) -> Result:
     return out.to(inputs.q.device), None if lse is None else lse.float().to(inputs.q.device)
 
 
+def _forgotten_keys(spec: AttentionSpec, p: int, spans: Sequence[tuple[int, int]]) -> int:
+    """How many keys may be gone from the cache, when the first query stands at `p`."""
+    behind_window = p - spec.window + 1 if spec.window else 0
+    count = max(behind_window, p - p % spec.chunk if spec.chunk else 0)
+    for start, end in spans:
+        if start <= p < end:
+            count = min(count, max(start, behind_window) if spec.window_in_spans else start)
+    return max(count, 0)
+
+
 def _dense(spec: AttentionSpec, inputs: AttentionInputs) -> Result:
-    q, k, v, mask, sinks = inputs.q, inputs.k, inputs.v, inputs.mask, inputs.sinks
-    batch, queries, heads, _ = q.shape
-    if mask is not None and mask.requires_grad:  # or each head's gradient is rounded by itself
-        mask = mask.double()
-    masks = [None] * batch if mask is None else mask.expand(batch, heads, queries, k.shape[1])
-    parts = [_sequence(spec, q[i], k[i], v[i], masks[i], sinks) for i in range(batch)]
+    q, k, v, mask, block_mask = inputs.q, inputs.k, inputs.v, inputs.mask, inputs.block_mask
+    (batch, queries, heads, _), keys = q.shape, k.shape[1]
+    if mask is not None:
+        if mask.requires_grad:  # or each head's gradient is rounded by itself
+            mask = mask.double()
+        mask = mask.expand(batch, heads, queries, keys)
+    if block_mask is not None and (size := spec.sparse_block):
+        block_mask = block_mask.expand(
+            batch, heads, *(math.ceil(n / size) for n in (queries, keys))
+        )
+    given = {"mask": mask, "block_mask": block_mask, "key_indices": inputs.key_indices}
+    parts = []
+    for i in range(batch):
+        own: dict[str, Any] = {name: x[i] for name, x in given.items() if x is not None}
+        parts.append(_attend(spec, _Sequence(q[i], k[i], v[i], **own), inputs))
     outs, lses = zip(*parts, strict=True)
     return torch.stack(outs), torch.stack(lses)
 
 
-def _sequence(
-    spec: AttentionSpec,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    sinks: torch.Tensor | None,
+def _attend(
+    spec: AttentionSpec, sequence: _Sequence, inputs: AttentionInputs
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    queries, keys, heads = len(q), len(k), spec.num_heads
-    k, v = (x.double().repeat_interleave(spec.group_size, dim=1) for x in (k, v))
+    q, mask, sinks, slopes = sequence.q, sequence.mask, inputs.sinks, inputs.alibi_slopes
+    n, m, heads = len(q), sequence.skipped + len(sequence.k), spec.num_heads
+    k, v = sequence.k.double(), sequence.v.double()
+    groups = spec.num_kv_heads, spec.group_size  # consecutive heads share a KV head
     sink = torch.full((heads,), -math.inf, device=q.device) if sinks is None else sinks
-    j = torch.arange(keys, device=q.device)
+    j = torch.arange(sequence.skipped, m, device=q.device)
     outs, lses = [], []
-    for i in torch.arange(queries, device=q.device).split(SCORES_AT_ONCE // (heads * keys + 1) + 1):
-        scores = spec.scale * torch.einsum("ihd,jhd->hij", q[i].double(), k)
+    for i in torch.arange(n, device=q.device).split(SCORES_AT_ONCE // (heads * len(j) + 1) + 1):
+        products = torch.einsum("igrd,jgd->grij", q[i].double().unflatten(1, groups), k)
+        scores = spec.scale * products.flatten(0, 1)
         if spec.softcap is not None:
             scores = spec.softcap * torch.tanh(scores / spec.softcap)
-        p = i[:, None] + keys - queries
-        visible = (j <= p) if spec.is_causal else torch.ones_like(j <= p)
-        if spec.window is not None:
-            visible = visible & ((p - j).abs() < min(spec.window, queries + keys))
-        if mask is not None and mask.dtype is torch.bool:
-            visible = visible & mask[:, i]
-        elif mask is not None:
+        if slopes is not None:
+            scores = scores - slopes.double()[:, None, None] * (i[:, None] + m - n - j).abs()
+        if mask is not None and mask.is_floating_point():
             scores = scores + mask[:, i].double()
-        scores = scores.masked_fill(~visible, -math.inf)
+        scores = scores.masked_fill(~_visible(spec, sequence, i, j), -math.inf)
         logits = torch.cat([scores, sink.double()[:, None, None].expand(heads, len(i), 1)], -1)
         is_masked = (logits == -math.inf).all(-1, keepdim=True)
         logits = logits.masked_fill(is_masked, 0)
         weights = logits.softmax(-1).masked_fill(is_masked, 0)[..., :-1]
-        outs.append(torch.einsum("hij,jhd->ihd", weights, v))
+        outs.append(torch.einsum("grij,jgd->igrd", weights.unflatten(0, groups), v).flatten(1, 2))
         lses.append(logits.logsumexp(-1).masked_fill(is_masked[..., 0], -math.inf).T)
     return torch.cat(outs).to(q.dtype), torch.cat(lses)
+
+
+def _visible(
+    spec: AttentionSpec, sequence: _Sequence, i: torch.Tensor, j: torch.Tensor
+) -> torch.Tensor:
+    """Whether query `i` sees the key at position `j`. It broadcasts to `[heads, i, j]`."""
+    n, m = len(sequence.q), sequence.skipped + len(sequence.k)
+    p = i[:, None] + m - n
+    visible = (j <= p) if spec.is_causal else torch.ones_like(j <= p)
+    window = min(spec.window or n + m, n + m)
+    visible = visible & ((p - j).abs() < window)
+    if spec.chunk is not None:
+        chunk = min(spec.chunk, n + m + 1)
+        visible = visible & (j // chunk == p // chunk)
+    for start, end in sequence.spans:
+        in_span = (start <= p) & (p < end) & (start <= j) & (j < end)
+        visible = visible | (in_span & (p - j < window) if spec.window_in_spans else in_span)
+    if (tree := sequence.tree) is not None:
+        is_own = j >= m - n
+        visible[:, is_own] &= tree[i][:, j[is_own] - (m - n)]
+    if sequence.key_indices is not None:
+        for row, indices in zip(visible, sequence.key_indices[i], strict=True):
+            row &= torch.isin(j, indices)
+    if (blocks := sequence.block_mask) is not None and (size := spec.sparse_block):
+        visible = visible & blocks[:, i // size][:, :, j // size]
+    if (mask := sequence.mask) is not None and mask.dtype is torch.bool:
+        visible = visible & mask[:, i]
+    return visible

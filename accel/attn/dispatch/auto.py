@@ -58,8 +58,16 @@ class AutomaticBackend(AttentionBackend):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.spec, self.device, self.machine, self._order, self._timings)
 
-    def new_cache(self, num_blocks: int) -> KVCache:
-        return self._first.new_cache(num_blocks)
+    def new_cache(
+        self,
+        num_blocks: int,
+        key_scale: torch.Tensor | None = None,
+        value_scale: torch.Tensor | None = None,
+    ) -> KVCache:
+        cache = self._first.new_cache(num_blocks)  # an override need not know of scales
+        if key_scale is None and value_scale is None:
+            return cache
+        return KVCache(cache.key, cache.value, key_scale, value_scale)
 
     def split(self, batch: Batch) -> list[list[int]]:
         return self._first.split(batch)
@@ -137,7 +145,7 @@ class AutomaticBackend(AttentionBackend):
 
 
 def _sample_descriptors(spec: AttentionSpec) -> Iterator[BatchDescriptor]:
-    masks = list(MaskKind) if spec.has_mask else [MaskKind.NONE]
+    masks = list(MaskKind) if spec.has_mask and spec.layout is Layout.DENSE else [MaskKind.NONE]
     on_device = (False, True) if spec.layout is Layout.PAGED else (False,)
     capacities = (False,) if spec.layout is Layout.DENSE else (False, True)
     sizes = (1, 16, 256), (1, 8, 128, 2048, 32768), (128, 2048, 32768)

@@ -2,6 +2,7 @@ import torch
 
 from accel.attn.backend import AttentionBackend
 from accel.attn.backends.sdpa.dense import attend_dense
+from accel.attn.backends.sdpa.placed import Placement
 from accel.attn.backends.sdpa.varlen import PackedImpl, PagedImpl
 from accel.attn.capabilities import Capabilities, Feature
 from accel.attn.descriptor import BatchDescriptor
@@ -13,7 +14,11 @@ from accel.utils.tensors import Result
 
 
 class SdpaBackend(AttentionBackend):
-    """Plain arithmetic on any device. A platform's subclass adds its fused kernel."""
+    """Plain arithmetic on any device. A platform's subclass adds its fused kernel.
+
+    A subclass that keeps these capabilities gains each later feature. So it guards any path of its
+    own with `needs_only(spec, what_that_path_implements)`.
+    """
 
     name = "TORCH_SDPA"
     capabilities = Capabilities(features=tuple(Feature))  # the fallback must serve every spec
@@ -34,10 +39,17 @@ class SdpaBackend(AttentionBackend):
     def can_fuse(self, mask: torch.Tensor | None) -> bool:
         return False
 
-    def attend_dense(self, inputs: AttentionInputs, kv_lens: torch.Tensor | None = None) -> Result:
+    def attend_dense(
+        self,
+        inputs: AttentionInputs,
+        kv_lens: torch.Tensor | None = None,
+        placement: Placement | None = None,
+    ) -> Result:
         """Serves dense calls, and each group of like sequences in a packed or paged one."""
-        fused = self.fused_kernel if self.can_fuse(inputs.mask) else None
-        return attend_dense(self.spec, fused, inputs, kv_lens)
+        slopes = inputs.alibi_slopes  # they make a float mask
+        can_fuse = self.can_fuse(inputs.mask) and (slopes is None or self.can_fuse(slopes))
+        fused = self.fused_kernel if can_fuse else None
+        return attend_dense(self.spec, fused, inputs, kv_lens, placement)
 
     def build_dense(self, descriptor: BatchDescriptor) -> DenseKernel:
         return self.attend_dense

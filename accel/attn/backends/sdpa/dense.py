@@ -1,15 +1,17 @@
 """Dense attention a chunk of queries at a time, so that no score matrix or mask is ever whole."""
 
-import math
+from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from accel.attn.backends.sdpa.placed import PlacedAttention, Placement, needs_placement
+from accel.attn.backends.sdpa.tile import FusedKernel as FusedKernel
+from accel.attn.backends.sdpa.tile import attend_tile, call_fused
 from accel.attn.inputs import AttentionInputs
-from accel.attn.mask import Visibility, restrict, to_bias
-from accel.attn.merge import add_sinks, normalise
+from accel.attn.mask import Visibility, restrict
+from accel.attn.merge import add_sinks
 from accel.attn.results import empty_result
 from accel.attn.spec import AttentionSpec
 from accel.utils.tensors import Result, accumulator_dtype, wants_grad
@@ -19,62 +21,68 @@ MIN_CHUNK_ROWS = 16
 SKIPPING_CHUNK_ROWS = 256  # narrow chunks skip more of what a window or causality hides
 
 
-class FusedKernel(Protocol):
-    def __call__(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        bias: torch.Tensor | None,
-        is_causal: bool,
-        needs_lse: bool,
-    ) -> Result:
-        """Tensors are `[batch, heads, tokens, size]`, and keys may have fewer heads.
-
-        `is_causal` comes only with equal lengths and no bias. Every row of the bias shows a key.
-        """
-
-
 def attend_dense(
     spec: AttentionSpec,
     fused: FusedKernel | None,
     inputs: AttentionInputs,
     kv_lens: torch.Tensor | None = None,
+    placement: Placement | None = None,
 ) -> Result:
-    """`kv_lens`, if given, says how many of each row's keys are real; the rest must be finite."""
+    """`kv_lens`, if given, says how many of each row's keys are real; the rest must be finite.
+
+    A `placement` comes with part of a packed or paged batch, and takes the place of `kv_lens`.
+    """
     q, k, v, mask, sinks = inputs.q, inputs.k, inputs.v, inputs.mask, inputs.sinks
-    queries, keys = q.shape[1], k.shape[1]
+    queries, keys, slopes = q.shape[1], k.shape[1], inputs.alibi_slopes
     needs_lse = spec.return_lse or sinks is not None
-    needs_grad = spec.requires_grad and wants_grad(q, k, v, mask, sinks)
-    # Fused kernels have no softcap, and no gradient through the log-sum-exp or the mask.
-    if spec.softcap or spec.scale <= 0 or (needs_grad and (needs_lse or wants_grad(mask))):
+    needs_grad = spec.requires_grad and wants_grad(q, k, v, mask, sinks, slopes)
+    # Fused kernels have no softcap, and no gradient through the log-sum-exp or the bias.
+    if spec.softcap or spec.scale <= 0 or (needs_grad and (needs_lse or wants_grad(mask, slopes))):
         fused = None
     is_causal = spec.is_causal and queries > 1
     window = spec.window if spec.window and spec.window < max(queries, keys) else None
     is_plain = mask is None and kv_lens is None and window is None
+    if placement is None and needs_placement(spec, inputs):
+        placement = Placement.of_dense(spec, queries, keys, q.device)
 
-    if fused and is_plain and (not is_causal or queries == keys):
-        out, lse = _call(fused, q, k, v, None, is_causal, needs_lse)
+    if placement is not None:
+        placed = PlacedAttention(spec, fused, needs_lse, inputs, placement)
+        out, lse = _in_chunks(spec, placed.attend, placed.chunk_rows, q, needs_lse, needs_grad)
+    elif fused and is_plain and (not is_causal or queries == keys):
+        out, lse = call_fused(fused, q, k, v, None, is_causal, needs_lse)
     else:
-        chunk = partial(_attend_chunk, spec, fused, needs_lse)
+        chunk = partial(_attend_chunk, spec, fused, needs_lse, q, k, v, mask, kv_lens)
         rows = _chunk_rows(q, keys, mask, fused is not None, is_causal, window)
-        if rows >= queries:
-            out, lse = chunk(q, k, v, mask, kv_lens, 0, queries)
-        else:
-            if needs_grad:  # recomputed on the way back, or every chunk's scores would be kept
-                chunk = partial(checkpoint, chunk, use_reentrant=False)
-            # Filled in place: pieces kept between the chunks' temporaries would fragment the heap.
-            out = q.new_empty(*q.shape[:-1], v.shape[-1])
-            lse = q.new_empty(q.shape[:-1], dtype=accumulator_dtype(q.dtype)) if needs_lse else None
-            # So would temporaries that grow, so the last chunk, with the most keys, goes first.
-            for first in reversed(range(0, queries, rows)):
-                end = min(first + rows, queries)
-                out[:, first:end], chunk_lse = chunk(q, k, v, mask, kv_lens, first, end)
-                if lse is not None and chunk_lse is not None:
-                    lse[:, first:end] = chunk_lse
+        out, lse = _in_chunks(spec, chunk, rows, q, needs_lse, needs_grad)
     if sinks is not None:
         assert lse is not None
         return add_sinks(out, lse, sinks)
+    return out, lse
+
+
+def _in_chunks(
+    spec: AttentionSpec,
+    chunk: Callable[[int, int], Result],
+    rows: int,
+    q: torch.Tensor,
+    needs_lse: bool,
+    needs_grad: bool,
+) -> Result:
+    """`chunk` takes a first query and an end, at most `rows` apart."""
+    queries = q.shape[1]
+    if rows >= queries:
+        return chunk(0, queries)
+    if needs_grad:  # recomputed on the way back, or every chunk's scores would be kept
+        chunk = partial(checkpoint, chunk, use_reentrant=False)
+    # Filled in place: pieces kept between the chunks' temporaries would fragment the heap.
+    out = q.new_empty(*q.shape[:-1], spec.value_head_size)
+    lse = q.new_empty(q.shape[:-1], dtype=accumulator_dtype(q.dtype)) if needs_lse else None
+    # So would temporaries that grow, so the last chunk, with the most keys, goes first.
+    for first in reversed(range(0, queries, rows)):
+        end = min(first + rows, queries)
+        out[:, first:end], chunk_lse = chunk(first, end)
+        if lse is not None and chunk_lse is not None:
+            lse[:, first:end] = chunk_lse
     return out, lse
 
 
@@ -129,49 +137,4 @@ def _attend_chunk(
         positions = rows.view(1, 1, -1, 1) + (lens - queries)
         mask = restrict(mask, visibility.mask(positions, columns, lens))
 
-    if mask is None and fused:
-        return _call(fused, q, k, v, None, False, needs_lse)
-    if mask is None or (fused is None and mask.dtype is torch.bool):
-        return _arithmetic(spec, q, k, v, mask)
-    bias = to_bias(mask, q.dtype)
-    q = bias.prepare_queries(q)
-    if fused is None:
-        out, lse = _arithmetic(spec, q, k, v, bias.values)
-    else:
-        out, lse = _call(fused, q, k, v, bias.values, False, needs_lse)
-    return bias.correct_output(out), None if lse is None else bias.correct_lse(lse)
-
-
-def _call(
-    fused: FusedKernel,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    bias: torch.Tensor | None,
-    is_causal: bool,
-    needs_lse: bool,
-) -> Result:
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    out, lse = fused(q, k, v, bias, is_causal, needs_lse)
-    return out.transpose(1, 2), lse.transpose(1, 2) if needs_lse and lse is not None else None
-
-
-def _arithmetic(
-    spec: AttentionSpec,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-) -> Result:
-    exact = accumulator_dtype(q.dtype)
-    groups = (spec.num_kv_heads, spec.group_size)
-    scaled = q.to(exact).unflatten(2, groups) * spec.scale
-    scores = torch.einsum("bigrd,bjgd->bgrij", scaled, k.to(exact)).flatten(1, 2)
-    if spec.softcap is not None:
-        scores = torch.tanh(scores / spec.softcap) * spec.softcap
-    if mask is not None:
-        is_bool = mask.dtype is torch.bool
-        scores = torch.where(mask, scores, -math.inf) if is_bool else scores + mask
-    weights, lse = normalise(scores)
-    out = torch.einsum("bgrij,bjgd->bigrd", weights.to(exact).unflatten(1, groups), v.to(exact))
-    return out.flatten(2, 3).to(q.dtype), lse.transpose(1, 2)
+    return attend_tile(spec, fused, needs_lse, q, k, v, mask)
