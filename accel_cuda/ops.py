@@ -6,9 +6,8 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
-from accel.attn.notice import compiling
 
-from accel.errors import BuildError
+from accel.plugin import BuildError, compiling
 
 BLOCK = 1024
 MAX_ROW_SIZE, MAX_BLOCKS = 1 << 15, (1 << 16) - 1
@@ -22,7 +21,7 @@ def _kernels() -> Any:
     """`None` if Triton cannot run here."""
     try:
         with compiling("the layer operators"):
-            from accel_cuda.kernels.triton import layers
+            from accel_cuda.kernels import layer_ops as layers
 
             if torch.cuda.is_available():
                 row = torch.zeros(2, device="cuda")
@@ -37,7 +36,7 @@ def _kernels() -> Any:
 def _options(device: torch.device) -> dict[str, bool]:
     """From Hopper on, a kernel can start while the one before it runs."""
     can = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-    return {"OVERLAPS": can, "launch_pdl": can, "enable_fp_fusion": True}
+    return {"PDL": can, "launch_pdl": can, "enable_fp_fusion": True}
 
 
 def _operator(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -50,9 +50,12 @@ class Visibility:
     def first_key(self, positions: Any) -> Any:
         return _at_least(positions - self.window_left, 0)
 
+    def key_end(self, positions: Any, kv_lens: Any) -> Any:
+        return _at_least(_at_most(positions + (self.window_right + 1), kv_lens), 0)
+
     def key_range(self, positions: Any, kv_lens: Any) -> tuple[Any, Any]:
         """The first key that each position sees, and the end. They are equal if it sees none."""
-        end = _at_least(_at_most(positions + (self.window_right + 1), kv_lens), 0)
+        end = self.key_end(positions, kv_lens)
         return _at_most(self.first_key(positions), end), end
 
     def mask(self, positions: torch.Tensor, keys: torch.Tensor, kv_lens: Any) -> torch.Tensor:
@@ -127,8 +130,12 @@ def _may_hold_any(flags: torch.Tensor) -> bool:
 
 
 def _at_least(values: Any, least: Any) -> Any:
+    if isinstance(values, np.ndarray):  # its `clip` is slow to start
+        return np.maximum(values, least)
     return max(values, least) if isinstance(values, int) else values.clip(min=least)
 
 
 def _at_most(values: Any, most: Any) -> Any:
+    if isinstance(values, np.ndarray):
+        return np.minimum(values, most)
     return min(values, most) if isinstance(values, int) else values.clip(max=most)

@@ -1,48 +1,16 @@
-"""TRITON_ATTN: our own kernels, for every layout and option, on any card that Triton serves."""
+"""`TRITON_ATTN` on NVIDIA's cards."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING
+import dataclasses
 
-import torch
-from accel.attn.kernel import DenseCall, Launch
-from accel.attn.limits import HALF_DTYPES, Feature, Limits
-from accel.attn.shape import Shape
-from accel.attn.step import Step
-
-from accel.attn.backend import AttentionBackend
-from accel_cuda.kernels.triton.tiles import Chip
-
-if TYPE_CHECKING:
-    from accel_cuda.kernels.triton.variants import Variants
+from accel.kernels import DeviceRuntime, InterpreterRuntime
+from accel.kernels import TritonBackend as AnyTritonBackend
+from accel_cuda.kernels.device_runtime import described_target, runtime_for
 
 
-class TritonBackend(AttentionBackend):
-    name = "TRITON_ATTN"
-    limits = Limits(
-        packages=("triton",),
-        capabilities=("7.5+",),
-        dtypes=(*HALF_DTYPES, torch.float32),
-        head_sizes=range(1, 513),
-        lacks=(Feature.GRADIENTS,),
-    )
-    supports_capture = True
+class TritonBackend(AnyTritonBackend):
+    capabilities = dataclasses.replace(AnyTritonBackend.capabilities, capabilities=("7.5+",))
 
-    def warm_up(self) -> None:
-        self._variants.build_all()
-
-    def _bind(self, shape: Shape) -> DenseCall:
-        from accel_cuda.kernels.triton.dense import DenseAttention
-
-        return DenseAttention(self._variants, shape)
-
-    def _prepare(self, step: Step) -> Launch:
-        from accel_cuda.kernels.triton.ragged import RaggedLaunch
-
-        return RaggedLaunch(self._variants, step)
-
-    @cached_property
-    def _variants(self) -> "Variants":
-        from accel_cuda.kernels.triton.variants import Variants
-
-        chip = Chip.of(self.device, self._machine)
-        return Variants(self.spec, self.block_size, self.device, chip)
+    def device_runtime(self) -> DeviceRuntime:
+        if self.device.type == "cuda":
+            return runtime_for(self.device)
+        return InterpreterRuntime(self.device, described_target(self.machine.capability or (9, 0)))

@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from accel import settings
-from accel.utils import files
+from accel.plugin import files, settings
 
 OPTIONS = (b"-std=c++17", b"-default-device", b"--ptxas-options=-v")
 logger = logging.getLogger("accel")

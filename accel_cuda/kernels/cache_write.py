@@ -1,13 +1,13 @@
 """Stores new keys and values in a paged cache with one launch, on compute capability 7.5 and up."""
 
+import logging
 from functools import cache as memoized
 from functools import lru_cache
 
 import torch
 
-from accel.attn.cache import KVCache
-from accel.errors import InvalidInputError
-from accel.utils.jit import compiling
+from accel import InvalidInputError, KVCache
+from accel.plugin import BuildError, CacheWriter, compiling
 from accel_cuda.jit import abi, driver, nvrtc, runtime
 from accel_cuda.kernels.sources import read_sources
 
@@ -39,6 +39,26 @@ HEADERS = {
     "generated/cache_write_params.cuh": abi.header(CACHE_STRIDES, CACHE_LAYOUT, NEW_ROWS, PARAMS)
 }
 Sizes = tuple[int, ...]
+logger = logging.getLogger("accel")
+
+
+def writer_for(cache: KVCache) -> CacheWriter | None:
+    """`None` leaves the write to torch's operators."""
+    if not can_write(cache):
+        return None
+    stored = cache.format
+    sizes = stored.block_size, stored.head_size, stored.value_head_size
+    return write if _builds(stored.device.index, stored.dtype.itemsize, *sizes) else None
+
+
+@memoized
+def _builds(*arguments: int) -> bool:
+    try:
+        load(*arguments)
+    except BuildError as error:
+        logger.warning("accel writes to caches with torch's slower operators: %s", error)
+        return False
+    return True
 
 
 def can_write(cache: KVCache) -> bool:

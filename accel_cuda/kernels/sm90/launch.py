@@ -1,14 +1,14 @@
 """Loads the kernels for one set of traits, and launches them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
-from accel.attn.spec import AttentionSpec
-from accel.utils.jit import compiling
-from accel.utils.tensors import Result
+from accel import AttentionSpec
+from accel.plugin import AttentionInputs, Result, compiling
 from accel_cuda.jit import driver, nvrtc, runtime
+from accel_cuda.kernels.device_runtime import runtime_for
 from accel_cuda.kernels.params import PARAMS
 from accel_cuda.kernels.sm90.counters import counter_set
 from accel_cuda.kernels.sm90.params import DECODE_PARAMS, TILE_PARAMS
@@ -54,7 +54,8 @@ class Launcher:
 
     def __init__(self, spec: AttentionSpec, traits: KernelTraits, device: torch.device) -> None:
         self.traits = traits
-        self.sms = min(torch.cuda.get_device_properties(device).multi_processor_count, MAX_SMS)
+        self.runtime = runtime_for(device)
+        self.sms = min(self.runtime.target.sms, MAX_SMS)
         self._spec, self._index = spec, device.index
         self._kernels, self._empty = _load(traits, device), runtime.tensor_factory()
         self._q_box = traits.box_tokens, traits.group
@@ -62,26 +63,18 @@ class Launcher:
         self._cta_group_bytes = 2 * spec.num_kv_heads * traits.decode_partial_bytes
         self._ctas_per_combine = -(-spec.num_heads * spec.value_head_size // (4 * COMBINE_THREADS))
 
-    def attend(
-        self,
-        work: Work,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        mask: torch.Tensor | None,
-        sinks: torch.Tensor | None,
-        out: torch.Tensor | None,
-    ) -> Result:
+    def attend(self, work: Work, inputs: AttentionInputs) -> Result:
         if runtime.current_device() != self._index:
             with torch.cuda.device(self._index):
-                return self.attend(work, q, k, v, mask, sinks, out)
+                return self.attend(work, inputs)
+        q, k, v, sinks, out = inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.out
         q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
         q_strides, k_strides, v_strides = q.stride(), k.stride(), v.stride()
         if not can_read(q_at, q_strides):
-            return self.attend(work, readable(q), k, v, mask, sinks, out)
+            return self.attend(work, replace(inputs, q=readable(q)))
         # A cache is never copied: an unaligned one goes to another backend.
         if not (self.traits.paged or (can_read(k_at, k_strides) and can_read(v_at, v_strides))):
-            return self.attend(work, q, readable(k), readable(v), mask, sinks, out)
+            return self.attend(work, replace(inputs, k=readable(k), v=readable(v)))
         k_view, v_view = (k_at, k.shape, k_strides), (v_at, v.shape, v_strides)
 
         spec = self._spec
@@ -110,7 +103,7 @@ class Launcher:
             )  # fmt: skip
             if work.num_jobs:
                 q_view = q_at, q.shape, q_strides
-                self._launch_tile(work, stream, params, q_view, k_view, v_view, mask)
+                self._launch_tile(work, stream, params, q_view, k_view, v_view, inputs.mask)
             if work.cta_groups:
                 self._launch_decode(work, stream, params, k_view, v_view, scratch)
             elif work.num_combines:

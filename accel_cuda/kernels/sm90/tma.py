@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import torch
 
-from accel.errors import InvalidInputError
+from accel import InvalidInputError
 from accel_cuda.jit import driver
 
 View = tuple[int, tuple[int, ...], tuple[int, ...]]  # a tensor's address, shape and strides

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from accel.attn.spec import AttentionSpec, Layout
+from accel import AttentionSpec
+from accel.plugin import Layout
 from accel_cuda.jit import abi, nvrtc
 from accel_cuda.kernels.sm90.counters import COUNTER_SETS
 from accel_cuda.kernels.sm90.params import HEADERS

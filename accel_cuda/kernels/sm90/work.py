@@ -1,18 +1,23 @@
-"""What the launches of one dense shape or one plan have in common. This calls the scheduler."""
+"""What the launches of one dense shape or one plan have in common. It calls the scheduler."""
 
 import math
 from dataclasses import dataclass
 
-from accel.attn.descriptor import BatchDescriptor
-from accel.attn.metadata import AttentionMetadata
-from accel.attn.spec import AttentionSpec
-from accel_cuda.kernels.entries import Geometry, reach
+from accel import AttentionSpec
+from accel.kernels import (
+    MAX_KV_TILES,
+    CtaGroups,
+    DeviceRuntime,
+    Geometry,
+    HostWorkList,
+    WorkList,
+    best_tiling,
+    partial_cost,
+    swizzle_heads,
+)
+from accel.plugin import AttentionMetadata, BatchDescriptor, Visibility
 from accel_cuda.kernels.params import PROBLEM
-from accel_cuda.kernels.schedule import section_heads
-from accel_cuda.kernels.shares import MAX_STEPS, Teams
-from accel_cuda.kernels.sm90.heuristics import best_tiling, partial_cost
 from accel_cuda.kernels.sm90.traits import DECODE_ROWS, TILE_KEYS, KernelTraits
-from accel_cuda.kernels.worklist import WorkList
 
 LOG2_E = math.log2(math.e)
 FEW_TILES = 4  # for each SM; with more, the largest tile is always the best
@@ -33,9 +38,13 @@ class Work:
     ctas_per_sm: int = 0  # of the decode kernel
 
 
-def dense_work(spec: AttentionSpec, traits: KernelTraits, sms: int, shape: BatchDescriptor) -> Work:
-    batch, queries, keys = shape.sequences, shape.max_query_len, shape.max_kv_len
-    tile_tokens, splits = best_tiling(spec, traits.tile_tokens, sms, batch, queries, keys)
+def dense_work(
+    spec: AttentionSpec, traits: KernelTraits, sms: int, descriptor: BatchDescriptor
+) -> Work:
+    batch, queries, keys = descriptor.sequences, descriptor.max_query_len, descriptor.max_kv_len
+    tile_tokens, splits = best_tiling(
+        spec, _geometry(spec, traits.tile_tokens, sms), batch, queries, keys
+    )
     batch_heads, work_tiles = batch * spec.num_kv_heads, -(-queries // tile_tokens) * splits
     # Only where tiles differ in cost is it worth starting the long ones of several heads first.
     is_uneven = spec.is_causal and keys <= (spec.window or keys) + tile_tokens
@@ -46,7 +55,7 @@ def dense_work(spec: AttentionSpec, traits: KernelTraits, sms: int, shape: Batch
             spec,
             batch=batch,
             num_work_tiles=work_tiles,
-            swizzle_heads=section_heads(spec, batch_heads, keys) if is_uneven else 1,
+            swizzle_heads=swizzle_heads(spec, batch_heads, keys) if is_uneven else 1,
             queries=queries,
             keys=keys,
             tile_tokens=tile_tokens,
@@ -60,44 +69,50 @@ def dense_work(spec: AttentionSpec, traits: KernelTraits, sms: int, shape: Batch
     )
 
 
-def planned_work(metadata: AttentionMetadata, traits: KernelTraits, sms: int) -> Work:
+def planned_work(
+    runtime: DeviceRuntime, metadata: AttentionMetadata, traits: KernelTraits, sms: int
+) -> Work:
     spec, capacity = metadata.spec, metadata.capacity
     ctas_per_sm, groups = _decode_grid(metadata, traits, sms)
     tile_tokens = traits.tile_tokens if groups or capacity else _tile_tokens(metadata, traits, sms)
-    listed = WorkList(metadata, Geometry(tile_tokens, TILE_KEYS, sms, partial_cost(spec)), groups)
+    listed = HostWorkList(runtime, metadata, _geometry(spec, tile_tokens, sms), groups)
     heads, size = spec.num_heads, spec.value_head_size
     return Work(
         problem=_problem(
             spec,
             batch=1,
-            num_work_tiles=0 if capacity else listed.max_entries,
-            swizzle_heads=0 if capacity else listed.schedule.section_heads,
+            num_work_tiles=0 if capacity else listed.max_tiles,
+            swizzle_heads=0 if capacity else listed.schedule.swizzle_heads,
             work_list=listed.address,
             work_list_ints=listed.size,
-            combines_at=listed.merges_at,
+            combines_at=listed.combines_at,
             sequences_at=listed.sequences_at,
-            block_table_at=listed.blocks_at,
-            max_combines=listed.max_merges,
+            block_table_at=listed.block_table_at,
+            max_combines=listed.max_combines,
             max_sequences=listed.max_sequences,
             num_tokens=metadata.num_tokens,
         ),
         out_shape=(metadata.num_tokens, heads, size),
         out_strides=(heads * size, size, 1),
-        num_jobs=listed.max_entries * spec.num_kv_heads,
-        num_combines=listed.max_merges,
-        num_partials=listed.max_slots,
+        num_jobs=listed.max_tiles * spec.num_kv_heads,
+        num_combines=listed.max_combines,
+        num_partials=listed.max_partials,
         work_list=listed,
-        cta_groups=groups.most if capacity and groups else listed.schedule.teams,
+        cta_groups=groups.most if capacity and groups else listed.schedule.cta_groups,
         ctas_per_sm=ctas_per_sm,
     )
 
 
+def _geometry(spec: AttentionSpec, tile_tokens: int, sms: int) -> Geometry:
+    return Geometry(tile_tokens, TILE_KEYS, sms, partial_cost(spec))
+
+
 def _problem(spec: AttentionSpec, **sizes: int) -> bytes:
-    window_left, window_right = reach(spec)
+    visibility = Visibility.of(spec)
     return PROBLEM.pack_named(
         kv_heads=spec.num_kv_heads,
-        window_left=window_left,
-        window_right=window_right,
+        window_left=visibility.window_left,
+        window_right=visibility.window_right,
         scale=(spec.softcap or spec.scale) * LOG2_E,
         softcap_scale=spec.scale / (spec.softcap or 1),
         **sizes,
@@ -106,25 +121,28 @@ def _problem(spec: AttentionSpec, **sizes: int) -> bytes:
 
 def _tile_tokens(metadata: AttentionMetadata, traits: KernelTraits, sms: int) -> int:
     """A short prefill of about equal lengths gets smaller tiles, to fill the chip."""
-    spec, shape, largest = metadata.spec, metadata.descriptor, traits.tile_tokens
-    sequences, queries, keys = shape.sequences, shape.max_query_len, shape.max_kv_len
+    spec, descriptor, largest = metadata.spec, metadata.descriptor, traits.tile_tokens
+    sequences, queries, keys = descriptor.sequences, descriptor.max_query_len, descriptor.max_kv_len
     tiles = metadata.total_queries * spec.num_kv_heads / largest
     is_even = queries * spec.group_size > 64 and sequences * queries < 2 * metadata.total_queries
     if not (is_even and keys and tiles < FEW_TILES * sms):
         return largest
-    tile_tokens, _ = best_tiling(spec, largest, sms, sequences, queries, keys)
+    tile_tokens, _ = best_tiling(spec, _geometry(spec, largest, sms), sequences, queries, keys)
     return tile_tokens
 
 
 def _decode_grid(
     metadata: AttentionMetadata, traits: KernelTraits, sms: int
-) -> tuple[int, Teams | None]:
+) -> tuple[int, CtaGroups | None]:
     """The decode kernel's CTAs per SM and its CTA groups, if it can serve this plan."""
-    heads, shape = metadata.spec.num_kv_heads, metadata.descriptor
+    heads, descriptor = metadata.spec.num_kv_heads, metadata.descriptor
     # Where a CTA would have several sequences, two of half the size hide each other's combines.
-    ctas_per_sm = 2 if shape.sequences * heads > sms else 1
+    ctas_per_sm = 2 if descriptor.sequences * heads > sms else 1
     tile_keys = traits.decode_warps // ctas_per_sm * traits.warp_keys
-    is_decode = traits.paged and 0 < shape.max_query_len * traits.group <= DECODE_ROWS
-    if not is_decode or shape.sequences * (shape.max_kv_len // tile_keys + 1) > MAX_STEPS:
+    is_decode = traits.paged and 0 < descriptor.max_query_len * traits.group <= DECODE_ROWS
+    if (
+        not is_decode
+        or descriptor.sequences * (descriptor.max_kv_len // tile_keys + 1) > MAX_KV_TILES
+    ):
         return 0, None
-    return ctas_per_sm, Teams(tile_keys, ctas_per_sm * sms // heads or 1)
+    return ctas_per_sm, CtaGroups(tile_keys, ctas_per_sm * sms // heads or 1)

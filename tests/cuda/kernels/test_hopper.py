@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from accel_cuda.kernels.sm90.heuristics import best_tiling
 
 import accel
 from accel_cuda.jit import nvrtc
 from accel_cuda.kernels import cache_write
-from accel_cuda.kernels.sm90.heuristics import best_tiling
 from accel_cuda.kernels.sm90.traits import SHARED_LIMIT, KernelTraits
 from tests.support import (
     assert_same,

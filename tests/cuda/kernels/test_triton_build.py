@@ -8,15 +8,17 @@ import pytest
 import torch
 
 from accel.errors import BuildError
+from accel.kernels import InterpreterRuntime
+from accel.kernels.triton.tiles import Phase
+from accel.kernels.triton.traits import KEY_MASK, NO_MASK
 from accel.machine import DeviceCapability, Machine, Package
 from accel_cuda.backends.triton import TritonBackend
-from accel_cuda.kernels.triton.form import KEY_MASK, NO_MASK
-from accel_cuda.kernels.triton.tiles import Chip, Kind
+from accel_cuda.kernels.device_runtime import described_target
 from tests.support import make_spec
 
 pytest.importorskip("triton")
 
-from accel_cuda.kernels.triton import launcher, variants
+from accel.kernels.triton import builder, launcher
 
 CPU = torch.device("cpu")
 
@@ -31,37 +33,39 @@ def machine(capability):
 def compiled(capability, layout, kind, mask=NO_MASK, **fields):
     """What would be loaded, and its chip."""
     spec = make_spec(layout, **{"dtype": torch.bfloat16} | fields)
-    chip = Chip.of(CPU, machine(capability))
-    choices = variants.Variants(spec, 16, CPU, chip).attention_choices(kind, mask, False)
-    return launcher.compile_kernel(*variants.first_that_fits(choices, chip), capability), chip
+    target = described_target(divmod(capability, 10))
+    choices = builder.KernelBuilder(spec, 16, InterpreterRuntime(CPU, target)).attention_choices(
+        kind, mask, False
+    )
+    return launcher.compile_kernel(builder.first_that_fits(choices, target), target), target
 
 
 @pytest.mark.parametrize(
     ("capability", "layout", "kind", "mask", "head_size", "product"),
     [
-        (90, "paged", Kind.DECODE, NO_MASK, 128, "mma.sync"),
-        (90, "dense", Kind.LONG, KEY_MASK, 64, "wgmma"),
-        (89, "packed", Kind.LONG, NO_MASK, 256, "mma.sync"),  # its first tile is too large
+        (90, "paged", Phase.DECODE, NO_MASK, 128, "mma.sync"),
+        (90, "dense", Phase.LONG, KEY_MASK, 64, "wgmma"),
+        (89, "packed", Phase.LONG, NO_MASK, 256, "mma.sync"),  # its first tile is too large
     ],
 )
 def test_usual_kernels_fit_and_copy_ahead(capability, layout, kind, mask, head_size, product):
-    kernel, chip = compiled(capability, layout, kind, mask, head_size=head_size)
-    assert kernel.metadata.shared <= chip.shared_bytes
+    kernel, target = compiled(capability, layout, kind, mask, head_size=head_size)
+    assert kernel.metadata.shared <= target.shared_bytes
     assert product in kernel.asm["ptx"] and "cp.async.cg" in kernel.asm["ptx"]
 
 
 def test_float32_is_never_rounded_and_a_mask_is_read_an_element_at_a_time():
-    kernel, _ = compiled(90, "dense", Kind.DECODE, "fp32", dtype=torch.float32, head_size=16)
+    kernel, _ = compiled(90, "dense", Phase.DECODE, "fp32", dtype=torch.float32, head_size=16)
     assert "tf32" not in kernel.asm["ptx"]
     assert set(re.findall(r"cp\.async\.ca.*?\], (0x\w+)", kernel.asm["ptx"])) == {"0x4"}
 
 
 @pytest.fixture
 def loaded(monkeypatch):
-    """The variants that reach the GPU, on a chip where each fits and none is run."""
+    """The builder that reach the GPU, on a target where each fits and none is run."""
     seen = []
-    monkeypatch.setattr(variants, "first_that_fits", lambda choices, _: next(iter(choices)))
-    monkeypatch.setattr(variants, "_load", lambda each, *_: seen.append(each) or (lambda *_: None))
+    monkeypatch.setattr(builder, "first_that_fits", lambda choices, _: next(iter(choices)))
+    monkeypatch.setattr(builder, "_load", lambda each, *_: seen.append(each) or (lambda *_: None))
     return seen
 
 
@@ -80,10 +84,12 @@ def test_after_a_warm_up_no_length_alignment_or_mask_compiles(loaded):
 
 def test_a_kernel_that_cannot_fit_is_a_build_error():
     spec = make_spec("paged", dtype=torch.float16, head_size=16)
-    tiny = Chip(90, 1, 64)
-    choices = variants.Variants(spec, 16, CPU, tiny).attention_choices(Kind.DECODE, NO_MASK, False)
+    tiny = described_target((9, 0))._replace(shared_bytes=64)
+    choices = builder.KernelBuilder(spec, 16, InterpreterRuntime(CPU, tiny)).attention_choices(
+        Phase.DECODE, NO_MASK, False
+    )
     with pytest.raises(BuildError, match="shared memory"):
-        variants.first_that_fits(choices, tiny)
+        builder.first_that_fits(choices, tiny)
 
 
 def test_the_backend_imports_without_triton():

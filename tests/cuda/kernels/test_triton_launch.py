@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from accel_cuda.kernels.triton.tiles import Chip
+from accel.kernels import InterpreterRuntime
+from accel_cuda.kernels.device_runtime import described_target
 from tests.support import make_spec
 
 triton = pytest.importorskip("triton")
@@ -14,7 +15,7 @@ triton = pytest.importorskip("triton")
 from triton.backends.nvidia import driver as nvidia  # noqa: E402
 from triton.compiler import CompiledKernel  # noqa: E402
 
-from accel_cuda.kernels.triton import launcher, variants  # noqa: E402
+from accel.kernels.triton import builder, launcher  # noqa: E402
 
 ARGUMENTS = 4096, (1, 2, 3, 4), 0.5
 
@@ -48,9 +49,10 @@ def gpu(monkeypatch):
 
 
 def small_kernel():
-    chip = Chip(90, 1, 1 << 20)
-    form = variants.Variants(make_spec("paged"), 16, torch.device("cpu"), chip).form
-    compiled = launcher.compile_kernel(*variants.Variant(variants.write_cache, form), 90)
+    runtime = InterpreterRuntime(torch.device("cpu"), described_target((9, 0)))
+    traits = builder.KernelBuilder(make_spec("paged"), 16, runtime).traits
+    build = launcher.KernelBuild(builder.write_cache, traits)
+    compiled = launcher.compile_kernel(build, runtime.target)
     return CompiledKernel(compiled.src, compiled.metadata_group, compiled.hash)
 
 

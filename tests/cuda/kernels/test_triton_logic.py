@@ -66,7 +66,7 @@ def start_interpreter():
 
 def watch_memory(interpreter):
     """Fails what a GPU would punish: a broken promise of alignment, or a stray access."""
-    from accel_cuda.kernels.triton.launcher import _parameter
+    from accel.kernels.triton.launcher import _parameter
 
     spans, run = [], interpreter.GridExecutor.__call__
 
@@ -212,7 +212,7 @@ def test_long_decodes_are_split_and_give_the_same_bits_again():
     backend = make("dense", **fields)
     check_dense(backend, 1, 1, 2400)  # more pieces than the merge reads at once
     check_packed(make("packed", **fields), [1], [2400])
-    assert LAUNCHED == ["attend_dense", "merge_dense", "attend_listed", "merge_listed"]
+    assert LAUNCHED == ["attend_dense", "combine_dense", "attend_varlen", "combine_varlen"]
     q, k, v, _ = random_inputs(backend, (1, 1), (1, 600))
     assert all(map(torch.equal, backend.run(q, k, v), backend.run(q, k, v)))
 
@@ -247,7 +247,7 @@ def test_a_softcap_past_the_range_of_float32(softcap):
 def test_a_shared_prefix():
     backend = make("paged", num_heads=2, num_kv_heads=1, has_sinks=True)
     check_paged(backend, [1, 2, 1, 1, 1, 1, 1], [1300 + i for i in range(7)], shared_blocks=80)
-    assert "merge_listed" in LAUNCHED
+    assert "combine_varlen" in LAUNCHED
 
 
 @pytest.mark.parametrize("axes", ["k", "b11k", "qk", "1hqk", "bh1k", "b1q1"])
@@ -282,7 +282,7 @@ def test_tiles_that_a_boolean_mask_hides_are_never_read(queries, per_query):
 def test_a_row_of_the_lowest_float_attends_evenly_across_pieces(dtype):
     backend = make("dense", has_mask=True, return_lse=False)
     check_dense(backend, 1, 1, 600, torch.full((600,), torch.finfo(dtype).min, dtype=dtype))
-    assert "merge_dense" in LAUNCHED
+    assert "combine_dense" in LAUNCHED
 
 
 @interpreted

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 import torch
-from accel.attn.tensors import ALIGNMENT
 
 from accel.attn.spec import AttentionSpec, Layout
+from accel.utils.tensors import ALIGNMENT
 
 TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 NO_MASK, KEY_MASK, BOOL_MASK = "", "keys", "bool"  # a float mask goes by its type's name
@@ -14,7 +14,7 @@ MIN_DOT_SIZE = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Form:
+class KernelTraits:
     dtype: str
     itemsize: int
     heads: int
@@ -31,7 +31,7 @@ class Form:
     folds_scale: bool = False  # into the exponent, which saves an operation per score
 
     @classmethod
-    def of(cls, spec: AttentionSpec, block_size: int) -> "Form":
+    def of(cls, spec: AttentionSpec, block_size: int) -> "KernelTraits":
         return cls(
             dtype=TYPE_NAMES[spec.dtype],
             itemsize=spec.dtype.itemsize,
@@ -58,7 +58,7 @@ class Form:
 
     @property
     def partial_size(self) -> int:
-        """Floats in a partial result: the weighted values, then the top score and total weight."""
+        """Floats in a partial result: the weighted values, then the row's maximum and sum."""
         return -(-(self.value_size + 2) // 8) * 8
 
     @property
@@ -80,7 +80,7 @@ class Form:
 
     @property
     def written_heads(self) -> int:
-        """Key heads that one program of the cache write copies."""
+        """KV heads that one program of the cache write copies."""
         return 1024 // max(self.head_width, self.value_width)
 
     @property

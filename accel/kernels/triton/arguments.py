@@ -1,32 +1,22 @@
 """Tensors in the forms that the kernels take."""
 
-from typing import NamedTuple
-
 import torch
 
+from accel.attn.inputs import AttentionInputs
 from accel.attn.spec import AttentionSpec
-from accel_cuda.kernels.worklist import current_stream
 
 Strides = tuple[int, ...]  # always four; rows without a leading axis get a stride of 0 for it
 
 
-class Results(NamedTuple):
-    """An absent tensor is stood in for by `out`, and a flag tells the kernel not to touch it."""
+def outputs_for(
+    spec: AttentionSpec, inputs: AttentionInputs, scratch_floats: int
+) -> tuple[torch.Tensor, torch.Tensor | None, tuple[torch.Tensor, ...], tuple[int, int]]:
+    """The output and lse; the kernels' `out, lse, sinks, partials`; and `has_lse, sink_bytes`.
 
-    out: torch.Tensor
-    lse: torch.Tensor | None
-    tensors: tuple[torch.Tensor, ...]  # out, lse, sinks, partials
-    flags: tuple[int, int]  # has_lse, sink_bytes
-
-
-def results_for(
-    spec: AttentionSpec,
-    q: torch.Tensor,
-    sinks: torch.Tensor | None,
-    out: torch.Tensor | None,
-    scratch_floats: int,
-) -> Results:
-    """Scratch memory comes from torch's allocator, which keeps streams and graphs apart."""
+    `out` stands in for an absent tensor, which a flag tells the kernel not to touch. Scratch memory
+    comes from torch's allocator, which keeps streams and graphs apart.
+    """
+    q, sinks, out = inputs.q, inputs.sinks, inputs.out
     if out is None:
         out = q.new_empty((*q.shape[:-1], spec.value_head_size))
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if spec.return_lse else None
@@ -37,7 +27,7 @@ def results_for(
         sinks = (sinks if sinks.dtype is spec.dtype else sinks.float()).contiguous()
         sink_bytes = sinks.element_size()
     tensors = out, out if lse is None else lse, sinks, partials
-    return Results(out, lse, tensors, (int(spec.return_lse), sink_bytes))
+    return out, lse, tensors, (int(spec.return_lse), sink_bytes)
 
 
 def suits(tensor: torch.Tensor, strides: Strides, vector: int) -> bool:
@@ -58,5 +48,6 @@ def readable(tensor: torch.Tensor, vector: int) -> tuple[torch.Tensor, Strides]:
     return copy, (0, *copy.stride())[-4:]
 
 
-def stream_of(device: torch.device) -> int:
-    return current_stream(device) if device.type == "cuda" else 0
+def is_strided(keys: torch.Tensor, values: torch.Tensor, vector: int) -> bool:
+    """Whether a cache needs the kernel that loads an element at a time."""
+    return not (suits(keys, keys.stride(), vector) and suits(values, values.stride(), vector))

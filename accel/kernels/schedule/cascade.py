@@ -1,4 +1,4 @@
-"""Finding the sequences whose block tables begin alike, so that those blocks are read once."""
+"""Cascade attention: sequences whose block tables begin alike read those blocks once."""
 
 from collections import defaultdict
 from functools import lru_cache
@@ -6,11 +6,12 @@ from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
-from accel.attn.step import Step
 
+from accel.attn.metadata import AttentionMetadata
 from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.tables import Ints
-from accel_cuda.kernels.entries import KEY_END, MERGE_STEPS, Geometry, count_pieces, cut
+from accel.kernels.schedule.split_kv import COMBINE_COST, count_splits, split_tiles
+from accel.kernels.schedule.tiles import KEY_END, Geometry
+from accel.utils.index import Ints
 
 MIN_SHARED_KEYS = 256
 
@@ -23,15 +24,15 @@ class Prefix(NamedTuple):
     first_member: int
 
 
-class Sharing(NamedTuple):
-    """The entries expect the members' tokens as the first merges, and fill their first slots."""
+class Cascade(NamedTuple):
+    """Its work tiles take the first combines for the members' tokens, and their first partials."""
 
     prefixes: tuple[Prefix, ...]
     members: Ints  # sequences, group by group
     keys: Ints  # for each member: whole blocks, all of which its every query sees
-    pieces: Ints  # for each member: the slots that they take
-    entries: Ints  # but for their `KEY_SOURCE`
-    steps: Ints  # for each entry
+    splits: Ints  # for each member: how many partials its prefix gives it
+    tiles: Ints  # their `KV_OFFSET` is not filled in
+    kv_tiles: Ints  # for each work tile
 
 
 def may_share(spec: AttentionSpec, sequences: int, max_kv_len: int) -> bool:
@@ -39,61 +40,65 @@ def may_share(spec: AttentionSpec, sequences: int, max_kv_len: int) -> bool:
     return is_plain and sequences > 1 and max_kv_len >= MIN_SHARED_KEYS
 
 
-def find_sharing(step: Step, geometry: Geometry) -> Sharing | None:
+def find_cascade(metadata: AttentionMetadata, geometry: Geometry) -> Cascade | None:
     """`None` unless it pays. A member has few queries, and is in one group."""
-    if step.has_device_values or not may_share(step.spec, len(step.kv_lens), step.max_kv_len):
+    if metadata.has_device_values or not may_share(
+        metadata.spec, len(metadata.kv_lens), metadata.max_kv_len
+    ):
         return None
-    if not (groups := _groups(step, geometry.tile_tokens // 2)):
+    if not (groups := _groups(metadata, geometry.tile_tokens // 2)):
         return None
     saved = sum([(len(members) - 1) * keys for members, keys in groups]) // geometry.tile_keys
-    if saved * step.spec.num_kv_heads <= MERGE_STEPS * geometry.workers:
+    if saved * metadata.spec.num_kv_heads <= COMBINE_COST * geometry.ctas:
         return None
-    starts, counts, prefixes = step.query_starts.tolist(), step.query_lens.tolist(), []
+    starts, counts, prefixes = metadata.cu_seqlens_q.tolist(), metadata.query_lens.tolist(), []
     for members, keys in groups:
         first, tokens = starts[members[0]], sum(map(counts.__getitem__, members))
         first = first if starts[members[-1] + 1] - first == tokens else -1
         prefixes.append(Prefix(len(members), first, tokens, keys, members[0]))
     everyone = np.array([member for members, _ in groups for member in members])
     found = tuple(prefixes)
-    return Sharing(found, everyone, *_cut_prefixes(found, geometry, step.spec.num_kv_heads))
+    return Cascade(found, everyone, *_split_prefixes(found, geometry, metadata.spec.num_kv_heads))
 
 
-@lru_cache(4)  # they outlast many steps
-def _cut_prefixes(
+@lru_cache(4)  # they outlast many kv_tiles
+def _split_prefixes(
     prefixes: tuple[Prefix, ...], geometry: Geometry, heads: int
 ) -> tuple[Ints, Ints, Ints, Ints]:
-    """They fill the chip by themselves, as a prefix's many rows are costly to merge."""
-    tile_tokens, tile_keys, workers, _ = geometry
+    """Prefixes are split to fill the chip once, since their many partials are costly."""
+    tile_tokens, tile_keys, ctas = geometry.tile_tokens, geometry.tile_keys, geometry.ctas
     tiles: list[tuple[int, ...]] = []
-    first_tiles, merge = [], 0
+    first_tiles, combine = [], 0
     for members, first, tokens, keys, first_member in prefixes:
         first_tiles += [len(tiles)] * members
         for at in range(0, tokens, tile_tokens):
             token, count = -1 if first < 0 else first + at, min(tile_tokens, tokens - at)
-            tiles.append((token, count, keys, 0, keys, 0, merge + at, 0, first_member))
-        merge += tokens
+            tiles.append((token, count, keys, 0, keys, 0, combine + at, 0, first_member))
+        combine += tokens
     columns = np.array(tiles).T
-    steps = (columns[KEY_END] + (tile_keys - 1)) // tile_keys
-    if (pieces := count_pieces(steps, heads, workers)) is None:
-        pieces = np.ones_like(steps)
+    kv_tiles = (columns[KEY_END] + (tile_keys - 1)) // tile_keys
+    if (splits := count_splits(kv_tiles, heads, ctas)) is None:
+        splits = np.ones_like(kv_tiles)
     own = np.array(first_tiles)
-    return columns[KEY_END][own], pieces[own], *cut(columns, steps, pieces, tile_keys)
+    return columns[KEY_END][own], splits[own], *split_tiles(columns, kv_tiles, splits, tile_keys)
 
 
-def _groups(step: Step, max_query_len: int) -> list[tuple[list[int], int]]:
-    """Members, and the keys that they share."""
-    size, ids, starts = step.block_size, step.tables.ids, step.tables.starts
+def _groups(metadata: AttentionMetadata, max_query_len: int) -> list[tuple[list[int], int]]:
+    """Each group's sequences, and how many keys they share."""
+    size, ids, starts = metadata.block_size, metadata.tables.ids, metadata.tables.starts
     assert isinstance(ids, np.ndarray)
     probe = (MIN_SHARED_KEYS - 1) // size
     probed = ids[probe:].take(starts, mode="clip").tolist()
     if _all_differ(probed):
         return []
-    is_real = (step.kv_lens > probe * size).tolist()  # and not the padding of a short table
+    is_real = (metadata.kv_lens > probe * size).tolist()  # and not the padding of a short table
     if _all_differ(list(compress(probed, is_real))):
         return []
 
-    queries, firsts = step.query_lens.tolist(), starts.tolist()
-    seen_by_all = step.kv_lens - step.query_lens if step.spec.is_causal else step.kv_lens
+    queries, firsts = metadata.query_lens.tolist(), starts.tolist()
+    seen_by_all = (
+        metadata.kv_lens - metadata.query_lens if metadata.spec.is_causal else metadata.kv_lens
+    )
     blocks = (seen_by_all // size).tolist()
     alike = defaultdict(list)
     for sequence, block in enumerate(probed):

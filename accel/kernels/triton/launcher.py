@@ -1,22 +1,23 @@
 """Compiling a kernel for stated argument types, and launching it at little cost to the host.
 
 Triton's own call looks at every argument to pick a variant, which is slow, and compiles again
-for a new alignment or a count of 1. Here the form alone decides what is compiled.
+for a new alignment or a count of 1. Here the traits alone decide what is compiled.
 """
 
 import logging
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
-from accel.attn.limits import release
-from accel.attn.tensors import ALIGNMENT
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from accel_cuda.kernels.triton.form import Form
+from accel.attn.capabilities import release
+from accel.kernels.runtime import DeviceRuntime, Target
+from accel.kernels.triton.traits import KernelTraits
+from accel.utils.tensors import ALIGNMENT
 
 # Takes the number of programs, the raw stream, the tensors, and the other arguments.
 Launcher = Callable[[int, int, Sequence[torch.Tensor], Sequence[Any]], None]
@@ -24,73 +25,76 @@ KNOWN_TRITONS = ((3, 6), (3, 7), (3, 8), (3, 9))  # whose private arguments are 
 logger = logging.getLogger("accel")
 
 
+class KernelBuild(NamedTuple):
+    kernel: Any
+    traits: KernelTraits
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None
+
+
 @cache
-def compile_kernel(
-    kernel: triton.JITFunction,
-    form: Form,
-    warps: int,
-    stages: int,
-    registers: int | None,
-    capability: int,
-) -> CompiledKernel:
+def compile_kernel(build: KernelBuild, target: Target) -> CompiledKernel:
     """Needs no GPU."""
-    signature = {}
+    kernel, traits, signature = build.kernel, build.traits, {}
     promises: dict[tuple[int, ...], Any] = {}
     for i, name in enumerate(kernel.arg_names):
-        signature[name], divisor = _parameter(name, form)
-        # The last stride is an element's: 1, or in a strided form anything.
+        signature[name], divisor = _parameter(name, traits)
+        # The last stride is an element's: 1, or in a strided traits anything.
         paths = [(i, axis) for axis in range(3)] if name.endswith("_strides") else [(i,)]
         promises |= {path: [["tt.divisibility", divisor]] for path in paths if divisor > 1}
-    source = ASTSource(kernel, signature, {"F": form}, promises)
-    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+    source = ASTSource(kernel, signature, {"T": traits}, promises)
+    options = {"num_warps": build.warps, "num_stages": build.stages, "maxnreg": build.registers}
     options["enable_fp_fusion"] = True  # the default only until Triton 3.10
-    return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    return triton.compile(source, GPUTarget(target.backend, target.arch, target.warp_size), options)
 
 
-def _parameter(name: str, form: Form) -> tuple[Any, int]:
+def _parameter(name: str, traits: KernelTraits) -> tuple[Any, int]:
     """Its type, and what divides its value."""
     match name:
         case "q" | "k" | "v" | "k_cache" | "v_cache":
-            return f"*{form.dtype}", form.vector * form.itemsize
+            return f"*{traits.dtype}", traits.vector * traits.itemsize
         case "out":
-            return f"*{form.dtype}", ALIGNMENT
+            return f"*{traits.dtype}", ALIGNMENT
         case "partials":
             return "*fp32", ALIGNMENT
         case "lse" | "sinks":
             return "*fp32", 1
         case "work":
             return "*i32", ALIGNMENT
+        case "slots":
+            return "*i32", 1
         case "mask":
-            return f"*{form.mask if form.has_bias else 'u8'}", 1
+            return f"*{traits.mask if traits.has_bias else 'u8'}", 1
         case "mask_strides":
             return ("i64",) * 4, 1
         case "scale" | "softcap":
             return "fp32", 1
-        case "F":
+        case "T":
             return "constexpr", 1
-    return (("i64",) * 4, form.vector) if name.endswith("_strides") else ("i32", 1)
+    return (("i64",) * 4, traits.vector) if name.endswith("_strides") else ("i32", 1)
 
 
-def interpreted(kernel: Any, form: Form) -> Launcher:
+def interpreted(kernel: Any, traits: KernelTraits) -> Launcher:
     """For a kernel that was defined under `TRITON_INTERPRET=1`."""
-    return lambda programs, _, tensors, others: kernel[(programs,)](*tensors, *others, form)
+    return lambda programs, _, tensors, others: kernel[(programs,)](*tensors, *others, traits)
 
 
-def load(compiled: CompiledKernel, form: Form, index: int) -> Launcher:
-    """Puts the kernel on the GPU with this index, where it runs whichever one is current."""
+def load(compiled: CompiledKernel, traits: KernelTraits, runtime: DeviceRuntime) -> Launcher:
+    """Puts the kernel on the runtime's device, where it runs whichever one is current."""
     # A compiled kernel keeps the handle of the first device that loads it, so each gets a copy.
     own = CompiledKernel(compiled.src, compiled.metadata_group, compiled.hash)
-    with torch.cuda.device(index):
+    with runtime.as_current():
         start = _starter(own)
-    current_device = torch.cuda.current_device
+    is_current = runtime.is_current
 
     def launch(
         programs: int, stream: int, tensors: Sequence[torch.Tensor], others: Sequence[Any]
     ) -> None:
-        if current_device() == index:
-            start(programs, stream, *[tensor.data_ptr() for tensor in tensors], *others, form)
+        if is_current():
+            start(programs, stream, *[tensor.data_ptr() for tensor in tensors], *others, traits)
         else:
-            with torch.cuda.device(index):
+            with runtime.as_current():
                 launch(programs, stream, tensors, others)
 
     return launch

@@ -6,9 +6,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def _await_inputs(OVERLAPS: tl.constexpr) -> None:
+def _await_inputs(PDL: tl.constexpr) -> None:
     """Lets the next kernel start, and waits until those before this one have ended."""
-    if OVERLAPS:
+    if PDL:
         gdc_launch_dependents()
         gdc_wait()
 
@@ -23,10 +23,10 @@ def norm_rows(
     eps: tl.tensor,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program per row. It rounds where the plain operator does."""
-    _await_inputs(OVERLAPS)
+    _await_inputs(PDL)
     columns = tl.arange(0, WIDTH)
     places, exists = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
     row, scales = tl.load(x + places, exists, 0), tl.load(weight + columns, exists, 0)
@@ -53,10 +53,10 @@ def rotate_heads(
     SIZE: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program per token and block of its columns."""
-    _await_inputs(OVERLAPS)
+    _await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     places = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     columns = places % SIZE
@@ -76,10 +76,10 @@ def rotate_heads(
 
 @triton.jit
 def gate_rows(
-    x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr
+    x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """One program per row and block of its `SIZE` output columns."""
-    _await_inputs(OVERLAPS)
+    _await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x + row * 2 * SIZE + columns, columns < SIZE, 0).to(tl.float32)
@@ -98,13 +98,13 @@ def multiply_row(
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program per `ROWS` outputs. Its weights load while earlier kernels still run."""
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
     weights = weight + tl.minimum(rows, OUTPUTS - 1).to(tl.int64)[:, None] * SIZE + columns
     tile = tl.load(weights, columns[None, :] < SIZE, 0, eviction_policy="evict_first")
-    _await_inputs(OVERLAPS)
+    _await_inputs(PDL)
     exists = rows < OUTPUTS
     if residual is not None:
         before = tl.load(residual + rows, exists, 0)

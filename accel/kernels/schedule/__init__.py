@@ -1,0 +1,1 @@
+"""Dividing a step's attention among the CTAs of any chip."""

@@ -1,1 +1,0 @@
-"""The kernels of TRITON_ATTN. Importing any but `form` and `tiles` needs triton."""
