@@ -1,61 +1,119 @@
 """accel for a diffusers pipeline or model. Its own attention processors stay as they are."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from accel.drop_in import override_sdpa
 from accel.errors import InvalidInputError, UnsupportedError
+from accel.integrations.layers import TORCHS_ATTENTION, computes_attention, names_in, warn_of
 
 __all__ = ["disable", "enable"]
+
+_ATTENTION_CALLS = TORCHS_ATTENTION | {"dispatch_attention_fn"}
 
 
 def enable(target: Any) -> None:
     """Route the attention of each of diffusers' layers in `target` to accel."""
-    layers = _attention_layers(target)
-    if not layers:
-        raise UnsupportedError(f"{type(target).__name__} has none of diffusers' attention layers")
+    modules = _modules(target)
+    layers = [module for module in modules if _is_routable(module)]
+    if all(_is_linear(layer) for layer in layers):
+        raise UnsupportedError(
+            f"{type(target).__name__} has none of diffusers' softmax attention layers"
+        )
     for layer in layers:
-        if not isinstance(layer.forward, _Routed):
-            layer.forward = _Routed(layer)
+        if not isinstance(layer, _Routed):
+            layer.__class__ = _routed(type(layer))
+    warn_of(target, (x for x in modules if computes_attention(x) and not isinstance(x, _Routed)))
 
 
 def disable(target: Any) -> None:
     """Undo `enable`."""
-    for layer in _attention_layers(target):
-        if isinstance(routed := layer.forward, _Routed):
-            del layer.forward
-            if routed.replaced is not None:
-                layer.forward = routed.replaced
+    for layer in _modules(target):
+        if isinstance(layer, _Routed):
+            layer.__class__ = layer._unrouted
 
 
-class _Routed:
-    """A layer's `forward`, with torch's attention overridden while it runs."""
+class _Routed(torch.nn.Module):
+    """Mixed into a layer's class, to override torch's attention while the layer runs.
 
-    def __init__(self, layer: Any) -> None:
-        self._layer, self.replaced = layer, vars(layer).get("forward")
+    diffusers and accelerate put their hooks in `forward`, and restore what they found there, so a
+    wrapper of `forward` would be lost or would outlive `disable`.
+    """
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer = self._layer
-        with override_sdpa() as mode:
-            forward = self.replaced or type(layer).forward.__get__(layer)
-            result = forward(*args, **kwargs)
-        if not mode.calls:
+    _unrouted: type[torch.nn.Module]
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        mode = _Override()  # under Dynamo, `with ... as` would give None
+        with mode:
+            result = super()._call_impl(*args, **kwargs)
+        if not mode.has_attended and _must_attend(self, mode.has_projected):
             raise UnsupportedError(
-                f"{type(layer.processor).__name__} does not call torch's attention, so accel "
-                "cannot serve it; use the default processor and the 'native' attention backend"
+                f"{type(self.processor).__name__} does not call torch's attention, so accel "
+                "cannot serve it; use a processor that does, and the 'native' attention backend"
             )
         return result
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _new_routed, (self._unrouted,), self.__getstate__()
 
-def _attention_layers(target: Any) -> list[Any]:
-    parts = [target] if isinstance(target, torch.nn.Module) else getattr(target, "components", None)
-    if not isinstance(parts, list | dict):
+
+class _Override(override_sdpa):
+    """Notes whether the layer did any work, which tells a cache hit from another kernel."""
+
+    has_attended = has_projected = False
+
+    def _count(self) -> None:
+        self.has_attended = True
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear:
+            self.has_projected = True
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@cache
+def _routed(kind: type) -> Any:
+    # The name stays, since diffusers finds the blocks to compile, wrap or keep whole by name.
+    return type(kind.__name__, (_Routed, kind), {"_unrouted": kind, "__module__": kind.__module__})
+
+
+def _new_routed(kind: type) -> Any:
+    return object.__new__(_routed(kind))
+
+
+def _must_attend(layer: Any, has_projected: bool) -> bool:
+    if not hasattr(layer, "processor") or _is_linear(layer):
+        return False
+    hooks = layer._diffusers_hook.hooks.values() if hasattr(layer, "_diffusers_hook") else ()
+    if any(getattr(hook, "skip_attention_scores", False) for hook in hooks):
+        return False
+    return has_projected or not hooks
+
+
+def _is_routable(module: torch.nn.Module) -> bool:
+    return hasattr(module, "processor") or not _ATTENTION_CALLS.isdisjoint(names_in(type(module)))
+
+
+def _is_linear(layer: Any) -> bool:
+    """Linear attention has no softmax, so there is nothing for accel to do."""
+    return "Linear" in type(layer).__name__ + type(getattr(layer, "processor", None)).__name__
+
+
+def _modules(target: Any) -> list[torch.nn.Module]:
+    if isinstance(target, torch.nn.Module):
+        return list(target.modules())
+    if not isinstance(parts := getattr(target, "components", None), dict):
         raise InvalidInputError(f"expected a pipeline or a model, got {type(target).__name__}")
-    models = parts.values() if isinstance(parts, dict) else parts
-    modules = (
-        each for model in models if isinstance(model, torch.nn.Module) for each in model.modules()
-    )
     return [
-        module for module in modules if hasattr(module, "processor") and hasattr(module, "heads")
+        module
+        for part in parts.values()
+        # A transformers model has a switch of its own.
+        if isinstance(part, torch.nn.Module) and not hasattr(part, "set_attn_implementation")
+        for module in part.modules()
     ]
