@@ -1,5 +1,7 @@
 """Each trap of transformers' attention interface, on tiny random models."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -176,3 +178,97 @@ def test_a_switch_reaches_parts_that_copied_the_config():
         with integration.record() as calls:
             model(ids, decoder_input_ids=ids)
         assert len(calls) == layers
+
+
+@pytest.mark.parametrize("own_config", [False, True])
+def test_one_model_never_changes_another(own_config):
+    class Config(transformers.LlamaConfig):
+        pass
+
+    class Custom(transformers.LlamaForCausalLM):
+        _supports_sdpa = False
+
+    kind = Config if own_config else transformers.LlamaConfig
+    custom, ids = Custom(kind(**SIZES, attn_implementation="accel")), torch.randint(1, 99, (1, 6))
+    plain, masks = tiny(), []
+    for model in (plain, copy.deepcopy(custom)):
+        model.model.layers[0].register_forward_pre_hook(
+            lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+        )
+        assert_like_eager(model, lambda model=model: model(ids).logits)
+    assert masks[0] is None and masks[2].dtype is torch.float32
+    assert "accel" not in custom.config.to_json_string()
+
+
+def git(**options):
+    small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    small |= {"num_attention_heads": 2}
+    vision = small | {"image_size": 8, "patch_size": 4}
+    config = transformers.GitConfig(vocab_size=200, vision_config=vision, **small, **options)
+    return transformers.GitModel(config).eval()
+
+
+def test_layers_that_stay_off_accel_are_named(caplog):
+    model = git(attn_implementation="accel")
+    assert "do not run on accel: 1 GitSelfAttention." in caplog.text
+    ids, image = torch.randint(1, 99, (1, 5)), torch.randn(1, 3, 8, 8)
+    assert_like_eager(model, lambda: model(ids, pixel_values=image).last_hidden_state)
+    caplog.clear()
+    model = git()
+    assert "accel" not in caplog.text
+    model.set_attn_implementation("accel")
+    assert "do not run on accel: 1 GitSelfAttention." in caplog.text
+
+
+def test_a_switch_of_one_part_leaves_the_others():
+    model = git()
+    model.set_attn_implementation({"vision_config": "accel"})
+    assert model.config._attn_implementation == "eager"
+    model.set_attn_implementation({"": "eager"})
+    assert model.config.vision_config._attn_implementation == "accel"
+
+
+def test_a_sink_for_each_token_is_refused():
+    with pytest.raises(accel.UnsupportedError, match=r"a sink for each token.*eager"):
+        ramp(3, 3, sinks=torch.zeros(1, 1, 3, 1))
+
+
+def test_attention_weights_asked_for_in_the_config_are_refused():
+    model, ids = tiny(output_attentions=True), torch.ones(1, 3, dtype=torch.int64)
+    with pytest.raises(accel.UnsupportedError, match="output_attentions"):
+        model(ids)
+    assert model(ids, output_attentions=False).attentions is None
+
+
+@pytest.mark.parametrize("starts", [[0, 2], [1, 3], [0, 4, 3], []])
+def test_wrong_sequence_starts_are_refused(starts):
+    with pytest.raises(accel.InvalidInputError, match="must rise from 0"):
+        ramp(3, 3, cu_seq_lens_q=torch.tensor(starts))
+
+
+@torch.no_grad()
+def test_a_model_that_drops_queries_unless_the_name_is_sdpa():
+    fields = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 8}
+    fields |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+    fields |= {"vocab_size_per_layer_input": 99, "hidden_size_per_layer_input": 8}
+    config = transformers.AutoConfig.for_model("gemma4_text", **SIZES | fields)
+    model, ids = transformers.Gemma4ForCausalLM(config).eval(), torch.randint(1, 99, (1, 7))
+    assert_like_eager(model, lambda: model(ids, logits_to_keep=3).logits)
+
+
+@torch.no_grad()
+def test_a_model_compiles_whole_and_is_still_recorded():
+    model, ids = tiny("gemma2"), torch.randint(1, 99, (2, 6))
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with integration.record() as expected_calls:
+        expected = [model(ids).logits for _ in range(2)]
+    with integration.record() as calls:
+        torch.testing.assert_close([compiled(ids).logits for _ in range(2)], expected)
+    assert calls == expected_calls and len(calls) == 2
+
+
+def test_packed_sequences_compile():
+    values, starts = torch.arange(5.0).view(1, 1, 5, 1), torch.tensor([0, 3, 3, 5])
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    out, _ = compiled(torch.nn.Module(), values * 0, values, values, cu_seq_lens_q=starts)
+    assert out.flatten().tolist() == pytest.approx([0, 0.5, 1, 3, 3.5])

@@ -10,7 +10,8 @@ except ImportError as error:
     ) from error
 
 from accel.integrations.transformers import guards
-from accel.integrations.transformers.calls import attend, make_mask, record
+from accel.integrations.transformers.calls import attend, make_mask
+from accel.integrations.transformers.records import record
 
 __all__ = ["record", "register"]
 

@@ -1,23 +1,23 @@
 """The two functions that transformers calls, translated to accel's one meaning."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache, reduce
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from transformers import masking_utils
+from transformers.utils.output_capturing import _active_collector
 
-from accel import functional, settings
+from accel import settings
 from accel.attn.backend import AttentionBackend
 from accel.attn.batch import Batch
-from accel.attn.shape import mask_kind
 from accel.attn.spec import AttentionSpec
 from accel.attn.tensors import wants_grad
 from accel.errors import InvalidInputError, UnsupportedError
-from accel.integrations.transformers.guards import is_eager_only
+from accel.functional import attention
+from accel.integrations.transformers import records
+from accel.integrations.transformers.guards import needs_eager_masks
 from accel.platform.detection import platform_of
 
 REFUSED_KEYWORDS = {
@@ -26,27 +26,13 @@ REFUSED_KEYWORDS = {
     "head_mask": "head masks",
     "block_table": "transformers' own paged cache",
 }
-Calls = Counter[tuple[torch.nn.Module, str]]
-_records: dict[int, Calls] = {}
-
-
-@contextmanager
-def record() -> Iterator[Calls]:
-    """Counts the calls made meanwhile, in any thread, by `(layer, backend name)`."""
-    calls: Calls = Counter()
-    _records[id(calls)] = calls
-    try:
-        yield calls
-    finally:
-        del _records[id(calls)]
 
 
 def make_mask(*args: Any, **kwargs: Any) -> torch.Tensor | None:
-    is_additive = is_eager_only(kwargs.get("config"))
+    is_additive = needs_eager_masks(kwargs.get("config"))
     return (masking_utils.eager_mask if is_additive else masking_utils.sdpa_mask)(*args, **kwargs)
 
 
-@torch.compiler.disable
 def attend(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -66,13 +52,14 @@ def attend(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes `[batch, heads, tokens, size]`, and gives `[batch, tokens, heads, size]`."""
-    _refuse_what_we_lack(module, dropout, others)
     q, k, v = _alike(query, key, value)
-    sinks = sinks if s_aux is None else s_aux
+    config, sinks = getattr(module, "config", None), sinks if s_aux is None else s_aux
+    has_token_sinks = sinks is not None and sinks.numel() > q.shape[2]
+    _refuse_what_we_lack(module, config, dropout, has_token_sinks, others)
     sinks = None if sinks is None else sinks.flatten()
     mask, window, softcap = attention_mask, sliding_window, softcap or None
     if is_causal is None:
-        is_causal = getattr(module, "is_causal", True) and not is_eager_only(module)
+        is_causal = getattr(module, "is_causal", True) and not needs_eager_masks(config)
     causal = bool(is_causal)
     if mask is not None:  # it is the whole pattern: image and prefix tokens may look ahead
         causal, window = False, None
@@ -81,13 +68,14 @@ def attend(
     packing = None
     if cu_seq_lens_q is not None:
         key_starts = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
-        packing = _lengths("q", cu_seq_lens_q, q), _lengths("k", key_starts, k)
+        packing = _starts("q", cu_seq_lens_q, q), _starts("k", key_starts, k)
     elif causal and 1 < q.shape[1] < k.shape[1]:  # the first prefill of a static cache
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
         position_bias = None if position_bias is None else position_bias[..., : q.shape[1]]
     if packing or isinstance(window, tuple | list) or (causal and q.shape[1] > k.shape[1]):
         is_plain = mask is None and position_bias is None and not isinstance(window, tuple | list)
-        if packing and is_plain and not wants_grad(q, k, v, sinks):
+        # A plan is made on the host, which a compiled graph cannot do.
+        if packing and is_plain and not wants_grad(q, k, v, sinks) and not is_dynamo_compiling():
             options = causal, scaling, window, softcap
             return _attend_packed(module, q, k, v, sinks, packing, options), None
         mask = _both(mask, _pattern(q, k, causal, window, packing))
@@ -95,17 +83,28 @@ def attend(
     assert not isinstance(window, tuple)
     mask = _both(position_bias, mask)
 
-    backend = functional.backend_for(
-        q, k, v, mask, sinks, causal, scaling, window, softcap, False, None
+    out = attention(
+        q,
+        k,
+        v,
+        causal=causal,
+        mask=mask,
+        scale=scaling,
+        window=window,
+        softcap=softcap,
+        sinks=sinks,
     )
-    out = backend.run(q, k, v, mask, sinks=sinks)
-    if _records and out.numel() and k.numel():
-        kind = mask_kind(None if mask is None else mask[(None,) * (4 - mask.ndim)])
-        _count(module, backend._dense_route(len(q), q.shape[1], k.shape[1], kind)[0].name)
+    records.count_dense(module, q, k, v, mask, sinks, causal, scaling, window, softcap)
     return out, None
 
 
-def _refuse_what_we_lack(module: torch.nn.Module, dropout: float, others: dict[str, Any]) -> None:
+def _refuse_what_we_lack(
+    module: torch.nn.Module,
+    config: object,
+    dropout: float,
+    has_token_sinks: bool,
+    others: dict[str, Any],
+) -> None:
     lacking = [
         f"{meaning} (`{keyword}`)"
         for keyword, meaning in REFUSED_KEYWORDS.items()
@@ -113,7 +112,9 @@ def _refuse_what_we_lack(module: torch.nn.Module, dropout: float, others: dict[s
     ]
     if dropout and getattr(module, "training", True):
         lacking.append(f"attention dropout ({dropout}; call model.eval(), or set it to 0)")
-    if others.get("output_attentions"):
+    if has_token_sinks:
+        lacking.append("a sink for each token")
+    if _wants_weights(config, others.get("output_attentions")):
         lacking.append("attention weights (`output_attentions`)")
     if lacking:
         raise UnsupportedError(
@@ -122,24 +123,33 @@ def _refuse_what_we_lack(module: torch.nn.Module, dropout: float, others: dict[s
         )
 
 
+def _wants_weights(config: object, keyword: bool | None) -> bool:
+    # Most models gather the weights with hooks, and not all of those pass the keyword down.
+    gathered = None if is_dynamo_compiling() else _active_collector.get()
+    if gathered is not None and keyword is None:
+        return any(name.endswith("attentions") for name in gathered)
+    return bool(getattr(config, "output_attentions", False) if keyword is None else keyword)
+
+
 def _alike(*tensors: torch.Tensor) -> list[torch.Tensor]:
     """In our layout, and of one dtype and batch size, as torch's own attention would make them."""
     device, batch = tensors[0].device.type, max(x.shape[0] for x in tensors)
-    dtype = reduce(torch.promote_types, {x.dtype for x in tensors})
+    dtype = reduce(torch.promote_types, [x.dtype for x in tensors])
     if torch.is_autocast_enabled(device) and dtype is not torch.float64:
         dtype = torch.get_autocast_dtype(device)
     turned = (x.transpose(1, 2).to(dtype) for x in tensors)
     return [x.expand(batch, -1, -1, -1) if x.shape[0] == 1 < batch else x for x in turned]
 
 
-def _lengths(name: str, starts: torch.Tensor, rows: torch.Tensor) -> list[int]:
-    lengths: list[int] = starts.flatten().diff().tolist()
-    if sum(lengths) != rows.shape[0] * rows.shape[1] or min(lengths, default=0) < 0:
-        raise InvalidInputError(
-            f"cu_seq_lens_{name} must rise from 0 to the {rows.shape[0] * rows.shape[1]} tokens "
-            f"that were given, but covers {sum(lengths)}"
-        )
-    return lengths
+def _starts(name: str, starts: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    starts, tokens = starts.flatten(), rows.shape[0] * rows.shape[1]
+    is_valid = (starts[:1] == 0).all() & (starts.diff() >= 0).all() & (starts[-1:] == tokens).any()
+    message = f"cu_seq_lens_{name} must rise from 0 to the number of tokens"
+    if is_dynamo_compiling():
+        torch._assert_async(is_valid, message)
+    elif not is_valid:
+        raise InvalidInputError(f"{message}, which is {tokens}; got {starts}")
+    return starts
 
 
 def _pattern(
@@ -147,7 +157,7 @@ def _pattern(
     k: torch.Tensor,
     causal: bool,
     window: int | tuple[int, int] | None,
-    packing: tuple[list[int], list[int]] | None,
+    packing: tuple[torch.Tensor, torch.Tensor] | None,
 ) -> torch.Tensor:
     """As a boolean mask, what accel's own options cannot say."""
     batch, device = len(q), q.device
@@ -157,9 +167,10 @@ def _pattern(
         i = i + max(k.shape[1] - q.shape[1], 0)
     else:  # counted from each sequence's end
         sides = []
-        for lengths in (torch.tensor(lens, device=device) for lens in packing):
-            owners = torch.repeat_interleave(lengths)
-            places = torch.arange(len(owners), device=device) - lengths.cumsum(0)[owners]
+        for starts, x in zip(packing, (q, k), strict=True):
+            ends, tokens = starts[1:].to(device), torch.arange(batch * x.shape[1], device=device)
+            owners = torch.bucketize(tokens, ends, right=True)
+            places = tokens - ends[owners]
             sides.append((owners.view(batch, -1), places.view(batch, -1)))
         (query_owners, i), (key_owners, j) = sides
         visible = query_owners[:, :, None] == key_owners[:, None]
@@ -186,7 +197,7 @@ def _attend_packed(
     k: torch.Tensor,
     v: torch.Tensor,
     sinks: torch.Tensor | None,
-    packing: tuple[list[int], list[int]],
+    packing: tuple[torch.Tensor, torch.Tensor],
     options: tuple[bool, float | None, Any, float | None],
 ) -> torch.Tensor:
     causal, scale, window, softcap = options
@@ -204,9 +215,10 @@ def _attend_packed(
         has_sinks=sinks is not None,
     )
     backend = _packed_backend(spec, q.device, settings.read(settings.ATTENTION_BACKEND))
-    plan = backend.plan(Batch(query_lens=packing[0], kv_lens=packing[1]))
+    query_lens, kv_lens = (starts.diff().tolist() for starts in packing)
+    plan = backend.plan(Batch(query_lens=query_lens, kv_lens=kv_lens))
     out: torch.Tensor = plan.run(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), sinks=sinks)
-    _count(module, plan.backend_name)
+    records.count(module, plan.backend_name)
     return out.unflatten(0, q.shape[:2])
 
 
@@ -214,8 +226,3 @@ def _attend_packed(
 def _packed_backend(spec: AttentionSpec, device: torch.device, forced: object) -> AttentionBackend:
     """`forced` is only part of the key: the platform reads the variable itself."""
     return platform_of(device).get_attn_backend(spec, device=device)
-
-
-def _count(module: torch.nn.Module, backend: str) -> None:
-    for calls in list(_records.values()):
-        calls[module, backend] += 1

@@ -8,28 +8,31 @@ from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from accel.errors import UnsupportedError
+from accel.integrations.layers import computes_attention, names_in, warn_of
 
 NAME = "accel"
+_EAGER_MASKS = "_accel_eager_masks"  # an attribute of one model's config, which is never saved
 logger = logging.getLogger("accel")
-_eager_only: set[str] = set()  # the Python modules of such models and of their configs
 
 
-def is_eager_only(part: object) -> bool:
-    """Whether a layer or config is of a model that does not support torch's own attention.
+def needs_eager_masks(config: object) -> bool:
+    """Whether this is the config of a model that is not written for outside attention.
 
     Such a model's `is_causal` flags may be wrong and it may do arithmetic on its masks, so it
     gets the masks that the eager path gets.
     """
-    return type(part).__module__ in _eager_only
+    return getattr(config, _EAGER_MASKS, False)
 
 
 @cache
 def install() -> None:
     at_load = PreTrainedModel.get_correct_attn_implementation
+    after_load = PreTrainedModel.post_init
     at_switch = PreTrainedModel.set_attn_implementation
+    to_dict = PreTrainedConfig.to_dict
 
     @wraps(at_load)
     def checked_load(model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,54 +40,112 @@ def install() -> None:
             _admit(model)
         return at_load(model, requested_attention, *args, **kwargs)
 
+    @wraps(after_load)
+    def reported_load(model: Any) -> None:
+        after_load(model)
+        if model.config._attn_implementation == NAME:
+            warn_of(model, filter(_stays_off, _own_modules(model)))
+
     @wraps(at_switch)
     def checked_switch(model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
-        asked = set(_configs_asked(model.config, attn_implementation))
-        for part in model.modules():
-            if isinstance(part, PreTrainedModel) and id(part.config) in asked:
+        asked = dict(_asked_of_configs(model.config, attn_implementation))
+        wanted = dict(_asked_of_modules(model, asked, None))
+        for part, name in wanted.items():
+            if name == NAME and isinstance(part, PreTrainedModel):
                 _admit(part)
+        configs = {part: part.config for part in wanted if _has_config(part)}
+        had_accel = {part for part, each in configs.items() if each._attn_implementation == NAME}
         result = at_switch(model, attn_implementation, *args, **kwargs)
-        _switch_copies(model)
+        # transformers passes over copies of a config, and over models whose source it cannot read.
+        for part, config in configs.items():
+            if wanted[part] == NAME or (part in had_accel and config._attn_implementation == NAME):
+                config._attn_implementation_internal = wanted[part]
+        warn_of(model, (part for part, name in wanted.items() if name == NAME and _stays_off(part)))
         return result
 
+    @wraps(to_dict)
+    def without_mark(config: Any) -> Any:
+        fields = to_dict(config)
+        fields.pop(_EAGER_MASKS, None)
+        return fields
+
     PreTrainedModel.get_correct_attn_implementation = checked_load
+    PreTrainedModel.post_init = reported_load
     PreTrainedModel.set_attn_implementation = checked_switch
+    PreTrainedConfig.to_dict = without_mark
 
 
-def _switch_copies(model: Any) -> None:
-    """transformers 5.17 passes over the parts that hold a copy of the config, as T5's stacks do."""
-    wanted = model.config._attn_implementation
-    named = [getattr(model.config, key, None) for key in model.config.sub_configs]
-    for part in model.modules():
-        is_copy = isinstance(part, PreTrainedModel) and type(part.config) is type(model.config)
-        is_ours = is_copy and NAME in (wanted, part.config._attn_implementation)
-        if is_ours and not any(part.config is config for config in named):
-            part.config._attn_implementation_internal = wanted
+def _has_config(module: Any) -> bool:
+    return isinstance(getattr(module, "config", None), PreTrainedConfig)
 
 
-def _configs_asked(config: Any, request: Any) -> Iterator[int]:
+def _stays_off(layer: Any) -> bool:
+    return computes_attention(layer) and "ALL_ATTENTION_FUNCTIONS" not in names_in(type(layer))
+
+
+def _own_modules(module: Any) -> Iterator[Any]:
+    """Without the models inside, which have spoken for themselves."""
+    yield module
+    for child in module.children():
+        if not isinstance(child, PreTrainedModel):
+            yield from _own_modules(child)
+
+
+def _asked_of_configs(config: Any, request: Any) -> Iterator[tuple[int, str | None]]:
     """A request is a name for all parts, or a dict by sub-config, with "" for the top."""
     by_part = request if isinstance(request, dict) else None
-    if (request if by_part is None else by_part.get("")) == NAME:
-        yield id(config)
+    name = request if by_part is None else by_part.get("")
+    yield id(config), name or config._attn_implementation
     for key in config.sub_configs:
         if (part := getattr(config, key, None)) is not None:
-            yield from _configs_asked(part, request if by_part is None else by_part.get(key))
+            yield from _asked_of_configs(part, request if by_part is None else by_part.get(key))
+
+
+def _asked_of_modules(
+    module: Any, asked: dict[int, str | None], parents: str | None
+) -> Iterator[tuple[Any, str | None]]:
+    """A module whose config the request cannot name follows its parent."""
+    name = asked.get(id(getattr(module, "config", None)), parents)
+    yield module, name
+    for child in module.children():
+        yield from _asked_of_modules(child, asked, name)
 
 
 def _admit(model: Any) -> None:
     kind = type(model)
-    homes = [base.__module__ for base in kind.__mro__ if issubclass(base, PreTrainedModel)][:-1]
-    verdicts = {_calls_the_interface(home) for home in homes}
+    bases = [base for base in kind.__mro__ if issubclass(base, PreTrainedModel)][:-1]
+    verdicts = {_calls_the_interface(base.__module__) for base in bases}
     if False in verdicts and True not in verdicts:
         raise UnsupportedError(
             f"{kind.__name__} computes attention itself and would never call accel; "
             'load it with attn_implementation="eager"'
         )
-    if not model._supports_sdpa:
-        _eager_only.update(homes, [type(model.config).__module__])
+    for base in bases:
+        _extend_layer_tables(base.__module__)
+    if not model._supports_sdpa or any(_singles_out_sdpa(base) for base in bases):
+        _give_eager_masks(model)
     if hasattr(kind, "_extract_token_timestamps") and not hasattr(kind.generate, "keeps_accel"):
         kind.generate = _keeping_accel(kind.generate)
+
+
+def _singles_out_sdpa(kind: type) -> bool:
+    """Gemma 4 allows for an absent causal mask only under the name "sdpa"."""
+    methods = (inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each))
+    return any("sdpa" in each.__code__.co_consts for each in methods)
+
+
+def _give_eager_masks(model: Any) -> None:
+    configs = [model.config, *(part.config for part in model.modules() if _has_config(part))]
+    for config in configs:  # the list grows by each one's sub-configs
+        vars(config)[_EAGER_MASKS] = True
+        configs += filter(None, (getattr(config, key, None) for key in config.sub_configs))
+
+
+def _extend_layer_tables(module: str) -> None:
+    """Older models look up a layer's class by the name. They get their default class."""
+    for name, table in getattr(sys.modules.get(module), "__dict__", {}).items():
+        if name.endswith("ATTENTION_CLASSES") and "eager" in table:
+            table.setdefault(NAME, table.get("sdpa", table["eager"]))
 
 
 @cache
