@@ -68,7 +68,7 @@ def scaled_dot_product_attention(
     if mask is not None and len(leading) > 1 and mask.ndim > 3:
         flat = _flat_batch(mask, leading)
     if not (q.shape[2] and v.shape[3]):  # an empty result, which stays in the autograd graph
-        out = q.sum(3, keepdim=True) + k.sum() + v.new_zeros(v.shape[3]) * v.sum()
+        out = (q.sum(3, keepdim=True) + k.sum() + v.sum((1, 2), keepdim=True)).to(q.dtype)
     elif at_start:
         out = _causal_from_start(q, k, v, flat, scale)
     else:

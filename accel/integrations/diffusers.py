@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 
 from accel.drop_in import override_sdpa
 from accel.errors import InvalidInputError, UnsupportedError
@@ -26,15 +27,20 @@ def enable(target: Any) -> None:
         )
     for layer in layers:
         if not isinstance(layer, _Routed):
-            layer.__class__ = _routed(type(layer))
+            layer.__class__ = _routed(layer.__class__)
     warn_of(target, (x for x in modules if computes_attention(x) and not isinstance(x, _Routed)))
 
 
 def disable(target: Any) -> None:
     """Undo `enable`."""
-    for layer in _modules(target):
-        if isinstance(layer, _Routed):
-            layer.__class__ = layer._unrouted
+    layers = [layer for layer in _modules(target) if isinstance(layer, _Routed)]
+    for layer in layers:
+        if type(layer) is not _routed(layer._unrouted):  # as `fully_shard` does
+            raise UnsupportedError(
+                f"{type(layer).__name__} got a new class after enable(), which this would undo"
+            )
+    for layer in layers:
+        layer.__class__ = layer._unrouted
 
 
 class _Routed(torch.nn.Module):
@@ -44,9 +50,15 @@ class _Routed(torch.nn.Module):
     wrapper of `forward` would be lost or would outlive `disable`.
     """
 
-    _unrouted: type[torch.nn.Module]
+    _unrouted: Any
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        # Inside a checkpoint, Dynamo takes entering a mode for a side effect, though it is undone.
+        return _disable_side_effect_safety_checks_for_current_subtracer(
+            _Routed._call_overridden, self, args, kwargs
+        )
+
+    def _call_overridden(self, args: Any, kwargs: Any) -> Any:
         mode = _Override()  # under Dynamo, `with ... as` would give None
         with mode:
             result = super()._call_impl(*args, **kwargs)
@@ -83,7 +95,7 @@ def _routed(kind: type) -> Any:
     return type(kind.__name__, (_Routed, kind), {"_unrouted": kind, "__module__": kind.__module__})
 
 
-def _new_routed(kind: type) -> Any:
+def _new_routed(kind: Any) -> Any:
     return object.__new__(_routed(kind))
 
 
@@ -96,8 +108,10 @@ def _must_attend(layer: Any, has_projected: bool) -> bool:
     return has_projected or not hooks
 
 
-def _is_routable(module: torch.nn.Module) -> bool:
-    return hasattr(module, "processor") or not _ATTENTION_CALLS.isdisjoint(names_in(type(module)))
+def _is_routable(module: Any) -> bool:
+    return hasattr(module, "processor") or not _ATTENTION_CALLS.isdisjoint(
+        names_in(module.__class__)
+    )
 
 
 def _is_linear(layer: Any) -> bool:
@@ -105,7 +119,7 @@ def _is_linear(layer: Any) -> bool:
     return "Linear" in type(layer).__name__ + type(getattr(layer, "processor", None)).__name__
 
 
-def _modules(target: Any) -> list[torch.nn.Module]:
+def _modules(target: Any) -> list[Any]:
     if isinstance(target, torch.nn.Module):
         return list(target.modules())
     if not isinstance(parts := getattr(target, "components", None), dict):

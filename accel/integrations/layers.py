@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -24,9 +25,9 @@ def names_in(kind: type) -> frozenset[str]:
     )
 
 
-def computes_attention(layer: torch.nn.Module) -> bool:
+def computes_attention(layer: Any) -> bool:
     """Whether the layer's own code holds softmax attention."""
-    names = names_in(type(layer))
+    names = names_in(layer.__class__)
     is_named_so = re.search("Attention|Attn", type(layer).__name__)
     return bool(names & TORCHS_ATTENTION or (is_named_so and names & SOFTMAX))
 

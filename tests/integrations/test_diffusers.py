@@ -203,10 +203,21 @@ def test_a_copy_stays_on_accel(calls):
     assert len(calls) == 2
 
 
-def test_gradient_checkpointing():
+def test_disable_never_undoes_another_change_of_class():
+    layer = diffusers.models.attention_processor.Attention(8)
+    integration.enable(layer)
+    layer.__class__ = type("Sharded", (type(layer),), {})
+    with pytest.raises(accel.UnsupportedError, match="Sharded got a new class"):
+        integration.disable(layer)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradient_checkpointing(compiled):
     model, run = runner(wan)
     weight = model.patch_embedding.weight
     expected = torch.autograd.grad(run().mean(), weight)
     integration.enable(model)
     model.enable_gradient_checkpointing()
+    if compiled:
+        model.compile(backend="eager", fullgraph=True)
     assert_close(torch.autograd.grad(run().mean(), weight), expected)

@@ -272,3 +272,15 @@ def test_packed_sequences_compile():
     compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
     out, _ = compiled(torch.nn.Module(), values * 0, values, values, cu_seq_lens_q=starts)
     assert out.flatten().tolist() == pytest.approx([0, 0.5, 1, 3, 3.5])
+
+
+def test_attention_weights_are_refused_where_a_layer_keeps_the_keyword():
+    config = transformers.FalconConfig(
+        vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    model, ids = transformers.FalconModel(config).eval(), torch.ones(1, 3, dtype=torch.int64)
+    model.set_attn_implementation("accel")
+    with pytest.raises(accel.UnsupportedError, match="output_attentions"):
+        model(ids, output_attentions=True)
+    model.set_attn_implementation("eager")
+    assert model(ids, output_attentions=True).attentions[0].shape == (1, 2, 3, 3)

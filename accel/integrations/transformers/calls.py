@@ -14,10 +14,10 @@ from accel.attn.backend import AttentionBackend
 from accel.attn.batch import Batch
 from accel.attn.spec import AttentionSpec
 from accel.attn.tensors import wants_grad
-from accel.errors import InvalidInputError, UnsupportedError
+from accel.errors import InvalidInputError
 from accel.functional import attention
 from accel.integrations.transformers import records
-from accel.integrations.transformers.guards import needs_eager_masks
+from accel.integrations.transformers.guards import WEIGHTS, lack_of, needs_eager_masks
 from accel.platform.detection import platform_of
 
 REFUSED_KEYWORDS = {
@@ -115,19 +115,16 @@ def _refuse_what_we_lack(
     if has_token_sinks:
         lacking.append("a sink for each token")
     if _wants_weights(config, others.get("output_attentions")):
-        lacking.append("attention weights (`output_attentions`)")
+        lacking.append(WEIGHTS)
     if lacking:
-        raise UnsupportedError(
-            f"{type(module).__name__} asks for {' and '.join(lacking)}, which accel does not have; "
-            'attn_implementation="eager" does'
-        )
+        raise lack_of(module, lacking)
 
 
 def _wants_weights(config: object, keyword: bool | None) -> bool:
     # Most models gather the weights with hooks, and not all of those pass the keyword down.
     gathered = None if is_dynamo_compiling() else _active_collector.get()
-    if gathered is not None and keyword is None:
-        return any(name.endswith("attentions") for name in gathered)
+    if gathered is not None:
+        return bool(keyword) or any(name.endswith("attentions") for name in gathered)
     return bool(getattr(config, "output_attentions", False) if keyword is None else keyword)
 
 

@@ -14,8 +14,16 @@ from accel.errors import UnsupportedError
 from accel.integrations.layers import computes_attention, names_in, warn_of
 
 NAME = "accel"
+WEIGHTS = "attention weights (`output_attentions`)"
 _EAGER_MASKS = "_accel_eager_masks"  # an attribute of one model's config, which is never saved
 logger = logging.getLogger("accel")
+
+
+def lack_of(layer: object, features: list[str]) -> UnsupportedError:
+    return UnsupportedError(
+        f"{type(layer).__name__} asks for {' and '.join(features)}, which accel does not have; "
+        'attn_implementation="eager" does'
+    )
 
 
 def needs_eager_masks(config: object) -> bool:
@@ -44,7 +52,7 @@ def install() -> None:
     def reported_load(model: Any) -> None:
         after_load(model)
         if model.config._attn_implementation == NAME:
-            warn_of(model, filter(_stays_off, _own_modules(model)))
+            _review(model, list(_own_modules(model)))
 
     @wraps(at_switch)
     def checked_switch(model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +68,7 @@ def install() -> None:
         for part, config in configs.items():
             if wanted[part] == NAME or (part in had_accel and config._attn_implementation == NAME):
                 config._attn_implementation_internal = wanted[part]
-        warn_of(model, (part for part, name in wanted.items() if name == NAME and _stays_off(part)))
+        _review(model, [part for part, name in wanted.items() if name == NAME])
         return result
 
     @wraps(to_dict)
@@ -79,8 +87,19 @@ def _has_config(module: Any) -> bool:
     return isinstance(getattr(module, "config", None), PreTrainedConfig)
 
 
-def _stays_off(layer: Any) -> bool:
-    return computes_attention(layer) and "ALL_ATTENTION_FUNCTIONS" not in names_in(type(layer))
+def _review(model: Any, modules: list[Any]) -> None:
+    served = {each for each in modules if "ALL_ATTENTION_FUNCTIONS" in names_in(each.__class__)}
+    warn_of(model, (each for each in modules if each not in served and computes_attention(each)))
+    for layer in served:
+        keeps_keyword = "output_attentions" in inspect.signature(layer.forward).parameters
+        if keeps_keyword and _refuse_weights not in layer._forward_pre_hooks.values():
+            layer.register_forward_pre_hook(_refuse_weights, with_kwargs=True)
+
+
+def _refuse_weights(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Some layers, such as Falcon's, take this keyword and do not pass it on."""
+    if kwargs.get("output_attentions") and layer.config._attn_implementation == NAME:
+        raise lack_of(layer, [WEIGHTS])
 
 
 def _own_modules(module: Any) -> Iterator[Any]:
@@ -142,10 +161,10 @@ def _give_eager_masks(model: Any) -> None:
 
 
 def _extend_layer_tables(module: str) -> None:
-    """Older models look up a layer's class by the name. They get their default class."""
+    """Older models look up a layer's class by the name. They get their eager class."""
     for name, table in getattr(sys.modules.get(module), "__dict__", {}).items():
         if name.endswith("ATTENTION_CLASSES") and "eager" in table:
-            table.setdefault(NAME, table.get("sdpa", table["eager"]))
+            table.setdefault(NAME, table["eager"])
 
 
 @cache

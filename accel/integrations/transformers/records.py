@@ -49,7 +49,7 @@ def count_dense(layer: torch.nn.Module, *call: Any) -> None:
 def _backend_name(q: Any, k: Any, v: Any, mask: Any, *options: Any) -> str | None:
     if not (q.numel() and k.numel()):
         return None
-    arguments = *options, False, None
+    arguments: Any = (*options, False, None)
     backend = functional.backend_for(q, k, v, mask, *arguments)
     kind = mask_kind(None if mask is None else mask[(None,) * (4 - mask.ndim)])
     return backend._dense_route(len(q), q.shape[1], k.shape[1], kind)[0].name
