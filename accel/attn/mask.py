@@ -64,6 +64,12 @@ class Visibility:
                 first = _at_least(first, in_window)
         return _at_least(first, 0)
 
+    def key_end(self, positions: Any, kv_lens: Any, span_ends: Any = None) -> Any:
+        end = positions + (self.window_right + 1)
+        if span_ends is not None:
+            end = _at_least(end, span_ends)
+        return _at_least(_at_most(end, kv_lens), 0)
+
     def key_range(
         self, positions: Any, kv_lens: Any, span_starts: Any = None, span_ends: Any = None
     ) -> tuple[Any, Any]:
@@ -71,10 +77,7 @@ class Visibility:
 
         The last two arguments are what `Spans.around` gives.
         """
-        end = positions + (self.window_right + 1)
-        if span_ends is not None:
-            end = _at_least(end, span_ends)
-        end = _at_least(_at_most(end, kv_lens), 0)
+        end = self.key_end(positions, kv_lens, span_ends)
         return _at_most(self.first_key(positions, span_starts), end), end
 
     def mask(self, positions: torch.Tensor, keys: torch.Tensor, kv_lens: Any) -> torch.Tensor:
@@ -172,8 +175,12 @@ def _may_hold_any(flags: torch.Tensor) -> bool:
 
 
 def _at_least(values: Any, least: Any) -> Any:
+    if isinstance(values, np.ndarray):  # its `clip` is slow to start
+        return np.maximum(values, least)
     return max(values, least) if isinstance(values, int) else values.clip(min=least)
 
 
 def _at_most(values: Any, most: Any) -> Any:
+    if isinstance(values, np.ndarray):
+        return np.minimum(values, most)
     return min(values, most) if isinstance(values, int) else values.clip(max=most)
