@@ -55,11 +55,23 @@ def attention(
     Returns:
         The output, `[batch, queries, heads, value size]`; with `return_lse`, `(output, lse)`.
     """
+    value: Any = v  # a latent call's is filled in after the checks
     inputs = AttentionInputs(
-        q, k, v, mask, sinks, None, None, key_indices, alibi_slopes, block_mask
-    )  # type: ignore[arg-type]
-    options: tuple[Any, ...] = causal, scale, window, softcap, return_lse, backend
-    options += chunk, sparse_block, latent, value_head_size, matmul_dtype
+        q, k, value, mask, sinks, None, None, key_indices, alibi_slopes, block_mask
+    )
+    options = (
+        causal,
+        scale,
+        window,
+        softcap,
+        return_lse,
+        backend,
+        chunk,
+        sparse_block,
+        latent,
+        value_head_size,
+        matmul_dtype,
+    )
     if is_dynamo_compiling():  # tracing would bypass every cache, and detect the platform anew
         from accel import compiled
 
@@ -83,5 +95,7 @@ def backend_for(
     **optional: Any,
 ) -> AttentionBackend:
     """The backend whose spec these arguments spell. Each spec's is made once."""
-    layers = layers_for(causal, scale, window, softcap, return_lse, name)
+    layers = layers_for(
+        causal, scale, window, softcap, return_lse, name, None, None, False, None, None
+    )
     return layers.backend_for(AttentionInputs(q, k, v, mask, sinks, **optional))

@@ -4,6 +4,7 @@ from accel import settings
 from accel.attn.backends.reference import HostReferenceBackend, ReferenceBackend
 from accel.attn.backends.sdpa import SdpaBackend
 from accel.attn.backends.sdpa.dense import attend_dense
+from accel.attn.backends.sdpa.placed import Placement
 from accel.attn.backends.sdpa.varlen import PagedImpl
 from accel.attn.backends.varlen.capture import Uncapturable
 from accel.attn.backends.varlen.impl import VarlenImpl, dense_as_packed, skip_fully_masked_rows
@@ -80,6 +81,7 @@ __all__ = [
     "Package",
     "PagedImpl",
     "Peer",
+    "Placement",
     "Problem",
     "ReferenceBackend",
     "Report",

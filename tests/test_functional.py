@@ -126,4 +126,12 @@ def test_what_it_remembers_of_growing_lengths_is_bounded(monkeypatch):
     for keys in range(1, 20):
         out = accel.attention(ramp[:, :1], ramp[:, :keys], ramp[:, :keys], scale=0.75)
         assert out.item() == pytest.approx((keys - 1) / 2)
-    assert 0 < len(dense.layers_for(False, 0.75, None, None, False, None)._calls) <= 4
+    assert (
+        0
+        < len(
+            dense.layers_for(
+                False, 0.75, None, None, False, None, None, None, False, None, None
+            )._calls
+        )
+        <= 4
+    )

@@ -112,9 +112,10 @@ class AttentionBackend:
         Returns:
             The output, `[batch, queries, heads, value size]`; with `return_lse`, `(output, lse)`.
         """
+        value: Any = v  # a latent call's is filled in after the checks
         inputs = AttentionInputs(
-            q, k, v, mask, sinks, out, None, key_indices, alibi_slopes, block_mask
-        )  # type: ignore[arg-type]
+            q, k, value, mask, sinks, out, None, key_indices, alibi_slopes, block_mask
+        )
         if is_dynamo_compiling():
             from accel.attn import traced
 

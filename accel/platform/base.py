@@ -13,6 +13,7 @@ import torch
 
 from accel import settings
 from accel.attn.backend import DEFAULT_BLOCK_SIZE, AttentionBackend
+from accel.attn.backends.sdpa import SdpaBackend
 from accel.attn.batch import Batch
 from accel.attn.descriptor import BatchDescriptor, MaskKind
 from accel.attn.dispatch.auto import AutomaticBackend
@@ -184,10 +185,11 @@ class OmniPlatform(ABC):
         if named := self._named_backend(machine, spec, name):
             return named(spec, target, machine)
         order = partial(self.attention_order, machine, spec)
-        verdict = choose(spec, machine, order(None))
+        offered = _with_fallback(spec, machine, order(None))
+        verdict = choose(spec, machine, offered)
         _log_once(verdict)
         able = [candidate for candidate in verdict.candidates if not candidate.reasons]
-        first = next(backend for backend in order(None) if backend.name == verdict.chosen)
+        first = next(backend for backend in offered if backend.name == verdict.chosen)
         if len(able) == 1 or _is_kept_for_all_plans(first, spec):
             return first(spec, target, machine)
         return AutomaticBackend(spec, target, machine, order, load_timings(machine, spec))
@@ -229,7 +231,7 @@ class OmniPlatform(ABC):
             descriptor = (descriptor or USUAL_DECODE)._replace(
                 has_device_values=False, has_capacity=True, is_on_device=True
             )
-        order = cls.attention_order(machine, spec, descriptor)
+        order = _with_fallback(spec, machine, cls.attention_order(machine, spec, descriptor))
         first = _first_able(spec, machine, cls.attention_order(machine, spec))
         times = None if _is_kept_for_all_plans(first, spec) else times
         verdict = choose(spec, machine, order, descriptor, times)
@@ -382,8 +384,18 @@ def _check_spec(spec: AttentionSpec) -> AttentionSpec:
 def _first_able(
     spec: AttentionSpec, machine: Machine, order: Sequence[BackendClass]
 ) -> BackendClass:
+    order = _with_fallback(spec, machine, order)
     chosen = choose(spec, machine, order).chosen
     return next(backend for backend in order if backend.name == chosen)
+
+
+def _with_fallback(
+    spec: AttentionSpec, machine: Machine, order: Sequence[BackendClass]
+) -> Sequence[BackendClass]:
+    """A plugin's own fallback may be older than a feature. The core's then takes its place."""
+    if choose(spec, machine, order).chosen:
+        return order
+    return [*(backend for backend in order if backend.name != SdpaBackend.name), SdpaBackend]
 
 
 def _is_kept_for_all_plans(first: BackendClass, spec: AttentionSpec) -> bool:
