@@ -50,7 +50,7 @@ def scaled_dot_product_attention(
     if dropout_p:
         raise UnsupportedError(f"dropout_p is {dropout_p}, and accel has no attention dropout")
     _check_shapes(query, key, value)
-    mask, at_start, at_end = attn_mask, scalars.flag("is_causal", is_causal), False
+    mask, at_start, at_end = attn_mask, validate.flag("is_causal", is_causal), False
     if _is_causal_bias(mask):
         at_end = _aligns_at_end(mask, at_start, query.shape[-2], key.shape[-2])
         mask, at_start = None, not at_end

@@ -13,7 +13,6 @@ from accel import settings
 from accel.attn.backend import AttentionBackend
 from accel.attn.batch import Batch
 from accel.attn.spec import AttentionSpec
-from accel.attn.tensors import wants_grad
 from accel.errors import InvalidInputError
 from accel.functional import attention
 from accel.integrations.transformers import records

@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from accel import functional
-from accel.attn.shape import mask_kind
+from accel.attn.descriptor import BatchDescriptor, mask_kind
 
 Calls = Counter[tuple[torch.nn.Module, str]]
 _records: list[Calls] = []
@@ -52,7 +52,7 @@ def _backend_name(q: Any, k: Any, v: Any, mask: Any, *options: Any) -> str | Non
     arguments: Any = (*options, False, None)
     backend = functional.backend_for(q, k, v, mask, *arguments)
     kind = mask_kind(None if mask is None else mask[(None,) * (4 - mask.ndim)])
-    return backend._dense_route(len(q), q.shape[1], k.shape[1], kind)[0].name
+    return backend._dense_kernel_for(BatchDescriptor(len(q), q.shape[1], k.shape[1], kind))[0].name
 
 
 @torch.compiler.assume_constant_result
