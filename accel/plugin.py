@@ -5,6 +5,7 @@ from accel.attn.backends.reference import HostReferenceBackend, ReferenceBackend
 from accel.attn.backends.sdpa import SdpaBackend
 from accel.attn.backends.sdpa.dense import attend_dense
 from accel.attn.backends.sdpa.varlen import PagedImpl
+from accel.attn.backends.varlen.backend import VarlenBackend, capture_refusal
 from accel.attn.backends.varlen.capture import Uncapturable
 from accel.attn.backends.varlen.impl import VarlenImpl, dense_as_packed, skip_fully_masked_rows
 from accel.attn.backends.varlen.segments import Segments, padded_table
@@ -86,11 +87,13 @@ __all__ = [
     "SdpaBackend",
     "Segments",
     "Uncapturable",
+    "VarlenBackend",
     "VarlenImpl",
     "Visibility",
     "add_sinks",
     "aligned",
     "attend_dense",
+    "capture_refusal",
     "cdiv",
     "compiling",
     "dense_as_packed",

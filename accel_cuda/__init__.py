@@ -4,8 +4,8 @@ import os
 
 import torch
 
-from accel_cuda import cards, nvml
-from accel_cuda.visibility import VISIBLE_DEVICES
+from accel_cuda.device import cards, nvml
+from accel_cuda.device.visibility import VISIBLE_DEVICES
 
 PLATFORM_CLASS = "accel_cuda.platform.CudaPlatform"
 BACKEND_NAMES = (

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch.nn.attention import flex_attention
 
-from accel.attn.spec import Layout
-from accel.bench.portable import Bench, Peer
-from accel.bench.problem import Contender, Problem
+from accel.plugin import Bench, Contender, Layout, Peer, Problem
 
 HEAD_START_CYCLES = 1_000_000  # the GPU idles this long, so that the host's time is not counted
 
@@ -68,15 +66,17 @@ def _variable_length(problem: Problem) -> Contender | None:
     spec = problem.spec
     if spec.layout is Layout.PAGED or not _is_plain(problem):
         return None
-    starts = [_int32(rows, problem.device) for rows in (problem.query_starts, problem.key_starts)]
-    arguments = (problem.q, problem.k, problem.v, *starts, *problem.workload.shape[1:3])
+    starts = [_int32(rows, problem.device) for rows in (problem.cu_seqlens_q, problem.key_starts)]
+    sizes = problem.workload.descriptor
+    arguments = (problem.q, problem.k, problem.v, *starts, sizes.max_query_len, sizes.max_kv_len)
     window = {"window_size_left": spec.window - 1, "window_size_right": 0} if spec.window else {}
     forward = partial(torch.ops.aten._flash_attention_forward, **window)
     return Contender(partial(forward, *arguments, 0.0, spec.is_causal, False))
 
 
 def _flex(problem: Problem) -> Contender | None:
-    spec, (count, queries, keys) = problem.spec, problem.workload.shape[:3]
+    spec, sizes = problem.spec, problem.workload.descriptor
+    count, queries, keys = sizes.sequences, sizes.max_query_len, sizes.max_kv_len
     if spec.layout is not Layout.DENSE or (spec.window is None and problem.mask is None):
         return None
     valid = _int32(problem.workload.valid_keys or problem.workload.kv_lens, problem.device)
@@ -130,13 +130,13 @@ def _flashinfer_prefill(kernels: str, problem: Problem) -> Contender | None:
         keys = [_int32(problem.key_starts), *_heads(problem)]
     pattern = {"causal": problem.spec.is_causal, "window_left": (problem.spec.window or 0) - 1}
     wrapper = kind(_workspace(), backend=kernels)
-    return _planned(wrapper, problem, _int32(problem.query_starts), *keys, **pattern)
+    return _planned(wrapper, problem, _int32(problem.cu_seqlens_q), *keys, **pattern)
 
 
 def _flashinfer_decode(problem: Problem) -> Contender | None:
     import flashinfer
 
-    if not problem.tables or problem.workload.shape.max_query_len > 1:
+    if not problem.tables or problem.workload.descriptor.max_query_len > 1:
         return None
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(_workspace(), use_tensor_cores=True)
     arguments = *_pages(problem), *_heads(problem), problem.block_size
@@ -150,7 +150,7 @@ def _flashinfer_mixed(problem: Problem) -> Contender | None:
     if not problem.tables or spec.window:
         return None
     starts, blocks, _ = _pages(problem)
-    lists = _int32(problem.query_starts), starts, blocks, _int32(problem.workload.kv_lens)
+    lists = _int32(problem.cu_seqlens_q), starts, blocks, _int32(problem.workload.kv_lens)
     sizes = *_heads(problem), spec.value_head_size, problem.block_size
     options = {"causal": spec.is_causal, "kv_data_type": spec.dtype}
     return _planned(
@@ -164,7 +164,7 @@ def _flashinfer_cascade(problem: Problem) -> Contender | None:
 
     if not problem.workload.shared_prefix or problem.spec.window:
         return None
-    size, rows = problem.block_size, problem.query_starts
+    size, rows = problem.block_size, problem.cu_seqlens_q
     shared = problem.tables[0][: problem.workload.shared_prefix // size]
     common = map(_int32, ([0, rows[-1]], [0, len(shared)], shared, [size]))
     pairs = zip(common, [_int32(rows), *_pages(problem, len(shared))], strict=True)

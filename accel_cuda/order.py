@@ -1,12 +1,7 @@
 """The stated order of the backends, which decides wherever nothing was measured."""
 
-from accel.attn.reference import ReferenceBackend
-from accel.attn.selection import BackendClass
-from accel.attn.shape import Shape
-
-from accel.attn.spec import AttentionSpec, Layout
-from accel.machine import DeviceCapability, Machine
-from accel_cuda.adapter.support import BLACKWELL_MAJORS, CardBackend
+from accel import AttentionSpec, DeviceCapability
+from accel.plugin import BackendClass, BatchDescriptor, Layout, Machine, ReferenceBackend
 from accel_cuda.backends.cudnn import CudnnBackend
 from accel_cuda.backends.flash import FlashBackend
 from accel_cuda.backends.flashinfer import FlashInferBackend
@@ -14,6 +9,7 @@ from accel_cuda.backends.hopper import HopperBackend
 from accel_cuda.backends.hub import Flash3HubBackend, FlashHubBackend
 from accel_cuda.backends.sage import Sage3Backend, SageBackend
 from accel_cuda.backends.sdpa import CudaSdpaBackend
+from accel_cuda.backends.support import BLACKWELL_MAJORS
 from accel_cuda.backends.triton import TritonBackend
 from accel_cuda.backends.trtllm import TrtllmBackend
 
@@ -23,18 +19,12 @@ EVERY: tuple[BackendClass, ...] = (HopperBackend, *ADAPTERS, TritonBackend, Refe
 
 
 def attention_order(
-    machine: Machine, spec: AttentionSpec | None, shape: Shape | None
+    machine: Machine, spec: AttentionSpec | None, shape: BatchDescriptor | None
 ) -> list[BackendClass]:
     is_paged = spec is not None and spec.layout is Layout.PAGED
     stated = _stated(machine.capability or DeviceCapability(0, 0), is_paged)
     suited = [b for b in stated if spec is None or _suits(b, machine, spec, shape)]
-    return [_fitted(b, machine, spec) for b in dict.fromkeys([*suited, CudaSdpaBackend, *EVERY])]
-
-
-def _fitted(backend: BackendClass, machine: Machine, spec: AttentionSpec | None) -> BackendClass:
-    if issubclass(backend, CardBackend):
-        return backend.on(machine, spec)
-    return backend
+    return list(dict.fromkeys([*suited, CudaSdpaBackend, *EVERY]))
 
 
 def _stated(capability: DeviceCapability, is_paged: bool) -> tuple[BackendClass, ...]:
@@ -48,16 +38,16 @@ def _stated(capability: DeviceCapability, is_paged: bool) -> tuple[BackendClass,
 
 
 def _suits(
-    backend: BackendClass, machine: Machine, spec: AttentionSpec, shape: Shape | None
+    backend: BackendClass, machine: Machine, spec: AttentionSpec, shape: BatchDescriptor | None
 ) -> bool:
     """A backend that serves a call right, but wastefully, goes behind torch's."""
     if backend is FlashBackend and spec.layout is Layout.PAGED and not spec.block_size:
         # Version 2 would impose its large blocks on the whole cache.
-        return FlashBackend.on(machine, spec).limits.block_size_multiple == 1
+        return FlashBackend.capabilities_on(machine, spec).block_size_multiple == 1
     if backend is TrtllmBackend:
         return spec.layout is Layout.PAGED or spec.head_size == 128
     if backend is CudnnBackend:
-        # It would build a kernel for each band of a window, and for each step of a growing cache.
+        # It would build a kernel for each chunk of a window, and for each step of a growing cache.
         # Such a step need not be causal: with padding it comes as one query and a mask.
         is_decode = shape is not None and shape.max_query_len == 1
         return spec.window is None and not is_decode

@@ -5,17 +5,22 @@ from functools import cache
 from typing import ClassVar
 
 import torch
-from accel.attn.limits import machine_objections, release
-from accel.attn.selection import BackendClass
-from accel.attn.shape import Shape
 
-from accel.attn.spec import AttentionSpec
-from accel.machine import DeviceCapability, Machine, Package
-from accel.platform.base import Device, DeviceEvent, OmniPlatform
-from accel_cuda import cards, described, nvml, order, packages
-from accel_cuda.adapter.support import BLACKWELL_MAJORS
+from accel import AttentionSpec, DeviceCapability, OmniPlatform
+from accel.plugin import (
+    BackendClass,
+    BatchDescriptor,
+    Device,
+    DeviceEvent,
+    Machine,
+    Package,
+    machine_reasons,
+    release,
+)
+from accel_cuda import order
 from accel_cuda.backends import cudnn, flash
-from accel_cuda.backends.hub import HubBackend
+from accel_cuda.backends.support import BLACKWELL_MAJORS
+from accel_cuda.device import cards, nvml, packages, presets
 
 KNOWN_BLACKWELLS = ((10, 0), (10, 3), (10, 7), (12, 0), (12, 1))
 logger = logging.getLogger("accel")
@@ -24,8 +29,8 @@ logger = logging.getLogger("accel")
 class CudaPlatform(OmniPlatform):
     name = "cuda"
     dist_backend = "nccl"
-    _op_providers: ClassVar[Mapping[str, str]] = {"triton": "accel_cuda.ops"}
-    _bench_class = "accel_cuda.bench.CudaBench"
+    op_providers: ClassVar[Mapping[str, str]] = {"triton": "accel_cuda.ops"}
+    bench_class = "accel_cuda.bench.CudaBench"
 
     def __init__(self) -> None:
         if not cards.count():
@@ -34,10 +39,10 @@ class CudaPlatform(OmniPlatform):
     # Devices
 
     def get_torch_device(self, device: Device = None) -> torch.device:
-        return torch.device("cuda", self._device_index(device))
+        return torch.device("cuda", self.device_index(device))
 
     def set_device(self, device: Device) -> None:
-        torch.cuda.set_device(self._device_index(device))
+        torch.cuda.set_device(self.device_index(device))
 
     def get_device_count(self) -> int:
         return cards.count()
@@ -49,23 +54,23 @@ class CudaPlatform(OmniPlatform):
         return self._card(device).capability
 
     def get_device_version(self, device: Device = None) -> str | None:
-        self._device_index(device)
+        self.device_index(device)
         return torch.version.cuda
 
     def is_fully_connected(self, devices: Iterable[int] | None = None) -> bool:
-        indices = self._device_indices(devices)
+        indices = self.device_indices(devices)
         return len(indices) <= 1 or nvml.are_linked([cards.card(index) for index in indices])
 
     def _card(self, device: Device) -> nvml.Card:
-        return cards.card(self._device_index(device))
+        return cards.card(self.device_index(device))
 
-    def _current_index(self) -> int:
+    def current_device_index(self) -> int:
         return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
 
     # Memory and order
 
     def get_device_memory(self, device: Device = None) -> tuple[int, int]:
-        return torch.cuda.mem_get_info(self._device_index(device))
+        return torch.cuda.mem_get_info(self.device_index(device))
 
     def get_device_total_memory(self, device: Device = None) -> int:
         return self._card(device).total_memory
@@ -74,10 +79,10 @@ class CudaPlatform(OmniPlatform):
         torch.cuda.empty_cache()
 
     def synchronize(self, device: Device = None) -> None:
-        torch.cuda.synchronize(self._device_index(device))
+        torch.cuda.synchronize(self.device_index(device))
 
     def record_device_event(self, device: Device = None) -> DeviceEvent:
-        return torch.cuda.current_stream(self._device_index(device)).record_event()
+        return torch.cuda.current_stream(self.device_index(device)).record_event()
 
     # Capabilities
 
@@ -100,7 +105,7 @@ class CudaPlatform(OmniPlatform):
         machine = Machine(
             platform="cuda", device_name="", capability=capability, packages=(package,)
         )
-        return not any(machine_objections(flash.FlashBackend.on(machine).limits, machine))
+        return not any(machine_reasons(flash.FlashBackend.capabilities_on(machine), machine))
 
     # Runtime
 
@@ -111,31 +116,25 @@ class CudaPlatform(OmniPlatform):
 
     @classmethod
     def attention_order(
-        cls, machine: Machine, spec: AttentionSpec | None = None, shape: Shape | None = None
+        cls,
+        machine: Machine,
+        spec: AttentionSpec | None = None,
+        shape: BatchDescriptor | None = None,
     ) -> Sequence[BackendClass]:
         return order.attention_order(machine, spec, shape)
 
     @classmethod
     def described_machines(cls) -> Mapping[str, Machine]:
-        return dict(described.MACHINES)
+        return dict(presets.MACHINES)
 
     @classmethod
     def described_packages(cls) -> Mapping[str, Package]:
-        return dict(described.PACKAGES)
+        return dict(presets.PACKAGES)
 
     def get_machine(self, device: Device = None) -> Machine:
         machine = super().get_machine(device)
         found = _packages_for(self.get_device_capability(device))
         return dataclasses.replace(machine, packages=(*machine.packages, *found))
-
-    @classmethod
-    def _named_backend(
-        cls, machine: Machine, spec: AttentionSpec | None, name: str | None
-    ) -> BackendClass | None:
-        backend = super()._named_backend(machine, spec, name)
-        if spec and backend and issubclass(backend, HubBackend):
-            backend._load()  # only the download shows whether there is a build for this machine
-        return backend
 
 
 @cache

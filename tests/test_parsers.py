@@ -13,8 +13,8 @@ import accel
 from accel.attn.capabilities import release
 from accel.bench.workloads import read_workloads
 from accel.machine import DeviceCapability
-from accel_cuda.nvml import Card
-from accel_cuda.visibility import visible_cards
+from accel_cuda.device.nvml import Card
+from accel_cuda.device.visibility import visible_cards
 from accel_hpu import cards as gaudi_cards
 from accel_hpu.bucketing import BucketError, format_buckets, parse_buckets
 from accel_hpu.bucketing.length_log import parse_lengths

@@ -3,15 +3,22 @@
 import dataclasses
 
 import torch
-from accel.attn.kernel import DenseCall
-from accel.attn.limits import HALF_DTYPES, Feature, Limits
-from accel.attn.shape import Shape
-from accel.attn.tensors import Result, aligned, wants_grad
 
-from accel.attn.spec import Layout
-from accel.errors import BuildError, one_line
-from accel_cuda.adapter.support import CardBackend, on_cards
+from accel.plugin import (
+    HALF_DTYPES,
+    BatchDescriptor,
+    BuildError,
+    Capabilities,
+    DenseKernel,
+    Feature,
+    Layout,
+    Result,
+    aligned,
+    one_line,
+    wants_grad,
+)
 from accel_cuda.backends.sdpa import CudaSdpaBackend
+from accel_cuda.backends.support import MultiArchBackend, on_cards
 
 USUAL_HEAD_SIZE = 128  # the largest that every card and version takes
 KEY_TILE = 128
@@ -19,17 +26,26 @@ LEAST_BIAS = torch.finfo(torch.float16).min
 BLACKWELL_SINCE = "9.5"
 WRONG_DECODE_MAJORS = (10, 11)  # one query gives wrong results there; newer torch raises instead
 
-NARROW = Limits(
+NARROW = Capabilities(
     packages=("cudnn",),
     layouts=(Layout.DENSE,),
     dtypes=HALF_DTYPES,
     head_sizes=range(8, USUAL_HEAD_SIZE + 1, 8),
-    lacks=(Feature.SOFTCAP, Feature.NONPOSITIVE_SCALE, Feature.LSE_GRADIENTS),
+    features=(
+        Feature.WINDOW,
+        Feature.TWO_SIDED_WINDOW,
+        Feature.SINKS,
+        Feature.LSE,
+        Feature.MASK,
+        Feature.GENERAL_MASK,
+        Feature.GRADIENTS,
+        Feature.OTHER_VALUE_SIZE,
+    ),
 )
 WIDE = dataclasses.replace(NARROW, head_sizes=range(8, 257, 8))
 
 
-class CudnnBackend(CardBackend, CudaSdpaBackend):
+class CudnnBackend(MultiArchBackend, CudaSdpaBackend):
     """cuDNN builds a kernel for each new shape, so it suits shapes that come again."""
 
     name = "CUDNN_ATTN"
@@ -40,8 +56,8 @@ class CudnnBackend(CardBackend, CudaSdpaBackend):
         on_cards(NARROW, "10.0+", since=BLACKWELL_SINCE),
     )
 
-    def _bind(self, shape: Shape) -> DenseCall:
-        return self._attend
+    def build_dense(self, descriptor: BatchDescriptor) -> DenseKernel:
+        return self.attend_dense
 
     def _launch(
         self,
@@ -54,12 +70,9 @@ class CudnnBackend(CardBackend, CudaSdpaBackend):
     ) -> Result:
         if self._is_gap(q, k, v, bias):
             return super()._launch(q, k, v, bias, is_causal, needs_lse)
-        shift = None
         if bias is not None:
-            # A tile of -inf can give NaN. A finite floor hides as well, once no row lies near it.
-            top = bias.amax(-1, keepdim=True)
-            shift = torch.where(top < LEAST_BIAS / 2, top, 0)
-            bias = (bias - shift).clamp_(min=LEAST_BIAS).contiguous()
+            # A tile of -inf can give NaN. Each row has an entry near 0, so a floor hides as well.
+            bias = bias.clamp(min=LEAST_BIAS).contiguous()
         q, k, v = aligned(q), aligned(k), aligned(v)
         try:
             with torch.cuda.device_of(q):
@@ -72,10 +85,7 @@ class CudnnBackend(CardBackend, CudaSdpaBackend):
         except RuntimeError as error:  # any call may build, so no trial could vouch for it
             what = f"{self.name} for {self.spec}"
             raise BuildError(f"cannot build {what}: {one_line(error)}") from error
-        if not needs_lse:
-            return out, None
-        lse = lse.reshape(q.shape[:3])
-        return out, lse if shift is None else lse + shift[..., 0]
+        return out, lse.reshape(q.shape[:3]) if needs_lse else None
 
     def _is_gap(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None
@@ -84,7 +94,7 @@ class CudnnBackend(CardBackend, CudaSdpaBackend):
         queries, keys = q.shape[2], k.shape[2]
         if keys == 1 or (bias is not None and bias.dtype is not q.dtype):
             return True
-        if queries == 1 and (self._machine.capability or (0, 0))[0] in WRONG_DECODE_MAJORS:
+        if queries == 1 and (self.machine.capability or (0, 0))[0] in WRONG_DECODE_MAJORS:
             return True
         # The backward pass scores the padding of the last tile of keys as 0, which can overflow.
         return wants_grad(q, k, v) and (

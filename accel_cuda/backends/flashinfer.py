@@ -1,51 +1,51 @@
 """`FLASHINFER_ATTN`: every layout and attention type on FlashInfer's two prefill wrappers."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
-from accel.attn.kernel import Launch
-from accel.attn.limits import HALF_DTYPES, Feature, Limits
-from accel.attn.notice import compiling
-from accel.attn.step import Step, blind_rows
-from accel.attn.tensors import Result, aligned
 
-from accel.attn.cache import KVCache, store_rows
-from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.tables import Ints, offsets
-from accel.machine import Machine
-from accel_cuda.adapter import wrappers
-from accel_cuda.adapter.capture import refuse_planning_in_capture
-from accel_cuda.adapter.launch import Kernel, from_base_2, with_sinks
-from accel_cuda.adapter.sequences import Sequences, int32, window_reach
-from accel_cuda.adapter.support import CardBackend, on_cards
-from accel_cuda.adapter.varlen import MAX_GRID, VarlenBackend
+from accel import AttentionSpec, KVCache
+from accel.plugin import (
+    HALF_DTYPES,
+    AttentionImpl,
+    AttentionInputs,
+    AttentionMetadata,
+    Capabilities,
+    DenseKernel,
+    Feature,
+    Ints,
+    Layout,
+    Machine,
+    Result,
+    Segments,
+    Visibility,
+    cdiv,
+    compiling,
+    indptr,
+)
+from accel_cuda.backends import flashinfer_wrappers as wrappers
+from accel_cuda.backends.support import MultiArchBackend, on_cards
+from accel_cuda.backends.varlen import MAX_GRID, CudaVarlenBackend
 
 QUERY_TILE = 128
 
-LIMITS = Limits(
+SINCE_AMPERE = Capabilities(
     packages=("flashinfer",),
     dtypes=HALF_DTYPES,
     head_sizes=(64, 128, 256),
     max_heads=MAX_GRID,
-    lacks=(
-        Feature.TWO_SIDED_WINDOW,
-        Feature.MASK,
-        Feature.GRADIENTS,
-        Feature.OTHER_VALUE_SIZE,
-        Feature.NONPOSITIVE_SCALE,
-        Feature.DEVICE_VALUES,
-        Feature.ODD_CACHE,
-    ),
+    features=(Feature.WINDOW, Feature.SOFTCAP, Feature.SINKS, Feature.LSE),
 )
-TURING_LIMITS = dataclasses.replace(LIMITS, dtypes=(torch.float16,), head_sizes=(64, 128))
+TURING = dataclasses.replace(SINCE_AMPERE, dtypes=(torch.float16,), head_sizes=(64, 128))
 
 
-class FlashInferBackend(CardBackend, VarlenBackend):
+class FlashInferBackend(MultiArchBackend, CudaVarlenBackend):
     name = "FLASHINFER_ATTN"
-    support = (on_cards(LIMITS, "8.0+"), on_cards(TURING_LIMITS, "7.5"))
+    support = (on_cards(SINCE_AMPERE, "8.0+"), on_cards(TURING, "7.5"))
     supports_capture = True
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
@@ -55,23 +55,25 @@ class FlashInferBackend(CardBackend, VarlenBackend):
         # compile both families, for minutes, where most layers need one.
         self.builds_in_first_call = machine.capability != (9, 0)
 
-    def _kernel(self, sequences: Sequences) -> Kernel:
-        is_hopper = self._machine.capability == (9, 0)
-        family = "fa3" if is_hopper and _fills_tiles(sequences) else "fa2"
-        kernel = _Kernel(self._needs_lse)
+    def varlen_kernel(self, segments: Segments, page_ids: Ints | None) -> DenseKernel:
+        is_hopper = self.machine.capability == (9, 0)
+        family = "fa3" if is_hopper and _fills_tiles(segments) else "fa2"
+        kernel, scratch_bytes = _Kernel(self.needs_lse), wrappers.scratch_bytes(self.spec)
+        queries, keys = segments.query_lens, segments.kv_lens
         with torch.inference_mode(), self._building(family):
-            kernel.wrapper = wrappers.lend(self._kind(family, sequences), kernel)
-            self._plan(kernel.wrapper, sequences, wrappers.scratch_bytes(self.spec))
+            kind = self._kind(family, len(queries), int(queries.sum()))
+            kernel.wrapper = wrappers.lend(kind, kernel)
+            self._plan(kernel.wrapper, scratch_bytes, queries, keys, page_ids)
         return kernel
 
-    def _reads_in_place(self, k: torch.Tensor, v: torch.Tensor, block_size: int) -> bool:
-        return k.stride() == v.stride()
+    def reads_in_place(self, cache: KVCache) -> bool:
+        return cache.key.stride() == cache.value.stride()
 
-    def _prepare(self, step: Step) -> Launch:
-        if step.capacity is None:
-            return super()._prepare(step)
-        self._try_once(step.block_size)
-        return _GraphLaunch(self, step)
+    def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
+        if metadata.capacity is None:
+            return super().build_varlen(metadata)
+        self.check_build(metadata.descriptor)
+        return _GraphImpl(self, metadata)
 
     @contextmanager
     def _building(self, module: str) -> Iterator[None]:
@@ -81,18 +83,24 @@ class FlashInferBackend(CardBackend, VarlenBackend):
             yield
         self._built.add(module)
 
-    def _kind(self, family: str, sequences: Sequences) -> wrappers.Kind:
-        lens = sequences.query_lens
-        size = wrappers.index_bytes(self.spec, len(lens), int(lens.sum()))
-        return wrappers.Kind(self.device, self.spec.layout is Layout.PAGED, family, size)
+    def _kind(self, family: str, sequences: int, tokens: int) -> wrappers.WrapperKind:
+        size = wrappers.index_bytes(self.spec, sequences, tokens)
+        return wrappers.WrapperKind(self.device, self.spec.layout is Layout.PAGED, family, size)
 
-    def _plan(self, wrapper: wrappers.Wrapper, sequences: Sequences, scratch_bytes: int) -> None:
-        spec, size = self.spec, sequences.block_size
-        lengths = [_host(offsets(sequences.query_lens)), _host(offsets(sequences.block_counts))]
+    def _plan(
+        self,
+        wrapper: wrappers.Wrapper,
+        scratch_bytes: int,
+        query_lens: Ints,
+        kv_lens: Ints,
+        page_ids: Ints | None,
+    ) -> None:
+        spec, size = self.spec, 1 if page_ids is None else self.page_size
+        lengths = [_host(indptr(query_lens)), _host(indptr(cdiv(kv_lens, size)))]
         paging = {}
-        if sequences.block_ids is not None:
-            in_last_block = np.minimum((sequences.kv_lens - 1) % size + 1, sequences.kv_lens)
-            lengths += [int32(sequences.block_ids, self.device), _host(in_last_block)]
+        if page_ids is not None:
+            in_last_page = np.minimum((kv_lens - 1) % size + 1, kv_lens)
+            lengths += [self.int32(page_ids), _host(in_last_page)]
             paging = {"page_size": size}
         wrapper.plan(
             scratch_bytes,
@@ -102,7 +110,7 @@ class FlashInferBackend(CardBackend, VarlenBackend):
             head_dim_qk=spec.head_size,
             causal=spec.is_causal,
             sm_scale=spec.scale,
-            window_left=window_reach(spec),
+            window_left=Visibility.of(spec).window_size()[0],
             logits_soft_cap=spec.softcap,
             q_data_type=spec.dtype,
             **paging,
@@ -115,24 +123,23 @@ class _Kernel:
     def __init__(self, needs_lse: bool) -> None:
         self._needs_lse = needs_lse
 
-    def __call__(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None
-    ) -> Result:
+    def __call__(self, inputs: AttentionInputs) -> Result:
+        q, k, v, out = inputs.q, inputs.k, inputs.v, inputs.out
         keys = ((k, v),) if self.wrapper.kind.is_paged else (k, v)
         out = q.new_empty(q.shape) if out is None else out  # its own would be zeroed first
         return from_base_2(self.wrapper.run(q, *keys, out=out, return_lse=self._needs_lse))
 
 
-class _GraphLaunch(Launch):
+class _GraphImpl(AttentionImpl):
     """Always the same number of sequences and of rows, at the same addresses.
 
-    Padding, and queries that see no key, become sequences without keys, for which fa2 writes zeros.
+    Padding, and fully masked rows, become sequences without keys, for which fa2 writes zeros.
     """
 
-    def __init__(self, backend: FlashInferBackend, step: Step) -> None:
-        assert step.capacity is not None
-        spec, capacity = step.spec, step.capacity
-        self._backend, self._kernel = backend, _Kernel(backend._needs_lse)
+    def __init__(self, backend: FlashInferBackend, metadata: AttentionMetadata) -> None:
+        assert metadata.capacity is not None
+        spec, capacity = metadata.spec, metadata.capacity
+        self._backend, self._kernel = backend, _Kernel(backend.needs_lse)
         self._may_split = spec.is_causal and capacity.max_query_len > 1
         self._count = capacity.sequences * (2 if self._may_split else 1) + 1
         # FlashInfer sizes its tiles for the longest query that these two numbers allow.
@@ -142,63 +149,66 @@ class _GraphLaunch(Launch):
 
         sizes = {"qo_indptr_buf": self._count + 1}
         if spec.layout is Layout.PAGED:
-            blocks = -(-capacity.max_kv_len // step.block_size)
+            blocks = cdiv(capacity.max_kv_len, metadata.block_size)
             sizes["paged_kv_indptr_buf"] = self._count + 1
             sizes["paged_kv_indices_buf"] = capacity.sequences * blocks
             sizes["paged_kv_last_page_len_buf"] = self._count
-            self._slots = torch.full((step.num_kv_tokens,), -1, device=step.device)
+            self._slot_mapping = torch.full((metadata.num_kv_tokens,), -1, device=metadata.device)
         else:
             sizes["kv_indptr_buf"] = self._count + 1
-        refuse_planning_in_capture(backend.name)
+        backend.refuse_planning_in_capture()
         with torch.inference_mode(), backend._building("fa2"):
             buffers = {
-                name: torch.zeros(size, dtype=torch.int32, device=step.device)
+                name: torch.zeros(size, dtype=torch.int32, device=metadata.device)
                 for name, size in sizes.items()
             }
-            kind = backend._kind("fa2", self._fixed_sequences(step))
+            kind = backend._kind("fa2", self._count, capacity.tokens)
             self._kernel.wrapper = wrappers.Wrapper(kind, **buffers)
-            super().__init__(step)
+            super().__init__(metadata)
 
-    def update(self, step: Step) -> None:
-        self._backend._plan(self._kernel.wrapper, self._fixed_sequences(step), self._scratch_bytes)
-        if step.spec.layout is Layout.PAGED:
-            self._slots.copy_(step.slots)
-        self.step = step
-
-    def _fixed_sequences(self, step: Step) -> Sequences:
-        real = Sequences.of(step)
-        lens = np.array([real.query_lens, real.kv_lens])
+    def update(self, metadata: AttentionMetadata) -> None:
+        size, segments, page_ids = self._backend.page_size, Segments.of(metadata), None
+        kv_lens = metadata.kv_lens.copy()  # packed keys stay where they are, seen or not
+        if metadata.spec.layout is Layout.PAGED:
+            segments = segments.in_window(metadata, size)
+            page_ids = segments.page_ids(metadata, size)
+            kv_lens[:] = 0
+            kv_lens[segments.sequences] = segments.kv_lens
+            self._slot_mapping.copy_(metadata.slot_mapping)
+        lens = np.array([metadata.query_lens, kv_lens])
         if self._may_split:
-            blind = blind_rows(step.spec, real.query_lens, real.kv_lens)
+            masked = metadata.visibility.fully_masked_rows(metadata.query_lens, metadata.kv_lens)
             lens = lens.repeat(2, axis=1)
-            lens[:, ::2] = blind, np.zeros_like(blind)
-            lens[0, 1::2] -= blind
+            lens[:, ::2] = masked, np.zeros_like(masked)
+            lens[0, 1::2] -= masked
         query_lens, kv_lens = np.pad(lens, ((0, 0), (0, self._count - lens.shape[1])))
-        query_lens[-1] = step.num_tokens - step.total_queries
-        return real._replace(query_lens=query_lens, kv_lens=kv_lens)
+        query_lens[-1] = metadata.num_tokens - metadata.total_queries
+        self._backend._plan(
+            self._kernel.wrapper, self._scratch_bytes, query_lens, kv_lens, page_ids
+        )
+        self.metadata = metadata
 
-    def write(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
-        store_rows(cache, k, v, self._slots[: len(k)])
+    def store(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
+        cache.store(k, v, self._slot_mapping)
 
-    def attend(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        sinks: torch.Tensor | None,
-        out: torch.Tensor | None,
-    ) -> Result:
-        if self.step.spec.layout is Layout.PACKED:
-            k, v = aligned(k), aligned(v)
-        elif k.stride() != v.stride():
-            with self._backend._building("fa2 with unequal strides"):
-                return with_sinks(self._kernel(aligned(q), k, v, out), sinks)
-        return with_sinks(self._kernel(aligned(q), k, v, out), sinks)
+    def forward(self, inputs: AttentionInputs) -> Result:
+        backend = self._backend
+        if inputs.cache is None or backend.reads_in_place(inputs.cache):
+            return backend.call(self._kernel, inputs)
+        with backend._building("fa2 with unequal strides"):
+            return backend.call(self._kernel, inputs)
 
 
-def _fills_tiles(sequences: Sequences) -> bool:
+def from_base_2(result: torch.Tensor | tuple[torch.Tensor, torch.Tensor]) -> Result:
+    """FlashInfer's kernels give the lse, if asked for it, as a logarithm to base 2."""
+    if isinstance(result, torch.Tensor):
+        return result, None
+    return result[0], result[1] * math.log(2)
+
+
+def _fills_tiles(segments: Segments) -> bool:
     """fa3 is about twice as fast as fa2, but rounds each sequence up to whole tiles of queries."""
-    queries, keys = sequences.query_lens, sequences.kv_lens.astype(np.float64)
+    queries, keys = segments.query_lens, segments.kv_lens.astype(np.float64)
     return bool(2 * queries @ keys >= (queries + -queries % QUERY_TILE) @ keys)
 
 

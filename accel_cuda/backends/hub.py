@@ -6,15 +6,14 @@ from functools import cache
 from types import ModuleType
 from typing import ClassVar
 
-from accel.attn.limits import Limits
-
-from accel.errors import UnsupportedError, one_line
-from accel_cuda.adapter.support import on_cards
+from accel import UnsupportedError
+from accel.plugin import Capabilities, one_line
 from accel_cuda.backends import flash
+from accel_cuda.backends.support import on_cards
 
 
-def _downloaded(limits: Limits) -> Limits:
-    return dataclasses.replace(limits, packages=("kernels",), by_name_only=True)
+def _downloaded(row: Capabilities) -> Capabilities:
+    return dataclasses.replace(row, packages=("kernels",), by_name_only=True)
 
 
 class HubBackend(flash.FlashBackend):
@@ -23,6 +22,10 @@ class HubBackend(flash.FlashBackend):
     repository: ClassVar[str]
     revision: ClassVar[int]
     flash_version: ClassVar[int]
+
+    @classmethod
+    def check_available(cls) -> None:
+        cls._load()  # only the download shows whether there is a build for this machine
 
     @classmethod
     def _load(cls) -> tuple[int, ModuleType]:

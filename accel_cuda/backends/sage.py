@@ -8,65 +8,45 @@ from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
-from accel.attn.limits import HALF_DTYPES, Feature, Limits
-from accel.attn.tensors import Result
 
-from accel.attn.spec import Layout
-from accel_cuda.adapter.launch import Kernel
-from accel_cuda.adapter.support import CardBackend, on_cards
-from accel_cuda.adapter.varlen import MAX_GRID, VarlenBackend
+from accel.plugin import HALF_DTYPES, AttentionInputs, Capabilities, DenseKernel, Layout, Result
+from accel_cuda.backends.support import MultiArchBackend, on_cards
+from accel_cuda.backends.varlen import MAX_GRID, CudaVarlenBackend
 
-LIMITS = Limits(
+# No feature: the functions take any keyword, and ignore those that they do not know.
+VERSION_2 = Capabilities(
     packages=("sageattention",),
     layouts=(Layout.DENSE,),
     dtypes=HALF_DTYPES,
     head_sizes=range(8, 129, 8),
     max_heads=MAX_GRID,
-    # The functions take any keyword, and ignore those that they do not know.
-    lacks=(
-        Feature.WINDOW,
-        Feature.SINKS,
-        Feature.LSE,
-        Feature.SOFTCAP,
-        Feature.MASK,
-        Feature.GRADIENTS,
-        Feature.OTHER_VALUE_SIZE,
-        Feature.NONPOSITIVE_SCALE,
-    ),
     by_name_only=True,
 )
-LIMITS_3 = dataclasses.replace(LIMITS, packages=("sageattn3",), head_sizes=(64, 128))
+VERSION_3 = dataclasses.replace(VERSION_2, packages=("sageattn3",), head_sizes=(64, 128))
 
 
-class SageBackend(CardBackend, VarlenBackend):
+class SageBackend(MultiArchBackend, CudaVarlenBackend):
     """Versions 1 and 2, which share a function."""
 
     name = "SAGE_ATTN"
-    support: ClassVar[tuple[Limits, ...]] = (
-        on_cards(LIMITS, "8.0", "8.6", "8.9", "9.0", "12.0", "12.1"),
+    support: ClassVar[tuple[Capabilities, ...]] = (
+        on_cards(VERSION_2, "8.0", "8.6", "8.9", "9.0", "12.0", "12.1"),
     )
     builds_in_first_call = True
     max_sequences = MAX_GRID
 
-    def _dense_kernel(self, batch: int, queries: int, keys: int) -> Kernel:
+    def dense_kernel(self, queries: int, keys: int) -> DenseKernel:
         is_causal = self.spec.is_causal and queries > 1
-        return partial(self._attend, is_causal, keys - queries if is_causal else 0)
+        return partial(self._kernel, is_causal, keys - queries if is_causal else 0)
 
-    def _attend(
-        self,
-        is_causal: bool,
-        missing: int,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        out: torch.Tensor | None,
-    ) -> Result:
+    def _kernel(self, is_causal: bool, missing: int, inputs: AttentionInputs) -> Result:
+        q, k, v = inputs.q, inputs.k, inputs.v
         if missing:  # the causal mask is right only for as many queries as keys
             q = torch.cat([q[:, :1].expand(-1, missing, -1, -1), q], 1)
         # Versions 1 and 3 subtract the keys' mean in place.
-        return self._call(q, k.clone(), v, is_causal)[:, missing:], None
+        return self._sage(q, k.clone(), v, is_causal)[:, missing:], None
 
-    def _call(
+    def _sage(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool
     ) -> torch.Tensor:
         size = self.spec.head_size
@@ -79,9 +59,9 @@ class SageBackend(CardBackend, VarlenBackend):
 
 class Sage3Backend(SageBackend):
     name = "SAGE_ATTN_3"
-    support = (on_cards(LIMITS_3, "12.0", "12.1"),)
+    support = (on_cards(VERSION_3, "12.0", "12.1"),)
 
-    def _call(
+    def _sage(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool
     ) -> torch.Tensor:
         # It has no scale of its own, and no grouped heads.

@@ -1,59 +1,78 @@
-"""`TORCH_SDPA`: the portable backend on torch's flash and memory-efficient kernels."""
+"""`TORCH_SDPA`: the fallback, on torch's flash and memory-efficient kernels."""
 
+import dataclasses
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from accel.attn.kernel import DenseCall, Launch
-from accel.attn.limits import HALF_DTYPES
-from accel.attn.portable import PortableBackend
-from accel.attn.shape import MaskKind, Shape
-from accel.attn.step import Step
-from accel.attn.tensors import Result, aligned, wants_grad
 
-from accel.attn.spec import AttentionSpec, Layout
-from accel.attn.tables import offsets
-from accel.machine import Machine
-from accel_cuda.adapter.capture import guarded
-from accel_cuda.adapter.launch import Kernel
-from accel_cuda.adapter.sequences import Sequences, int32, window_reach
-from accel_cuda.adapter.varlen import MAX_GRID, VarlenBackend
+from accel import AttentionSpec
+from accel.plugin import (
+    HALF_DTYPES,
+    AttentionImpl,
+    AttentionInputs,
+    AttentionMetadata,
+    BatchDescriptor,
+    Capabilities,
+    DenseKernel,
+    Feature,
+    Ints,
+    Layout,
+    Machine,
+    MaskKind,
+    Result,
+    SdpaBackend,
+    Segments,
+    Uncapturable,
+    Visibility,
+    aligned,
+    capture_refusal,
+    indptr,
+    unsupported_reasons,
+    wants_grad,
+)
+from accel_cuda.backends.varlen import MAX_GRID, CudaVarlenBackend
 
 HEAD_STEP = 8
 BIAS_STEP = 16
+MAX_BACKWARD_HEAD_SIZE = 192  # smaller cards have no backward pass past it
 
 
-class CudaSdpaBackend(PortableBackend):
+class CudaSdpaBackend(SdpaBackend):
     """The operators are called directly: the public function drops the log-sum-exp, aligns
     causal masks at the start, and may fall back to a whole score matrix."""
 
+    capabilities = SdpaBackend.capabilities
     gather_bytes = 256 << 20
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
         super().__init__(spec, device, machine)
         self._has_bfloat16 = (machine.capability or (0, 0)) >= (8, 0)
-        fits = self._has_bfloat16 and _Flash.fits(spec)
-        self._flash = _Flash(spec, device, machine) if fits else None
+        if spec.layout is Layout.DENSE:  # a call may still come without a mask
+            spec = dataclasses.replace(spec, has_mask=False)
+        self._flash = _Flash(spec, device, machine) if _Flash.fits(spec, machine) else None
 
-    def _bind(self, shape: Shape) -> DenseCall:
-        return self._flash_call(shape) or self._attend
+    def build_dense(self, descriptor: BatchDescriptor) -> DenseKernel:
+        is_plain = descriptor.mask is MaskKind.NONE and descriptor.sequences <= MAX_GRID
+        queries, keys = descriptor.max_query_len, descriptor.max_kv_len
+        if self._flash and is_plain and not forgets_window(self.spec, queries, keys):
+            return self._flash.build_dense(descriptor)
+        return super().build_dense(descriptor)
 
-    def _prepare(self, step: Step) -> Launch:
-        if self._flash and self.spec.layout is Layout.PACKED and step.shape.sequences <= MAX_GRID:
-            return self._flash._prepare(step)
-        return guarded(self.name, super()._prepare(step))
+    def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
+        if self._flash and metadata.descriptor.sequences <= MAX_GRID:
+            return self._flash.build_varlen(metadata)
+        impl = super().build_varlen(metadata)
+        if metadata.capacity is None:
+            return impl
+        return Uncapturable(
+            impl, torch.cuda.is_current_stream_capturing, capture_refusal(self.name)
+        )
 
-    def _flash_call(self, shape: Shape) -> DenseCall | None:
-        if self._flash is None or shape.mask is not MaskKind.NONE or shape.sequences > MAX_GRID:
-            return None
-        if forgets_window(self.spec, shape.max_query_len, shape.max_kv_len):
-            return None
-        return self._flash._bind(shape)
-
-    def _can_fuse(self, mask: torch.Tensor | None) -> bool:
+    def can_fuse(self, mask: torch.Tensor | None) -> bool:
         return torch.float64 not in (self.spec.dtype, None if mask is None else mask.dtype)
 
-    def _fused(
+    def fused_kernel(
         self,
         q: torch.Tensor,
         k: torch.Tensor,
@@ -71,7 +90,7 @@ class CudaSdpaBackend(PortableBackend):
         for first in range(0, q.shape[axis], MAX_GRID):
             part = (*[slice(None)] * axis, slice(first, first + MAX_GRID))
             own_bias = bias[part] if bias is not None and bias.shape[axis] > 1 else bias
-            out, lse = self._fused(q[part], k[part], v[part], own_bias, is_causal, needs_lse)
+            out, lse = self.fused_kernel(q[part], k[part], v[part], own_bias, is_causal, needs_lse)
             outs.append(out)
             lses += [] if lse is None else [lse]
         return torch.cat(outs, axis), torch.cat(lses, axis) if lses else None
@@ -86,7 +105,7 @@ class CudaSdpaBackend(PortableBackend):
         needs_lse: bool,
     ) -> Result:
         spec, rows, group = self.spec, q.shape[:3], q.shape[1] // k.shape[1]
-        # The kernel wants a key head per query head. One query's group can be the rows instead.
+        # The kernel wants a KV head per query head. One query's group can be the rows instead.
         if rows[2] == 1 and (bias is None or bias.shape[1] == 1):
             q = q.reshape(len(q), k.shape[1], group, -1)
         elif group > 1:
@@ -104,63 +123,67 @@ class CudaSdpaBackend(PortableBackend):
         return out, lse[..., : q.shape[2]].reshape(rows) if needs_lse else None
 
 
-class _Flash(VarlenBackend):
+class _Flash(CudaVarlenBackend):
     """torch's copy of FlashAttention 2."""
 
     name = CudaSdpaBackend.name
+    capabilities = Capabilities(
+        capabilities=("8.0+",),
+        layouts=(Layout.DENSE, Layout.PACKED),
+        dtypes=HALF_DTYPES,
+        head_sizes=range(HEAD_STEP, 257, HEAD_STEP),
+        max_heads=MAX_GRID,
+        features=(
+            Feature.WINDOW,
+            Feature.TWO_SIDED_WINDOW,
+            Feature.SINKS,
+            Feature.LSE,
+            Feature.GRADIENTS,
+        ),
+    )
 
-    @staticmethod
-    def fits(spec: AttentionSpec) -> bool:
-        largest = 192 if spec.requires_grad else 256  # smaller cards have no backward past that
+    @classmethod
+    def fits(cls, spec: AttentionSpec, machine: Machine) -> bool:
         return (
             torch.backends.cuda.is_flash_attention_available()
-            and spec.dtype in HALF_DTYPES
-            and spec.head_size == spec.value_head_size in range(HEAD_STEP, largest + 1, HEAD_STEP)
-            and spec.num_heads <= MAX_GRID
-            and spec.softcap is None
-            and spec.scale > 0
-            and not (spec.requires_grad and (spec.has_sinks or spec.return_lse))
+            and not unsupported_reasons(cls.capabilities, machine, spec)
+            and not (spec.requires_grad and spec.head_size > MAX_BACKWARD_HEAD_SIZE)
         )
 
-    def _kernel(self, sequences: Sequences) -> Kernel:
-        starts = (int32(offsets(lens), self.device) for lens in sequences[:2])
-        return partial(self._call, (*starts, *length_bounds(sequences, least_queries=2)))
+    def varlen_kernel(self, segments: Segments, page_ids: Ints | None) -> DenseKernel:
+        starts = (self.int32(indptr(lens)) for lens in (segments.query_lens, segments.kv_lens))
+        return self._kernel(*starts, *length_bounds(segments, least_queries=2))
 
-    def _dense_kernel(self, batch: int, queries: int, keys: int) -> Kernel:
-        return partial(self._call, (None, None, queries, keys))
+    def dense_kernel(self, queries: int, keys: int) -> DenseKernel:
+        return self._kernel(None, None, queries, keys)
 
-    def _call(
-        self,
-        lengths: tuple[object, ...],
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        out: torch.Tensor | None,
-    ) -> Result:
-        spec = self.spec
-        reach = None if spec.window is None else window_reach(spec)
-        result, lse, *_ = torch.ops.aten._flash_attention_forward.default(
-            *(q, k, v, *lengths, 0.0, spec.is_causal, False),
-            scale=spec.scale,
-            window_size_left=reach,
-            window_size_right=0 if spec.is_causal and reach is not None else reach,
-        )
-        return result, lse.mT if self._needs_lse else None
+    def _kernel(self, *lengths: object) -> DenseKernel:
+        spec, needs_lse = self.spec, self.needs_lse
+        forward = partial(torch.ops.aten._flash_attention_forward.default, scale=spec.scale)
+        if spec.window is not None:
+            left, right = Visibility.of(spec).window_size()
+            forward = partial(forward, window_size_left=left, window_size_right=right)
+
+        def kernel(x: AttentionInputs) -> Result:
+            out, lse, *_ = forward(x.q, x.k, x.v, *lengths, 0.0, spec.is_causal, False)
+            return out, lse.mT if needs_lse else None
+
+        return kernel
 
 
 def forgets_window(spec: AttentionSpec, queries: int, keys: int) -> bool:
     """FlashAttention 2 drops a window as long as the keys, though more queries still need it."""
-    return not spec.is_causal and keys <= window_reach(spec) < queries - 1
+    return not spec.is_causal and keys <= Visibility.of(spec).window_right < queries - 1
 
 
-def length_bounds(sequences: Sequences, least_queries: int) -> tuple[int, int]:
+def length_bounds(segments: Segments, least_queries: int) -> tuple[int, int]:
     """FlashAttention 2's `max_seqlen_q` and `max_seqlen_k`.
 
     Told of one query, it regroups the heads and leaves the lse in that order. The second bound
     is never under the first; see `forgets_window`.
     """
-    queries = max(int(sequences.query_lens.max()), least_queries)
-    return queries, max(int(sequences.kv_lens.max()), queries)
+    queries = max(int(segments.query_lens.max()), least_queries)
+    return queries, max(int(segments.kv_lens.max()), queries)
 
 
 def _padded_heads(x: torch.Tensor) -> torch.Tensor:

@@ -6,11 +6,13 @@ from types import ModuleType
 import pytest
 import torch
 
+from accel.attn.backends.varlen import backend as varlen
 from accel.platform import base, detection
-from accel_cuda import cards, nvml, packages, platform
-from accel_cuda.adapter import varlen, wrappers
+from accel_cuda import platform
+from accel_cuda.backends import flashinfer_wrappers as wrappers
 from accel_cuda.backends import hub
-from accel_cuda.visibility import DEVICE_ORDER, VISIBLE_DEVICES
+from accel_cuda.device import cards, nvml, packages
+from accel_cuda.device.visibility import DEVICE_ORDER, VISIBLE_DEVICES
 from tests.cuda.standins import flash, flashinfer, sage
 from tests.cuda.standins.nvml import Gpu, Nvml
 from tests.cuda.standins.runtime import Runtime
@@ -30,7 +32,7 @@ class PlatformOnCpu(platform.CudaPlatform):
     runtime: Runtime
 
     def get_torch_device(self, device=None):
-        self._device_index(device)
+        self.device_index(device)
         return torch.device("cpu")
 
 

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 import torch
-from accel.attn.limits import either_card
-from accel.attn.selection import choose
 
+from accel.attn.capabilities import Feature, either_card
+from accel.attn.dispatch.select import choose
 from accel.attn.spec import DTYPES, AttentionSpec
 from accel_cuda import order
 from accel_cuda.backends.sdpa import CudaSdpaBackend
@@ -20,34 +20,34 @@ BACKENDS = [b for b in (*order.EVERY, CudaSdpaBackend) if b.name != "REFERENCE"]
 def support():
     yield "Backend", "Package", "Cards", "Layouts", "Dtypes", "Head sizes", "Block sizes"
     for backend in BACKENDS:
-        for limits in rows_of(backend):
-            since = limits.min_version
-            multiple = limits.block_size_multiple
+        for row in rows_of(backend):
+            since = row.min_version
+            multiple = row.block_size_multiple
             blocks = f"multiples of {multiple}" if multiple > 1 else "any"
             yield (
-                f"`{backend.name}`" + " (by name)" * limits.by_name_only,
-                ", ".join(limits.packages) + (f" {since}+" if since else ""),
-                either_card(limits.capabilities) or "any",
-                ", ".join(limits.layouts) + " (not decoder)" * ("decoder" not in limits.attn_types),
-                ", ".join(name for name, dtype in DTYPES.items() if dtype in limits.dtypes),
-                sizes(limits.head_sizes),
-                blocks if "paged" in limits.layouts else "",
+                f"`{backend.name}`" + " (by name)" * row.by_name_only,
+                ", ".join(row.packages) + (f" {since}+" if since else ""),
+                either_card(row.capabilities) or "any",
+                ", ".join(row.layouts) + " (not decoder)" * ("decoder" not in row.attn_types),
+                ", ".join(name for name, dtype in DTYPES.items() if dtype in row.dtypes),
+                sizes(row.head_sizes),
+                blocks if "paged" in row.layouts else "",
             )
 
 
-def refusals():
-    yield "Backend", "Does not support", "Graphs follow `plan.update`"
+def features():
+    yield "Backend", "Supports", "Graphs follow `plan.update`"
     for backend in BACKENDS:
-        rows, words = rows_of(backend), []
-        for feature in dict.fromkeys(feature for limits in rows for feature in limits.lacks):
-            words.append(feature.value + where_lacking(feature, rows))
-        yield f"`{backend.name}`", "; ".join(words), "yes" if backend.supports_capture else "no"
+        rows = rows_of(backend)
+        having = {x: [row for row in rows if row.supports(x)] for x in Feature}
+        words = ", ".join(f"`{x.name}`{where(own, rows)}" for x, own in having.items() if own)
+        words = "all" if all(own == rows for own in having.values()) else words or "none"
+        yield f"`{backend.name}`", words, "yes" if backend.supports_capture else "no"
 
 
-def where_lacking(feature, rows):
-    lacking = [limits for limits in rows if feature in limits.lacks]
+def where(having, rows):
     for field in ("packages", "layouts"):
-        some, every = ({x for row in each for x in getattr(row, field)} for each in (lacking, rows))
+        some, every = ({x for row in each for x in getattr(row, field)} for each in (having, rows))
         if some != every:
             return f" (in {', '.join(sorted(some))})"
     return ""
@@ -79,7 +79,7 @@ def able(machine, layout):
 
 
 def rows_of(backend):
-    return getattr(backend, "support", [backend.limits])
+    return getattr(backend, "support", [backend.capabilities])
 
 
 def sizes(values):
@@ -95,7 +95,7 @@ def sizes(values):
 
 
 def up_to_date(page):
-    for table in (support, refusals, orders):
+    for table in (support, features, orders):
         head, *rows = table()
         lines = "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *rows))
         place = rf"(?s)(<!-- generated: {table.__name__} -->\n).*?(<!-- end -->)"

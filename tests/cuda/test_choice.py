@@ -8,14 +8,14 @@ from itertools import product
 
 import pytest
 import torch
-from accel.attn.names import KNOWN_NAMES
-from accel.attn.selection import choose
-from accel.attn.shape import MaskKind, Shape
 
 import accel
-from accel.attn import notice
+from accel.attn.descriptor import BatchDescriptor, MaskKind
+from accel.attn.dispatch.select import choose
 from accel.errors import BuildError
-from accel_cuda.packages import PROBES
+from accel.utils import jit
+from accel_cuda import BACKEND_NAMES
+from accel_cuda.device.packages import PROBES
 from accel_cuda.platform import CudaPlatform
 from tests.cuda.standins.nvml import Gpu
 from tests.support import check_dense, check_paged, make_spec
@@ -76,8 +76,8 @@ def test_the_stated_order(device, spec, order):
 
 def test_a_growing_dense_cache_avoids_cudnn():
     spec = spec_of(attn_type="decoder")
-    assert verdict_on("b200", spec, ["triton"], Shape(1, 512, 512)).chosen == "CUDNN_ATTN"
-    assert verdict_on("b200", spec, ["triton"], Shape(1, 1, 512)).chosen == "TRITON_ATTN"
+    assert verdict_on("b200", spec, ["triton"], BatchDescriptor(1, 512, 512)).chosen == "CUDNN_ATTN"
+    assert verdict_on("b200", spec, ["triton"], BatchDescriptor(1, 1, 512)).chosen == "TRITON_ATTN"
 
 
 @pytest.mark.parametrize("device", MACHINES)
@@ -85,7 +85,7 @@ def test_a_growing_dense_cache_avoids_cudnn():
 @pytest.mark.parametrize("mask", MaskKind)
 def test_one_query_never_goes_to_cudnn(device, attn_type, mask):
     spec = spec_of(attn_type=attn_type, head_size=64, has_mask=mask is not MaskKind.NONE)
-    assert verdict_on(device, spec, [], Shape(2, 1, 512, mask)).chosen == "TORCH_SDPA"
+    assert verdict_on(device, spec, [], BatchDescriptor(2, 1, 512, mask)).chosen == "TORCH_SDPA"
 
 
 @pytest.mark.parametrize("layout", ["dense", "packed"])
@@ -120,13 +120,13 @@ def test_a_call_past_flashattentions_grid_goes_elsewhere(nvidia, batch, heads):
 
 
 def test_a_capacity_goes_to_a_backend_that_can_be_captured():
-    shape = Shape(4, 1, 2048, has_capacity=True)
+    shape = BatchDescriptor(4, 1, 2048, has_capacity=True)
     assert verdict_on("b200", WHISPER, shape=shape).chosen == "FLASHINFER_ATTN"
 
 
 @pytest.mark.parametrize("device", MACHINES)
 def test_every_machine_lists_every_backend_and_serves_every_spec(device):
-    ours = {name for name in KNOWN_NAMES if not name.startswith(("ASCEND", "HPU"))}
+    ours = {*BACKEND_NAMES, "TORCH_SDPA", "REFERENCE"}
     for layout, size, dtype, packages in product(
         ("dense", "packed", "paged"),
         (20, 128, 640),
@@ -328,7 +328,7 @@ def test_a_slow_build_is_announced_and_paid_in_the_warm_up(
             time.sleep(0.01)
 
     platform = nvidia(capability, package)
-    monkeypatch.setattr(notice, "MOMENT_SECONDS", 0.01)
+    monkeypatch.setattr(jit, "MOMENT_SECONDS", 0.01)
     platform.runtime.compile = compile_once
     backend = platform.get_attn_backend(PAGED, name)
     assert not caplog.messages

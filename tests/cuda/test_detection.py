@@ -11,7 +11,7 @@ import torch
 import accel
 import accel_npu
 from accel.platform.detection import find
-from accel_cuda import cards, nvml
+from accel_cuda.device import cards, nvml
 from tests.cuda.standins.nvml import GIB, Gpu
 
 FIRST = Gpu(uuid="GPU-aaaa1111-0000-4000-8000-000000000000")
@@ -221,7 +221,7 @@ def test_the_platform_imports_no_kernel_package():
 import sys, accel_cuda
 assert "accel_cuda.platform" not in sys.modules
 import accel_cuda.platform
-from accel_cuda.packages import PROBES
+from accel_cuda.device.packages import PROBES
 print([probe.module for probe in PROBES.values() if probe.module in sys.modules])
 """
     root = Path(accel.__file__).parents[1]

@@ -98,7 +98,10 @@ def test_a_captured_dense_call_keeps_its_wrapper(platform):
     with pytest.raises(accel.UnsupportedError, match="run this shape once"):
         backend.run(q[:, :2], k, v)
     platform.runtime.is_capturing = False
-    backend._dense_route.cache_clear(), backend._checked_calls.clear()  # as when shapes are many
+    (
+        backend._dense_kernel_for.cache_clear(),
+        backend._checked_calls.clear(),
+    )  # as when shapes are many
     backend.run(q, k, v)
     assert wrappers_made() == 2
 
@@ -114,7 +117,7 @@ def test_buffers_are_as_large_as_the_planner_needs(
 ):
     """The stand-in refuses a plan that overflows, and only looks at the buffers' sizes."""
     monkeypatch.setattr(
-        "accel_cuda.adapter.wrappers._bytes",
+        "accel_cuda.backends.flashinfer_wrappers._bytes",
         lambda count, device: torch.empty(count, dtype=torch.uint8, device="meta"),
     )
     backend = backend_for(

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import accel
-from accel_cuda import cards
+from accel_cuda.device import cards
 from tests.backends.refusals import backend_or_skip
 from tests.cuda.extremes import check_gradients_of_low_scores, check_many_heads, each_many_heads
 from tests.support import (

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import accel
-from accel_cuda.packages import PROBES
+from accel_cuda.device.packages import PROBES
 from tests.support import check_dense, make_spec
 
 SPEC = make_spec("dense", "encoder", dtype=torch.bfloat16, head_size=128)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accel.attn.spec import AttentionSpec
-from accel.errors import BuildError
+from accel import AttentionSpec
+from accel.plugin import BuildError
 
-MOST_BLOCKS = 512  # two per multiprocessor, on a chip larger than any so far
+MOST_CTAS = 512  # two per SM, on a chip larger than any so far
 
 
-class Kind(NamedTuple):
+class WrapperKind(NamedTuple):
     """Wrappers of one kind can take each other's place."""
 
     device: torch.device
@@ -26,7 +26,7 @@ class Kind(NamedTuple):
 class Wrapper:
     """FlashInfer's wrapper, with small index buffers and no scratch memory of its own."""
 
-    def __init__(self, kind: Kind, **graph_buffers: torch.Tensor) -> None:
+    def __init__(self, kind: WrapperKind, **graph_buffers: torch.Tensor) -> None:
         package = importlib.import_module("flashinfer")
         self.kind, self._no_scratch = kind, _bytes(16, kind.device)
         make = (
@@ -77,10 +77,10 @@ class Wrapper:
             self._inner._float_workspace_buffer = self._no_scratch
 
 
-_idle: defaultdict[Kind, deque[Wrapper]] = defaultdict(deque)
+_idle: defaultdict[WrapperKind, deque[Wrapper]] = defaultdict(deque)
 
 
-def lend(kind: Kind, holder: object) -> Wrapper:
+def lend(kind: WrapperKind, holder: object) -> Wrapper:
     """A wrapper for as long as `holder` lives.
 
     Dropping a wrapper, or planning anew, waits until the device has copied its last plan. So
@@ -102,8 +102,8 @@ def index_bytes(spec: AttentionSpec, sequences: int, tokens: int) -> int:
 
 
 def scratch_bytes(spec: AttentionSpec, fixed_rows: int = 0) -> int:
-    """Enough for fa2's partial results: a tile per block, and what a graph's fixed grid adds."""
-    return (MOST_BLOCKS * 128 + fixed_rows) * (spec.value_head_size + 1) * 4
+    """Enough for fa2's partial results: a tile per CTA, and what a graph's fixed grid adds."""
+    return (MOST_CTAS * 128 + fixed_rows) * (spec.value_head_size + 1) * 4
 
 
 def _bytes(count: int, device: torch.device) -> torch.Tensor:

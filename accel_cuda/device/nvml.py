@@ -8,8 +8,8 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from accel.errors import PlatformError, one_line
-from accel.machine import DeviceCapability
+from accel import DeviceCapability, PlatformError
+from accel.plugin import one_line
 
 DEVICE_NODES = Path("/dev")
 

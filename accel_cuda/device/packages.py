@@ -12,10 +12,9 @@ from types import ModuleType
 from typing import NamedTuple
 
 import torch
-from accel.attn.limits import release
 
-from accel.errors import one_line
-from accel.machine import DeviceCapability, Package, probe_package
+from accel import DeviceCapability
+from accel.plugin import Package, one_line, probe_package, release
 from accel_cuda.backends import flash, trtllm
 from accel_cuda.order import ADAPTERS
 
@@ -32,7 +31,7 @@ class Probe(NamedTuple):
 
 def installed(capability: DeviceCapability) -> tuple[Package, ...]:
     found = [_cudnn(), *(find(name, capability) for name in PROBES)]
-    if trtllm.TrtllmBackend.limits.takes_capability(capability) and _is_present("flashinfer"):
+    if trtllm.TrtllmBackend.capabilities.takes_capability(capability) and _is_present("flashinfer"):
         found.append(_trtllm_fault())
     return tuple(package for package in found if package)
 

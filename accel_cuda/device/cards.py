@@ -8,10 +8,10 @@ from functools import cache
 
 import torch
 
-from accel.machine import DeviceCapability
-from accel_cuda import ask_driver, nvml
-from accel_cuda.nvml import Card
-from accel_cuda.visibility import DEVICE_ORDER, VISIBLE_DEVICES, visible_cards
+from accel import DeviceCapability
+from accel_cuda.device import ask_driver, nvml
+from accel_cuda.device.nvml import Card
+from accel_cuda.device.visibility import DEVICE_ORDER, VISIBLE_DEVICES, visible_cards
 
 DRIVER_SECONDS = 60
 

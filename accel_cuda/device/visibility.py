@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from accel_cuda.nvml import Card
+from accel_cuda.device.nvml import Card
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 DEVICE_ORDER = "CUDA_DEVICE_ORDER"

@@ -1,6 +1,7 @@
 """Machines and packages that `accel explain` can answer for without having them."""
 
-from accel.machine import DeviceCapability, Machine, Package
+from accel import DeviceCapability
+from accel.plugin import Machine, Package
 
 CUDNN = Package("cudnn", "9.19.0")  # torch brings it, so every machine has it
 CARDS = {
