@@ -15,12 +15,14 @@ from accel.plugin import (
     Machine,
     Package,
     machine_reasons,
+    register_cache_writer,
     release,
 )
 from accel_cuda import order
 from accel_cuda.backends import cudnn, flash
 from accel_cuda.backends.support import BLACKWELL_MAJORS
 from accel_cuda.device import cards, nvml, packages, presets
+from accel_cuda.kernels import cache_write
 
 KNOWN_BLACKWELLS = ((10, 0), (10, 3), (10, 7), (12, 0), (12, 1))
 logger = logging.getLogger("accel")
@@ -35,6 +37,7 @@ class CudaPlatform(OmniPlatform):
     def __init__(self) -> None:
         if not cards.count():
             torch.cuda.init()  # raises, and says what is wrong with the driver
+        register_cache_writer("cuda", cache_write.writer_for)
 
     # Devices
 

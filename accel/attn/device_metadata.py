@@ -56,7 +56,7 @@ class DeviceMetadata:
                 f"block_tables has {width} columns, but max_kv_len={self.capacity.max_kv_len} "
                 f"needs {needed} blocks of {self.block_size}"
             )
-        if (span := (count - 1) * self.block_tables.stride(0) + width) > MAX_SLOTS:
+        if (span := (count - 1) * self.table_stride + width) > MAX_SLOTS:
             raise InvalidInputError(f"block_tables spans {span} entries, past {MAX_SLOTS}")
 
     @property
@@ -64,6 +64,10 @@ class DeviceMetadata:
         room = self.capacity
         sizes = room.sequences, room.max_query_len, room.max_kv_len
         return BatchDescriptor(*sizes, has_capacity=True, is_on_device=True)
+
+    @property
+    def table_stride(self) -> int:
+        return self.block_tables.stride(0) if self.capacity.sequences > 1 else 0
 
     @property
     def visibility(self) -> Visibility:

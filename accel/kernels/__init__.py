@@ -1,6 +1,7 @@
 """Kernels and schedulers that belong to no vendor. Triton is imported only when one is built."""
 
 from accel.kernels.runtime import DeviceRuntime, InterpreterRuntime, Target
+from accel.kernels.schedule.device import MAX_DEVICE_SEQUENCES, DeviceWorkList
 from accel.kernels.schedule.split_kv import best_tiling, partial_cost
 from accel.kernels.schedule.stream_k import MAX_KV_TILES, CtaGroups
 from accel.kernels.schedule.tiles import Geometry, swizzle_heads
@@ -8,9 +9,11 @@ from accel.kernels.schedule.worklist import HostWorkList, WorkList
 from accel.kernels.triton.backend import TritonBackend
 
 __all__ = [
+    "MAX_DEVICE_SEQUENCES",
     "MAX_KV_TILES",
     "CtaGroups",
     "DeviceRuntime",
+    "DeviceWorkList",
     "Geometry",
     "HostWorkList",
     "InterpreterRuntime",

@@ -1,19 +1,24 @@
 """`HOPPER_ATTN`: our own kernels for the H100 and H200, for all layouts and all kinds of steps."""
 
-from functools import partial
+import dataclasses
+import logging
+from functools import cache, partial
 
 import torch
 
-from accel import AttentionBackend, AttentionSpec, KVCache
-from accel.kernels import HostWorkList
+from accel import AttentionBackend, AttentionSpec, Batch, KVCache
+from accel.kernels import MAX_DEVICE_SEQUENCES, DeviceWorkList, HostWorkList
 from accel.plugin import (
     HALF_DTYPES,
     AttentionImpl,
     AttentionInputs,
     AttentionMetadata,
     BatchDescriptor,
+    BuildError,
     Capabilities,
     DenseKernel,
+    DeviceImpl,
+    DeviceMetadata,
     Feature,
     Machine,
     MaskKind,
@@ -22,7 +27,9 @@ from accel.plugin import (
 from accel_cuda.kernels import cache_write
 from accel_cuda.kernels.sm90.launch import Launcher
 from accel_cuda.kernels.sm90.traits import KernelTraits
-from accel_cuda.kernels.sm90.work import dense_work, planned_work
+from accel_cuda.kernels.sm90.work import dense_work, device_work, planned_work
+
+logger = logging.getLogger("accel")
 
 
 class HopperBackend(AttentionBackend):
@@ -45,6 +52,15 @@ class HopperBackend(AttentionBackend):
         super().__init__(spec, device, machine)
         self._launchers: dict[bool, Launcher] = {}
 
+    @classmethod
+    def capabilities_on(cls, machine: Machine, spec: AttentionSpec | None = None) -> Capabilities:
+        triton = machine.package("triton")  # the device's scheduler is written in it
+        return (
+            _with_device_plans(cls.capabilities)
+            if triton and not triton.fault
+            else cls.capabilities
+        )
+
     def _launcher(self, masked: bool = False) -> Launcher:
         if masked not in self._launchers:
             spec, device = self.spec, self.device
@@ -64,6 +80,18 @@ class HopperBackend(AttentionBackend):
     def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
         return _HopperImpl(metadata, self._launcher())
 
+    def build_on_device(self, metadata: DeviceMetadata) -> DeviceImpl:
+        launcher = self._launcher()
+        if (
+            self.capabilities.plans_on_device
+            and metadata.capacity.sequences <= MAX_DEVICE_SEQUENCES
+        ):
+            try:
+                return _HopperDeviceImpl(metadata, launcher)
+            except BuildError as error:
+                _announce_host_plans(str(error))
+        return super().build_on_device(metadata)
+
 
 class _HopperImpl(AttentionImpl):
     def __init__(self, metadata: AttentionMetadata, launcher: Launcher) -> None:
@@ -82,3 +110,27 @@ class _HopperImpl(AttentionImpl):
 
     def forward(self, inputs: AttentionInputs) -> Result:
         return self._launcher.attend(self._work, inputs)
+
+
+class _HopperDeviceImpl(DeviceImpl):
+    def __init__(self, metadata: DeviceMetadata, launcher: Launcher) -> None:
+        self.metadata, self._launcher = metadata, launcher
+        self._work = device_work(launcher.runtime, metadata, launcher.traits, launcher.sms)
+        assert isinstance(self._work.work_list, DeviceWorkList)
+        self._work_list = self._work.work_list
+
+    def refresh(self, batch: Batch | None) -> None:
+        self._work_list.refresh()
+
+    def forward(self, inputs: AttentionInputs) -> Result:
+        return self._launcher.attend(self._work, inputs)
+
+
+@cache
+def _with_device_plans(capabilities: Capabilities) -> Capabilities:
+    return dataclasses.replace(capabilities, plans_on_device=True)
+
+
+@cache
+def _announce_host_plans(cause: str) -> None:
+    logger.warning("accel plans HOPPER_ATTN's steps on the host: %s", cause)

@@ -23,10 +23,11 @@ PROBLEM = abi.Struct(
     work_list_ints="int",
     combines_at="int",
     sequences_at="int",
-    block_table_at="int",
     max_combines="int",
     max_sequences="int",
-    num_tokens="int",  # the rows of q, with any padding
+    block_table="const int*",
+    block_table_stride="int",
+    prefetched_lines="int",  # of each row of a block table that lies outside the work list
 )
 
 # What changes with each run.
@@ -43,6 +44,7 @@ PARAMS = abi.Struct(
     partial_stats="float2*",  # [partials, heads] of row_max and row_sum
     sinks="const void*",  # or null
     sinks_are_float32="int",
+    num_tokens="int",  # the rows of q, unless dense
 )
 
 HEADERS = {"generated/params.cuh": abi.header(PROBLEM, PARAMS)}

@@ -57,8 +57,12 @@ class Schedule(NamedTuple):
         return Schedule(tiles, self.combines, self.num_partials, self.swizzle_heads)
 
 
+def l2_keys(spec: AttentionSpec) -> int:
+    """How many keys and values of one head stay in the L2 cache."""
+    return L2_BYTES // ((spec.head_size + spec.value_head_size) * spec.dtype.itemsize)
+
+
 def swizzle_heads(spec: AttentionSpec, heads: int, keys: int) -> int:
     """The largest divisor of `heads` whose keys and values stay in the L2 cache together."""
-    key_bytes = (spec.head_size + spec.value_head_size) * spec.dtype.itemsize
-    most = min(heads, max(1, L2_BYTES // max(keys * key_bytes, 1)))
+    most = min(heads, max(1, l2_keys(spec) // max(keys, 1)))
     return next(count for count in range(most, 0, -1) if heads % count == 0)

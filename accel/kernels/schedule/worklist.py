@@ -107,6 +107,10 @@ class HostWorkList(WorkList):
     def slot_mapping(self) -> torch.Tensor:
         return self.buffer[self.slots_at : self.block_table_at]
 
+    @property
+    def block_table_address(self) -> int:
+        return self.address + 4 * self.block_table_at
+
     def update(self, metadata: AttentionMetadata) -> None:
         if self._runtime.is_capturing():
             raise InvalidInputError(

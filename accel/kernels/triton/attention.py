@@ -37,14 +37,15 @@ def attend_varlen(
     sinks: tl.tensor,
     partials: tl.tensor,
     work: tl.tensor,
+    block_table: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     has_lse: tl.tensor,
     sink_bytes: tl.tensor,
     num_blocks: tl.tensor,
+    num_tokens: tl.tensor,
     combines_at: tl.tensor,
-    block_table_at: tl.tensor,
     window_left: tl.tensor,
     window_right: tl.tensor,
     scale: tl.tensor,
@@ -68,6 +69,7 @@ def attend_varlen(
     tokens = first_token + offsets
     if first_token < 0:
         tokens = tl.load(combines, exists, 0)
+    exists &= tokens < num_tokens  # a list from the device may name rows that q does not have
     q_rows = q + tokens.to(tl.int64) * q_strides[1] + heads.to(tl.int64) * q_strides[2]
     values = load_rows(q_rows, exists, q_strides[3], T.head_size, T.head_width, T)
     positions = position + offsets
@@ -80,7 +82,7 @@ def attend_varlen(
     if not T.block_size:
         k += kv_offset.to(tl.int64) * k_strides[1]
         v += kv_offset.to(tl.int64) * v_strides[1]
-    keys = Keys(k, v, k_strides, v_strides, work + block_table_at + kv_offset, num_blocks)
+    keys = Keys(k, v, k_strides, v_strides, block_table + kv_offset, num_blocks)
     partial = attend(
         queries,
         keys,

@@ -8,9 +8,11 @@ import torch
 from accel.attn.backend import AttentionBackend
 from accel.attn.capabilities import HALF_DTYPES, Capabilities, Feature
 from accel.attn.descriptor import BatchDescriptor
-from accel.attn.impl import AttentionImpl, DenseKernel
+from accel.attn.device_metadata import DeviceMetadata
+from accel.attn.impl import AttentionImpl, DenseKernel, DeviceImpl
 from accel.attn.metadata import AttentionMetadata
 from accel.kernels.runtime import DeviceRuntime
+from accel.kernels.schedule.device import MAX_DEVICE_SEQUENCES
 
 if TYPE_CHECKING:
     from accel.kernels.triton.builder import KernelBuilder
@@ -29,6 +31,7 @@ class TritonBackend(AttentionBackend):
             *(Feature.LSE, Feature.MASK, Feature.GENERAL_MASK, Feature.OTHER_VALUE_SIZE),
             *(Feature.NONPOSITIVE_SCALE, Feature.DEVICE_VALUES, Feature.UNALIGNED_CACHE),
         ),
+        plans_on_device=True,
     )
     supports_capture = True
 
@@ -47,6 +50,13 @@ class TritonBackend(AttentionBackend):
         from accel.kernels.triton.varlen import TritonImpl
 
         return TritonImpl(self._builder, metadata)
+
+    def build_on_device(self, metadata: DeviceMetadata) -> DeviceImpl:
+        from accel.kernels.triton.varlen import TritonDeviceImpl
+
+        if metadata.capacity.sequences > MAX_DEVICE_SEQUENCES:
+            return super().build_on_device(metadata)
+        return TritonDeviceImpl(self._builder, metadata)
 
     @cached_property
     def _builder(self) -> "KernelBuilder":

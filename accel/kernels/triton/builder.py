@@ -2,15 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-import triton
-
 from accel.attn.spec import AttentionSpec, Layout
-from accel.errors import BuildError
-from accel.kernels.runtime import DeviceRuntime, Target
+from accel.kernels.runtime import DeviceRuntime
 from accel.kernels.triton import launcher
 from accel.kernels.triton.attention import attend_dense, attend_varlen
 from accel.kernels.triton.cache_write import write_cache
@@ -24,9 +20,7 @@ from accel.kernels.triton.traits import (
     NO_MASK,
     KernelTraits,
 )
-from accel.utils.jit import compiling
 
-IS_INTERPRETED = not isinstance(attend_dense, triton.JITFunction)
 TINY = 1e-30  # factors stay clear of 0 and infinity in float32, whose product is NaN
 MASKED_SCORES = 2048  # in a tile; more would spill registers
 
@@ -110,28 +104,7 @@ class KernelBuilder:
         return Tiling(tile, traits.tile_tokens, traits.group_parts, ctas)
 
     def _build(self, key: object, choices: Iterable[KernelBuild]) -> Launcher:
-        if IS_INTERPRETED:
-            build = next(iter(choices))
-            built = launcher.interpreted(build.kernel, build.traits)
-        else:
-            with compiling(f"TRITON_ATTN for {self.spec}"):
-                built = _load(first_that_fits(choices, self.target), self.runtime)
-        self._built[key] = built
+        built = self._built[key] = launcher.build(
+            choices, self.runtime, f"TRITON_ATTN for {self.spec}"
+        )
         return built
-
-
-def first_that_fits(choices: Iterable[KernelBuild], target: Target) -> KernelBuild:
-    for build in choices:
-        needed = launcher.compile_kernel(build, target).metadata.shared
-        if needed <= target.shared_bytes:
-            return build
-    raise BuildError(
-        f"TRITON_ATTN needs {needed} bytes of shared memory for heads of this size and dtype, "
-        f"but the GPU has {target.shared_bytes}"
-    )
-
-
-@cache
-def _load(build: KernelBuild, runtime: DeviceRuntime) -> Launcher:
-    compiled = launcher.compile_kernel(build, runtime.target)
-    return launcher.load(compiled, build.traits, runtime)

@@ -11,6 +11,8 @@ from accel.kernels.triton.softmax import MASKED, Partial, finite
 
 COMBINE_INTS = tl.constexpr(fields.COMBINE_INTS)
 NUM_COMBINES = tl.constexpr(worklist.NUM_COMBINES)
+FIRST_TOKEN = tl.constexpr(worklist.FIRST_TOKEN)
+END_TOKEN = tl.constexpr(worklist.END_TOKEN)
 PARTIALS_AT_ONCE = tl.constexpr(16)
 
 
@@ -80,7 +82,7 @@ def combine_dense(
     """One program per token and head."""
     token = tl.program_id(0) // T.heads
     outputs = Outputs(out, lse, sinks, has_lse, sink_bytes)
-    _combine(outputs, partials, token, token * splits, splits, T)
+    _combine(outputs, partials, token, tl.program_id(0) % T.heads, token * splits, splits, T)
 
 
 @triton.jit
@@ -92,15 +94,27 @@ def combine_varlen(
     work: tl.tensor,
     has_lse: tl.tensor,
     sink_bytes: tl.tensor,
+    num_tokens: tl.tensor,
     combines_at: tl.tensor,
     T: tl.constexpr,
 ) -> None:
-    """One program per head and combine that the work list has room for."""
-    index = tl.program_id(0) // T.heads
-    if index < tl.load(work + NUM_COMBINES):
-        combine = work + combines_at + index * COMBINE_INTS
-        outputs = Outputs(out, lse, sinks, has_lse, sink_bytes)
-        _combine(outputs, partials, tl.load(combine), tl.load(combine + 1), tl.load(combine + 2), T)
+    """Programs take turns at the heads of each combine, and then of each row that is padding."""
+    outputs = Outputs(out, lse, sinks, has_lse, sink_bytes)
+    combines = tl.load(work + NUM_COMBINES)
+    first = tl.minimum(tl.load(work + FIRST_TOKEN), num_tokens)
+    padding = first + tl.maximum(num_tokens - tl.load(work + END_TOKEN), 0)
+    turns = (combines + padding).to(tl.int64) * T.heads
+    for turn in range(tl.program_id(0).to(tl.int64), turns, tl.num_programs(0)):
+        index, head = (turn // T.heads).to(tl.int32), (turn % T.heads).to(tl.int32)
+        record, is_listed, row = (
+            work + combines_at + index * COMBINE_INTS,
+            index < combines,
+            index - combines,
+        )
+        token = tl.load(record, is_listed, tl.where(row < first, row, num_tokens - padding + row))
+        first_partial, count = tl.load(record + 1, is_listed, 0), tl.load(record + 2, is_listed, 0)
+        if token < num_tokens:
+            _combine(outputs, partials, token, head, first_partial, count, T)
 
 
 @triton.jit
@@ -108,11 +122,11 @@ def _combine(
     outputs: Outputs,
     partials: tl.tensor,
     token: tl.tensor,
+    head: tl.tensor,
     first_partial: tl.tensor,
     count: tl.tensor,
     T: tl.constexpr,
 ) -> None:
-    head = tl.program_id(0) % T.heads
     columns = tl.arange(0, T.value_width)[None, :]
     values = tl.full((1, T.value_width), 0, tl.float32)
     row_max = tl.full((1,), MASKED, tl.float32)

@@ -5,7 +5,7 @@ for a new alignment or a count of 1. Here the traits alone decide what is compil
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,8 +15,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from accel.attn.capabilities import release
+from accel.errors import BuildError
 from accel.kernels.runtime import DeviceRuntime, Target
 from accel.kernels.triton.traits import KernelTraits
+from accel.utils.jit import compiling
 from accel.utils.tensors import ALIGNMENT
 
 # Takes the number of programs, the raw stream, the tensors, and the other arguments.
@@ -27,7 +29,7 @@ logger = logging.getLogger("accel")
 
 class KernelBuild(NamedTuple):
     kernel: Any
-    traits: KernelTraits
+    traits: Any  # the constant argument `T`
     warps: int = 4
     stages: int = 1
     registers: int | None = None
@@ -40,6 +42,8 @@ def compile_kernel(build: KernelBuild, target: Target) -> CompiledKernel:
     promises: dict[tuple[int, ...], Any] = {}
     for i, name in enumerate(kernel.arg_names):
         signature[name], divisor = _parameter(name, traits)
+        if hasattr(record := kernel.fn.__annotations__[name], "_fields"):  # a named tuple of ints
+            signature[name] = record(*["i32"] * len(record._fields))
         # The last stride is an element's: 1, or in a strided traits anything.
         paths = [(i, axis) for axis in range(3)] if name.endswith("_strides") else [(i,)]
         promises |= {path: [["tt.divisibility", divisor]] for path in paths if divisor > 1}
@@ -62,26 +66,44 @@ def _parameter(name: str, traits: KernelTraits) -> tuple[Any, int]:
             return "*fp32", 1
         case "work":
             return "*i32", ALIGNMENT
-        case "slots":
+        case "slots" | "starts" | "kv_lens" | "block_table":
             return "*i32", 1
         case "mask":
             return f"*{traits.mask if traits.has_bias else 'u8'}", 1
         case "mask_strides":
             return ("i64",) * 4, 1
-        case "scale" | "softcap":
+        case "scale" | "softcap" | "partial_cost":
             return "fp32", 1
         case "T":
             return "constexpr", 1
     return (("i64",) * 4, traits.vector) if name.endswith("_strides") else ("i32", 1)
 
 
-def interpreted(kernel: Any, traits: KernelTraits) -> Launcher:
-    """For a kernel that was defined under `TRITON_INTERPRET=1`."""
-    return lambda programs, _, tensors, others: kernel[(programs,)](*tensors, *others, traits)
+def build(choices: Iterable[KernelBuild], runtime: DeviceRuntime, what: str) -> Launcher:
+    """The first choice that fits the chip, ready to launch."""
+    first, *_ = choices = list(choices)
+    if not isinstance(first.kernel, triton.JITFunction):  # defined under TRITON_INTERPRET=1
+        kernel, traits = first.kernel, first.traits
+        return lambda programs, _, tensors, others: kernel[(programs,)](*tensors, *others, traits)
+    with compiling(what):
+        return _load(first_that_fits(choices, runtime.target), runtime)
 
 
-def load(compiled: CompiledKernel, traits: KernelTraits, runtime: DeviceRuntime) -> Launcher:
+def first_that_fits(choices: Iterable[KernelBuild], target: Target) -> KernelBuild:
+    for build in choices:
+        needed = compile_kernel(build, target).metadata.shared
+        if needed <= target.shared_bytes:
+            return build
+    raise BuildError(
+        f"TRITON_ATTN needs {needed} bytes of shared memory for heads of this size and dtype, "
+        f"but the GPU has {target.shared_bytes}"
+    )
+
+
+@cache
+def _load(build: KernelBuild, runtime: DeviceRuntime) -> Launcher:
     """Puts the kernel on the runtime's device, where it runs whichever one is current."""
+    compiled, traits = compile_kernel(build, runtime.target), build.traits
     # A compiled kernel keeps the handle of the first device that loads it, so each gets a copy.
     own = CompiledKernel(compiled.src, compiled.metadata_group, compiled.hash)
     with runtime.as_current():

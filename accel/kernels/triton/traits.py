@@ -101,5 +101,29 @@ class KernelTraits:
         return self.has_key_mask or (self.mask == NO_MASK and self.rows > MIN_DOT_SIZE)
 
 
+@dataclass(frozen=True)
+class SchedulerTraits:
+    log_width: int
+
+    @classmethod
+    def holding(cls, sequences: int) -> "SchedulerTraits":
+        """Widths go by powers of four, so that few are compiled."""
+        bits = max((sequences - 1).bit_length(), 6)
+        return cls(bits + bits % 2)
+
+    @property
+    def width(self) -> int:
+        """The length of a vector that holds every sequence."""
+        return 1 << self.log_width
+
+    @property
+    def warps(self) -> int:
+        return 8 if self.width <= 1024 else 16
+
+    @property
+    def ranking_warps(self) -> int:
+        return 4 if self.width <= 1024 else 16
+
+
 def padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), MIN_DOT_SIZE)

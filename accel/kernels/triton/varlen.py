@@ -2,12 +2,15 @@
 
 import torch
 
+from accel.attn.batch import Batch
 from accel.attn.cache import KVCache
-from accel.attn.impl import AttentionImpl
+from accel.attn.device_metadata import DeviceMetadata
+from accel.attn.impl import AttentionImpl, DeviceImpl
 from accel.attn.inputs import AttentionInputs
 from accel.attn.metadata import AttentionMetadata
+from accel.kernels.schedule.device import DeviceWorkList
 from accel.kernels.schedule.tiles import Geometry
-from accel.kernels.schedule.worklist import HostWorkList
+from accel.kernels.schedule.worklist import HostWorkList, WorkList
 from accel.kernels.triton.arguments import is_strided, outputs_for, readable
 from accel.kernels.triton.builder import KernelBuilder
 from accel.kernels.triton.tiles import phase_of
@@ -15,27 +18,79 @@ from accel.kernels.triton.traits import NO_MASK
 from accel.utils.index import cdiv
 from accel.utils.tensors import Result
 
+COMBINE_PROGRAMS_PER_SM = 16
 
-class TritonImpl(AttentionImpl):
-    def __init__(self, builder: KernelBuilder, metadata: AttentionMetadata) -> None:
-        traits, sizes = builder.traits, metadata.descriptor
-        self.metadata, self._builder, self._vector = metadata, builder, traits.vector
+
+class _ListedAttention:
+    """The launches that follow a work list, whoever wrote it."""
+
+    _work: WorkList
+    _block_table: torch.Tensor
+
+    def _build(
+        self, builder: KernelBuilder, metadata: AttentionMetadata | DeviceMetadata
+    ) -> Geometry:
+        """Builds every kernel now, so that a failure comes before anything is written."""
+        traits, sizes, visibility = builder.traits, metadata.descriptor, metadata.visibility
+        self._builder, self._vector = builder, traits.vector
         self._phase = phase_of(traits, sizes.sequences, metadata.num_tokens, sizes.max_query_len)
-        # All are built now, so that a failure comes before anything is written.
         builder.attention(self._phase)
         self._combine = builder.combine()
-        if traits.block_size:
-            builder.write()
+        tiling = builder.tilings[self._phase]
+        self._programs_per_tile = traits.kv_heads * tiling.group_parts
+        self._most_combine_programs = COMBINE_PROGRAMS_PER_SM * builder.target.sms
+        self._partial_floats = traits.heads * traits.partial_size
+        self._fixed = visibility.window_left, visibility.window_right, *builder.score_terms
+        return Geometry(tiling.tokens, tiling.tile.keys, tiling.ctas)
 
-        tiling, visibility = builder.tilings[self._phase], metadata.visibility
-        geometry = Geometry(tiling.tokens, tiling.tile.keys, tiling.ctas)
-        work = self._work = HostWorkList(builder.runtime, metadata, geometry)
-        self._programs = work.max_tiles * traits.kv_heads * tiling.group_parts
-        self._combine_programs = work.max_combines * traits.heads
-        self._programs_per_row = cdiv(traits.kv_heads, traits.written_heads)
-        self._scratch = work.max_partials * traits.heads * traits.partial_size
-        window = visibility.window_left, visibility.window_right
-        self._fixed = work.combines_at, work.block_table_at, *window, *builder.score_terms
+    def forward(self, inputs: AttentionInputs) -> Result:
+        builder, work, vector, k, v = self._builder, self._work, self._vector, inputs.k, inputs.v
+        q, q_strides = readable(inputs.q, vector)
+        if builder.traits.block_size:  # a cache is never copied
+            k_strides, v_strides, strided = k.stride(), v.stride(), is_strided(k, v, vector)
+        else:
+            (k, k_strides), (v, v_strides), strided = (
+                readable(k, vector),
+                readable(v, vector),
+                False,
+            )
+        attend, rows = builder.attention(self._phase, NO_MASK, strided), q.shape[0]
+        scratch = work.max_partials * self._partial_floats
+        out, lse, tensors, flags = outputs_for(builder.spec, inputs, scratch)
+        stream = builder.runtime.current_stream()
+        work.use_on(stream)
+        attend(
+            work.max_tiles * self._programs_per_tile,
+            stream,
+            (q, k, v, *tensors, work.buffer, self._block_table),
+            (
+                q_strides,
+                k_strides,
+                v_strides,
+                *flags,
+                k.shape[0],
+                rows,
+                work.combines_at,
+                *self._fixed,
+            ),
+        )
+        if scratch:
+            programs = min(work.max_combines * builder.traits.heads, self._most_combine_programs)
+            self._combine(
+                programs, stream, (*tensors, work.buffer), (*flags, rows, work.combines_at)
+            )
+        return out, lse
+
+
+class TritonImpl(_ListedAttention, AttentionImpl):
+    _work: HostWorkList
+
+    def __init__(self, builder: KernelBuilder, metadata: AttentionMetadata) -> None:
+        self.metadata, geometry = metadata, self._build(builder, metadata)
+        if builder.traits.block_size:
+            builder.write()
+        self._work = HostWorkList(builder.runtime, metadata, geometry)
+        self._block_table = self._work.buffer[self._work.block_table_at :]
 
     def update(self, metadata: AttentionMetadata) -> None:
         self._work.update(metadata)
@@ -53,35 +108,19 @@ class TritonImpl(AttentionImpl):
         stream = builder.runtime.current_stream()
         self._work.use_on(stream)
         builder.write(strided)(
-            k.shape[0] * self._programs_per_row,
+            k.shape[0] * cdiv(builder.traits.kv_heads, builder.traits.written_heads),
             stream,
             (k, v, keys, values, slots),
             (k_strides, v_strides, keys.stride(), values.stride(), cache.num_blocks),
         )
 
-    def forward(self, inputs: AttentionInputs) -> Result:
-        builder, work, vector, k, v = self._builder, self._work, self._vector, inputs.k, inputs.v
-        q, q_strides = readable(inputs.q, vector)
-        if builder.traits.block_size:  # a cache is never copied
-            k_strides, v_strides, strided = k.stride(), v.stride(), is_strided(k, v, vector)
-        else:
-            (k, k_strides), (v, v_strides), strided = (
-                readable(k, vector),
-                readable(v, vector),
-                False,
-            )
-        attend = builder.attention(self._phase, NO_MASK, strided)
-        out, lse, tensors, flags = outputs_for(builder.spec, inputs, self._scratch)
-        stream = builder.runtime.current_stream()
-        work.use_on(stream)
-        attend(
-            self._programs,
-            stream,
-            (q, k, v, *tensors, work.buffer),
-            (q_strides, k_strides, v_strides, *flags, k.shape[0], *self._fixed),
-        )
-        if self._scratch:
-            self._combine(
-                self._combine_programs, stream, (*tensors, work.buffer), (*flags, work.combines_at)
-            )
-        return out, lse
+
+class TritonDeviceImpl(_ListedAttention, DeviceImpl):
+    _work: DeviceWorkList
+
+    def __init__(self, builder: KernelBuilder, metadata: DeviceMetadata) -> None:
+        self.metadata, self._block_table = metadata, metadata.block_tables
+        self._work = DeviceWorkList(builder.runtime, metadata, self._build(builder, metadata))
+
+    def refresh(self, batch: Batch | None) -> None:
+        self._work.refresh()

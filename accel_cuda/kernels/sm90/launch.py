@@ -77,9 +77,9 @@ class Launcher:
             return self.attend(work, replace(inputs, k=readable(k), v=readable(v)))
         k_view, v_view = (k_at, k.shape, k_strides), (v_at, v.shape, v_strides)
 
-        spec = self._spec
+        spec, q_shape = self._spec, q.shape
         if out is None:
-            out = self._empty(work.out_shape, work.out_strides, spec.dtype)
+            out = self._empty((q_shape[0], *work.out_sizes), work.out_strides, spec.dtype)
         lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if spec.return_lse else None
         if sinks is not None:
             sinks = (sinks if sinks.dtype is spec.dtype else sinks.float()).contiguous()
@@ -99,10 +99,10 @@ class Launcher:
                 out.data_ptr(), 0 if lse is None else lse.data_ptr(),
                 scratch + partials_at, scratch + stats_at,
                 0 if sinks is None else sinks.data_ptr(),
-                sinks is not None and sinks.dtype is torch.float32,
+                sinks is not None and sinks.dtype is torch.float32, q_shape[0],
             )  # fmt: skip
             if work.num_jobs:
-                q_view = q_at, q.shape, q_strides
+                q_view = q_at, q_shape, q_strides
                 self._launch_tile(work, stream, params, q_view, k_view, v_view, inputs.mask)
             if work.cta_groups:
                 self._launch_decode(work, stream, params, k_view, v_view, scratch)

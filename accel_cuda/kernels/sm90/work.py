@@ -8,6 +8,7 @@ from accel.kernels import (
     MAX_KV_TILES,
     CtaGroups,
     DeviceRuntime,
+    DeviceWorkList,
     Geometry,
     HostWorkList,
     WorkList,
@@ -15,11 +16,13 @@ from accel.kernels import (
     partial_cost,
     swizzle_heads,
 )
-from accel.plugin import AttentionMetadata, BatchDescriptor, Visibility
+from accel.plugin import AttentionMetadata, BatchDescriptor, DeviceMetadata, Visibility
 from accel_cuda.kernels.params import PROBLEM
 from accel_cuda.kernels.sm90.traits import DECODE_ROWS, TILE_KEYS, KernelTraits
 
 LOG2_E = math.log2(math.e)
+LINE_INTS = 32
+PREFETCHED_LINES = 2048  # of an engine's block table, in all
 FEW_TILES = 4  # for each SM; with more, the largest tile is always the best
 
 
@@ -28,7 +31,7 @@ class Work:
     """For a plan with a capacity, the counts are upper bounds."""
 
     problem: bytes  # a packed `Problem`
-    out_shape: tuple[int, ...]
+    out_sizes: tuple[int, ...]  # of all axes but the first
     out_strides: tuple[int, ...]
     num_jobs: int  # of the tile kernel: work tiles times KV heads
     num_combines: int
@@ -61,7 +64,7 @@ def dense_work(
             tile_tokens=tile_tokens,
             num_splits=splits,
         ),
-        out_shape=(batch, queries, heads, size),
+        out_sizes=(queries, heads, size),
         out_strides=(queries * heads * size, heads * size, size, 1),
         num_jobs=batch_heads * work_tiles,
         num_combines=combines,
@@ -72,33 +75,67 @@ def dense_work(
 def planned_work(
     runtime: DeviceRuntime, metadata: AttentionMetadata, traits: KernelTraits, sms: int
 ) -> Work:
-    spec, capacity = metadata.spec, metadata.capacity
-    ctas_per_sm, groups = _decode_grid(metadata, traits, sms)
+    spec, capacity, descriptor = metadata.spec, metadata.capacity, metadata.descriptor
+    ctas_per_sm, groups = 0, None
+    if 0 < descriptor.max_query_len <= _decode_queries(traits):
+        ctas_per_sm, groups = _decode_grid(spec, descriptor, traits, sms)
     tile_tokens = traits.tile_tokens if groups or capacity else _tile_tokens(metadata, traits, sms)
     listed = HostWorkList(runtime, metadata, _geometry(spec, tile_tokens, sms), groups)
+    return _listed_work(
+        spec,
+        listed,
+        groups.most if capacity and groups else listed.schedule.cta_groups,
+        ctas_per_sm,
+        num_work_tiles=0 if capacity else listed.max_tiles,
+        swizzle_heads=0 if capacity else listed.schedule.swizzle_heads,
+        block_table=listed.block_table_address,
+    )
+
+
+def device_work(
+    runtime: DeviceRuntime, metadata: DeviceMetadata, traits: KernelTraits, sms: int
+) -> Work:
+    """Whatever the capacity, a step of few queries a sequence goes to the decode kernel."""
+    spec, room, queries = metadata.spec, metadata.capacity, _decode_queries(traits)
+    ctas_per_sm, groups = (
+        _decode_grid(spec, metadata.descriptor, traits, sms) if queries else (0, None)
+    )
+    geometry = _geometry(spec, traits.tile_tokens, sms)
+    row_lines = room.max_kv_len // metadata.block_size // LINE_INTS
+    return _listed_work(
+        spec,
+        DeviceWorkList(runtime, metadata, geometry, groups, queries),
+        groups.most if groups else 0,
+        ctas_per_sm,
+        block_table=metadata.block_tables.data_ptr(),
+        block_table_stride=metadata.table_stride,
+        prefetched_lines=min(row_lines, PREFETCHED_LINES // room.sequences),
+    )
+
+
+def _listed_work(
+    spec: AttentionSpec, listed: WorkList, cta_groups: int, ctas_per_sm: int, **fields: int
+) -> Work:
     heads, size = spec.num_heads, spec.value_head_size
     return Work(
         problem=_problem(
             spec,
             batch=1,
-            num_work_tiles=0 if capacity else listed.max_tiles,
-            swizzle_heads=0 if capacity else listed.schedule.swizzle_heads,
             work_list=listed.address,
             work_list_ints=listed.size,
             combines_at=listed.combines_at,
             sequences_at=listed.sequences_at,
-            block_table_at=listed.block_table_at,
             max_combines=listed.max_combines,
             max_sequences=listed.max_sequences,
-            num_tokens=metadata.num_tokens,
+            **fields,
         ),
-        out_shape=(metadata.num_tokens, heads, size),
+        out_sizes=(heads, size),
         out_strides=(heads * size, size, 1),
         num_jobs=listed.max_tiles * spec.num_kv_heads,
         num_combines=listed.max_combines,
         num_partials=listed.max_partials,
         work_list=listed,
-        cta_groups=groups.most if capacity and groups else listed.schedule.cta_groups,
+        cta_groups=cta_groups,
         ctas_per_sm=ctas_per_sm,
     )
 
@@ -131,18 +168,19 @@ def _tile_tokens(metadata: AttentionMetadata, traits: KernelTraits, sms: int) ->
     return tile_tokens
 
 
+def _decode_queries(traits: KernelTraits) -> int:
+    """The most queries of a sequence that the decode kernel takes."""
+    return DECODE_ROWS // traits.group if traits.has_decode else 0
+
+
 def _decode_grid(
-    metadata: AttentionMetadata, traits: KernelTraits, sms: int
+    spec: AttentionSpec, sizes: BatchDescriptor, traits: KernelTraits, sms: int
 ) -> tuple[int, CtaGroups | None]:
-    """The decode kernel's CTAs per SM and its CTA groups, if it can serve this plan."""
-    heads, descriptor = metadata.spec.num_kv_heads, metadata.descriptor
+    """The decode kernel's CTAs per SM and its CTA groups, unless its counts would overflow."""
+    heads = spec.num_kv_heads
     # Where a CTA would have several sequences, two of half the size hide each other's combines.
-    ctas_per_sm = 2 if descriptor.sequences * heads > sms else 1
+    ctas_per_sm = 2 if sizes.sequences * heads > sms else 1
     tile_keys = traits.decode_warps // ctas_per_sm * traits.warp_keys
-    is_decode = traits.paged and 0 < descriptor.max_query_len * traits.group <= DECODE_ROWS
-    if (
-        not is_decode
-        or descriptor.sequences * (descriptor.max_kv_len // tile_keys + 1) > MAX_KV_TILES
-    ):
+    if sizes.sequences * (sizes.max_kv_len // tile_keys + 1) > MAX_KV_TILES:
         return 0, None
     return ctas_per_sm, CtaGroups(tile_keys, ctas_per_sm * sms // heads or 1)

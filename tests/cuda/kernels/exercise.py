@@ -3,6 +3,7 @@
 python -m tests.cuda.kernels.exercise layers TRITON_ATTN HOPPER_ATTN
 """
 
+import random
 import sys
 
 import torch
@@ -10,6 +11,7 @@ import torch
 import accel
 from accel import ops
 from accel_cuda.ops import one_row_linear
+from tests.backends.test_device_plans import Engine
 from tests.support import assert_same, check_dense, check_packed, check_paged, make_spec
 
 
@@ -40,6 +42,32 @@ def attention(name):
     check_dense(dense, 1, 1, 1500, torch.arange(1500, device="cuda") < 1203)
 
 
+def wild_plans(name):
+    """Wrong values on the device must spoil no memory, and not the next step either."""
+    spec = make_spec("paged", num_heads=8, head_size=128, dtype=torch.bfloat16)
+    backend, rng = accel.get_platform("cuda").get_attn_backend(spec, name), random.Random(0)
+    wild = [-(2**31), -1, 0, 1, 3, 30, 59, 61, 640, 1100, 1101, 2**31 - 1]
+    for queries, sequences in ((1, 1), (1, 30), (50, 30)):
+        room = accel.Capacity(
+            sequences=sequences, tokens=90, max_query_len=queries, max_kv_len=1100
+        )
+        engine = Engine(backend, room)
+        step = [queries] + [1] * (sequences - 1), [*range(1030, 1030 + sequences)], 64
+        for spoilt in (*engine.tensors.values(), None):
+            for is_sorted in (False, True):
+                engine.fill(*step)
+                if spoilt is not None:
+                    values = torch.tensor(rng.choices(wild, k=spoilt.numel())).view(spoilt.shape)
+                    spoilt.copy_(values.sort().values if is_sorted else values)
+                engine.plan.refresh()
+                for rows in (90, 7):  # also fewer than the step has
+                    q = torch.ones(rows, 8, 128, dtype=spec.dtype, device="cuda")
+                    engine.plan.run(q, None, None, engine.cache)
+        batch = engine.fill(*step)
+        engine.plan.refresh()
+        engine.check(batch, 90)
+
+
 def layers():
     def check(operator, *shapes):
         inputs = [torch.randn(shape).cuda() for shape in shapes]
@@ -56,5 +84,5 @@ def layers():
 
 if __name__ == "__main__":
     for part in sys.argv[1:]:
-        layers() if part == "layers" else attention(part)
+        layers() if part == "layers" else (attention(part), wild_plans(part))
         print(f"{part}: every result is right")

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from accel_cuda.kernels.sm90.heuristics import best_tiling
 
 import accel
+from accel.kernels import Geometry, best_tiling, partial_cost
 from accel_cuda.jit import nvrtc
 from accel_cuda.kernels import cache_write
 from accel_cuda.kernels.sm90.traits import SHARED_LIMIT, KernelTraits
@@ -64,7 +64,10 @@ def test_every_head_size_fits_shared_memory_twice_over():
 )
 def test_few_tiles_are_made_smaller_or_split(batch, queries, keys, tiling):
     spec = make_spec("dense", "encoder", num_heads=16, num_kv_heads=16, head_size=128)
-    assert best_tiling(spec, 192, 132, batch, queries, keys) == tiling
+    assert (
+        best_tiling(spec, Geometry(192, 64, 132, partial_cost(spec)), batch, queries, keys)
+        == tiling
+    )
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])
@@ -73,7 +76,9 @@ def test_a_tile_of_any_group_fits_the_kernel(size):
         spec = make_spec("dense", num_heads=group, num_kv_heads=1, head_size=size)
         most = KernelTraits.of(spec, 1).tile_tokens
         for queries in (1, 40, 3000):
-            tokens, _ = best_tiling(spec, most, 132, 1, queries, 3000)
+            tokens, _ = best_tiling(
+                spec, Geometry(most, 64, 132, partial_cost(spec)), 1, queries, 3000
+            )
             assert 1 <= tokens <= most
 
 
@@ -213,3 +218,14 @@ def test_the_stride_of_an_axis_of_size_one_never_matters(stride, queries):
         rows, cache = [x[0, :keys] for x in inputs], random_cache(paged, 1)
         other = accel.KVCache(*(restrided(x.clone(), stride) for x in (cache.key, cache.value)))
         assert_same(plan.run(*(restrided(x, stride) for x in rows), other), plan.run(*rows, cache))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["HOPPER_ATTN", "TRITON_ATTN"])
+@pytest.mark.parametrize(
+    ("query_lens", "kv_lens"), [([768], [4096]), ([8] * 15, [8192] * 15), ([1] * 44, [8192] * 44)]
+)
+def test_tiles_that_nearly_fill_the_chip(name, query_lens, kv_lens):
+    spec = make_spec("paged", num_heads=32, num_kv_heads=8, head_size=128, dtype=torch.bfloat16)
+    hopper("paged")  # skips on another card
+    check_paged(accel.get_platform("cuda").get_attn_backend(spec, name), query_lens, kv_lens)

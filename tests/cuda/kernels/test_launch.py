@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from accel.errors import InvalidInputError
+from accel.plugin import AttentionInputs
 from accel_cuda.jit import driver, runtime
 from accel_cuda.kernels.params import PROBLEM
 from accel_cuda.kernels.sm90 import launch, tma
@@ -33,10 +34,10 @@ def mock_driver(monkeypatch):
         return SimpleNamespace(launch=lambda *arguments: launched.update({name: arguments[-1]}))
 
     kernels = SimpleNamespace(tile=kernel("tile"), decode={1: kernel("decode")})
-    card = SimpleNamespace(multi_processor_count=132)
+    card = SimpleNamespace(target=SimpleNamespace(sms=132))
     monkeypatch.setattr(launch, "_load", lambda *_: kernels)
     monkeypatch.setattr(launch, "counter_set", lambda _: 7)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(launch, "runtime_for", lambda _: card)
     monkeypatch.setattr(driver, "encode_tensor_map", lambda *given: repr(given).encode())
     monkeypatch.setattr(runtime, "current_device", lambda: 0)
     monkeypatch.setattr(runtime, "current_stream", lambda _: 0)
@@ -56,8 +57,8 @@ def test_each_value_reaches_the_field_of_its_name(mock_driver):
     mask, sinks = torch.ones(3, 1, 1, 9, dtype=torch.bool), torch.zeros(4)
     counts = {"num_jobs": 200, "num_combines": 1, "num_partials": 2, "cta_groups": 1}
     problem = PROBLEM.pack_named(keys=9)
-    work = Work(problem=problem, out_shape=(), out_strides=(), ctas_per_sm=1, **counts)
-    _, lse = launcher.attend(work, q, k, v, mask, sinks, out)
+    work = Work(problem=problem, out_sizes=(), out_strides=(), ctas_per_sm=1, **counts)
+    _, lse = launcher.attend(work, AttentionInputs(q, k, v, mask, sinks, out))
 
     tile = fields(TILE_PARAMS, mock_driver["tile"])
     decode = fields(DECODE_PARAMS, mock_driver["decode"])
@@ -67,6 +68,7 @@ def test_each_value_reaches_the_field_of_its_name(mock_driver):
         for axis, stride in zip(("outer", "token", "head"), tensors[name].stride(), strict=False):
             expected[f"{name}_{axis}_stride"] = stride
     expected |= {"partial_out": SCRATCH, "partial_stats": SCRATCH + 2 * 4 * 32 * 4, "keys": 9}
+    expected |= {"num_tokens": 3}
     expected |= {"sinks_are_float32": 1, "v_outer_size": 3, "counter_set": 7, "key_mask_stride": 9}
     assert {name: tile[name] for name in expected} == expected
     assert (decode["cta_partials"], decode["counter_set"]) == (SCRATCH, 7)

@@ -37,7 +37,7 @@ def compiled(capability, layout, kind, mask=NO_MASK, **fields):
     choices = builder.KernelBuilder(spec, 16, InterpreterRuntime(CPU, target)).attention_choices(
         kind, mask, False
     )
-    return launcher.compile_kernel(builder.first_that_fits(choices, target), target), target
+    return launcher.compile_kernel(launcher.first_that_fits(choices, target), target), target
 
 
 @pytest.mark.parametrize(
@@ -64,8 +64,8 @@ def test_float32_is_never_rounded_and_a_mask_is_read_an_element_at_a_time():
 def loaded(monkeypatch):
     """The builder that reach the GPU, on a target where each fits and none is run."""
     seen = []
-    monkeypatch.setattr(builder, "first_that_fits", lambda choices, _: next(iter(choices)))
-    monkeypatch.setattr(builder, "_load", lambda each, *_: seen.append(each) or (lambda *_: None))
+    monkeypatch.setattr(launcher, "first_that_fits", lambda choices, _: next(iter(choices)))
+    monkeypatch.setattr(launcher, "_load", lambda each, *_: seen.append(each) or (lambda *_: None))
     return seen
 
 
@@ -89,7 +89,7 @@ def test_a_kernel_that_cannot_fit_is_a_build_error():
         Phase.DECODE, NO_MASK, False
     )
     with pytest.raises(BuildError, match="shared memory"):
-        builder.first_that_fits(choices, tiny)
+        launcher.first_that_fits(choices, tiny)
 
 
 def test_the_backend_imports_without_triton():

@@ -60,7 +60,7 @@ DEVICE void combine_splits(const Params& p) {
     // The record is read before the count is known, so that the two loads overlap.
     if (!T::DENSE) *(int4*)&combine = ((const int4*)combines_of(p))[min(index, p.max_combines - 1)];
     if (index >= (T::DENSE ? p.batch * p.queries : header_of(p).num_combines)) return;
-    if (head >= heads) continue;
+    if (head >= heads || (!T::DENSE && combine.token >= p.num_tokens)) continue;
     Partial<T> total = Partial<T>::of_sink(p, head);
     auto read = [&](int i) {
       const i64 row = (i64)(combine.first_partial + i) * heads + head;
@@ -70,5 +70,19 @@ DEVICE void combine_splits(const Params& p) {
     if (combine.num_partials <= 4) total.template add<4>(combine.num_partials, read);
     else total.template add<16>(combine.num_partials, read);
     total.store(p, (i64)combine.token * heads + head, quad);
+  }
+}
+
+// Gives the rows of q that no sequence owns the result of a query that sees no key. Any grid will do.
+template <class T>
+DEVICE void clear_padding(const Params& p, int first_token, int end_token) {
+  const u32 heads = p.kv_heads * T::GROUP, ctas = gridDim.x * gridDim.y;
+  for (int i = blockIdx.y * gridDim.x + blockIdx.x;; i += ctas) {
+    const int token = i < first_token ? i : i - first_token + end_token;
+    if (token >= p.num_tokens) return;
+    NO_UNROLL for (u32 cell = threadIdx.x; cell < heads * T::QUADS; cell += blockDim.x) {
+      const u32 head = cell / T::QUADS;
+      Partial<T>::of_sink(p, head).store(p, (i64)token * heads + head, cell % T::QUADS);
+    }
   }
 }

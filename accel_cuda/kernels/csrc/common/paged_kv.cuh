@@ -5,7 +5,7 @@
 
 template <class T>
 DEVICE int block_of(const Problem& p, int kv_offset, int key) {
-  return p.work_list[p.block_table_at + kv_offset + (u32)key / T::BLOCK_SIZE];
+  return p.block_table[kv_offset + (u32)key / T::BLOCK_SIZE];
 }
 
 template <class T>

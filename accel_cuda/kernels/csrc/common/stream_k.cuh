@@ -56,7 +56,9 @@ struct KvIterator {
     Sequence next;
     do sequence = sequences[++index], next = sequences[index + 1];
     while (next.first_kv_tile <= kv_tile);
-    end_kv_tile = next.first_kv_tile, tokens = next.first_token - sequence.first_token;
+    end_kv_tile = next.first_kv_tile;
+    // Only a step past its plan's capacity has more queries than fit.
+    tokens = min(next.first_token - sequence.first_token, T::DECODE_ROWS / T::GROUP);
     key_begin = T::WINDOWED ? visible_keys(p, {0, sequence.kv_len}, position()).begin : 0;
     key = key_begin / T::DECODE_BOX_KEYS * T::DECODE_BOX_KEYS;
     key += ((kv_tile - sequence.first_kv_tile) * num_warps() + threadIdx.x / 32) * T::WARP_KEYS;
@@ -115,7 +117,7 @@ DEVICE void combine_sequence(const Params& p, const DecodePartial<T>* partials,
       });
       if (is_final) {
         i64 token = at.sequence.first_token + row / T::GROUP;
-        total.store(p, token * p.kv_heads * T::GROUP + head, quad);
+        if (token < p.num_tokens) total.store(p, token * p.kv_heads * T::GROUP + head, quad);
       } else {
         auto& own = of_ctas[blockIdx.y - first_group].rows[row];
         own.out[quad] = total.out;
@@ -128,18 +130,5 @@ DEVICE void combine_sequence(const Params& p, const DecodePartial<T>* partials,
     is_final =
         __syncthreads_or(threadIdx.x == 0 && atomic_inc_acq_rel(counter, groups - 1) == groups - 1);
     if (!is_final) return;
-  }
-}
-
-// Gives the rows of q that no sequence owns the result of a query that sees no key.
-template <class T>
-DEVICE void clear_padding(const Params& p, int first_token) {
-  const u32 heads = p.kv_heads * T::GROUP, ctas = gridDim.x * gridDim.y;
-  for (int token = first_token + blockIdx.y * gridDim.x + blockIdx.x; token < p.num_tokens;
-       token += ctas) {
-    NO_UNROLL for (u32 cell = threadIdx.x; cell < heads * T::QUADS; cell += blockDim.x) {
-      const u32 head = cell / T::QUADS;
-      Partial<T>::of_sink(p, head).store(p, (i64)token * heads + head, cell % T::QUADS);
-    }
   }
 }

@@ -18,7 +18,8 @@ struct WarpAttention {
     const u32* rows[2];
     UNROLL for (int r = 0; r < 2; ++r) {
       u32 row = min(lane_id() / 4 + 8 * r, at.tokens * T::GROUP - 1);
-      const u16* from = p.q + (at.sequence.first_token + row / T::GROUP) * p.q_token_stride +
+      u32 token = min(at.sequence.first_token + row / T::GROUP, (u32)p.num_tokens - 1);
+      const u16* from = p.q + token * p.q_token_stride +
                         (blockIdx.x * T::GROUP + row % T::GROUP) * p.q_head_stride;
       rows[r] = (const u32*)from + lane_id() % 4;
     }

@@ -1,4 +1,4 @@
-// The records of the work list, which the host's scheduler writes. docs/kernels.md has a picture.
+// The records of the work list, which a scheduler writes. docs/kernels.md has a picture.
 #pragma once
 
 #include "common/params.cuh"
@@ -6,7 +6,8 @@
 struct WorkListHeader {
   int num_work_tiles, num_combines, swizzle_heads;
   int range_tiles;  // the KV tiles of each stream-K range; 0 if the decode kernel only combines
-  int unused[4];
+  int first_token, end_token;  // the rows of q outside these are padding
+  int unused[2];
 };
 
 // A tile of query tokens and a range of keys. It is run once for each KV head.
@@ -51,4 +52,13 @@ DEVICE const Sequence* sequences_of(const Problem& p) {
 DEVICE void prefetch_work_list(const Problem& p) {
   u32 at = ((lane_id() * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * 32;
   if (at < p.work_list_ints) prefetch_l2(p.work_list + at);
+}
+
+// The same for a block table outside the list: the first lines of each row, which a step is the
+// most likely to read. Another warp of each CTA calls this.
+DEVICE void prefetch_block_table(const Problem& p) {
+  u32 line = (lane_id() * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  if (line >= p.max_sequences * p.prefetched_lines) return;
+  u32 row = line / p.prefetched_lines, column = line % p.prefetched_lines * 32;
+  prefetch_l2(p.block_table + row * p.block_table_stride + column);
 }

@@ -19,6 +19,7 @@ extern "C" __global__ void __launch_bounds__(128, COMBINE_CTAS)
   pdl_launch_dependents();
   pdl_wait();
   combine_splits<Traits>(p);
+  if (Traits::PAGED) clear_padding<Traits>(p, header_of(p).first_token, header_of(p).end_token);
 }
 
 #if HAS_DECODE

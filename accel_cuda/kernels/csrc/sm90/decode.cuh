@@ -45,12 +45,14 @@ DEVICE void run_decode_kernel(const DecodeParams& p) {
     fence_proxy_async();
   }
   if (warp == 0) prefetch_work_list(p);
+  if (warp == 1) prefetch_block_table(p);
   pdl_launch_dependents();
   pdl_wait();
   const int range_tiles = header_of(p).range_tiles;
-  const int real_tokens = sequences_of(p)[p.max_sequences].first_token;
+  const int first_token = header_of(p).first_token, end_token = header_of(p).end_token;
   find_range(p, range_tiles, shared.range);
-  if (!range_tiles) return combine_splits<T>(p);  // the tile kernel took this step of a graph
+  clear_padding<T>(p, first_token, end_token);
+  if (!range_tiles) return combine_splits<T>(p);  // the tile kernel took this step
   const int end = shared.range.end;
   KvIterator<T> next;
   next.index = shared.range.sequence - 1, next.kv_tile = shared.range.begin;
@@ -86,5 +88,4 @@ DEVICE void run_decode_kernel(const DecodeParams& p) {
       attention.reset();
     }
   }
-  clear_padding<T>(p, real_tokens);
 }

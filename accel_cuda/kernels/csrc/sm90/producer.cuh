@@ -39,7 +39,8 @@ DEVICE void produce_q(const TileParams& p, SharedStorage<T>& shared) {
     int row_tokens[T::TILE_ROWS / 32];  // read together, as memory is slow while keys stream in
     UNROLL for (int i = 0; i < T::TILE_ROWS / 32; ++i) {
       int token = min(32 * i + lane, job.tokens * GROUP - 1) / GROUP;
-      row_tokens[i] = gathers ? combines_of(p)[job.combine + token].token : first + token;
+      row_tokens[i] =
+          gathers ? min(combines_of(p)[job.combine + token].token, p.num_tokens - 1) : first + token;
     }
     UNROLL for (u32 base = 0; base < T::TILE_ROWS; base += 32) {
       if (base + 32 <= boxes * BOX_ROWS || base >= rows || boxes * BOX_ROWS >= rows) continue;

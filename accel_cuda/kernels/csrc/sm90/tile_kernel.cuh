@@ -14,8 +14,10 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   const int warp = warp_uniform(threadIdx.x / 32);
   pdl_launch_dependents();
   if (!T::DENSE && warp == 4) prefetch_work_list(p);
+  if (T::PAGED && warp == 5) prefetch_block_table(p);
   // A graph replays this launch even if the list has no work tiles. Then one CTA waits, to keep the
-  // kernels in order, and the rest exit. No kernel writes the count, so it can be read this early.
+  // kernels in order, and the rest exit. The count can be read this early, as the scheduler lets
+  // no kernel start before it has ended.
   if (T::PAGED && !p.swizzle_heads && !header_of(p).num_work_tiles) {
     if (!blockIdx.x) pdl_wait();
     return;

@@ -34,10 +34,12 @@ DEVICE Job dense_job(const TileParams& p, int work_tile, int num_work_tiles, int
   return job;
 }
 
-DEVICE Job listed_job(const Problem& p, int work_tile, int kv_head) {
+// A list from the device may name rows that q does not have. They may leave the job no tokens.
+DEVICE Job listed_job(const Params& p, int work_tile, int kv_head) {
   const WorkTile tile = work_tiles_of(p)[work_tile];
   Job job{tile.first_token, tile.tokens, tile.position, {tile.key_begin, tile.key_end}};
   job.kv_offset = tile.kv_offset, job.kv_head = kv_head;
+  if (job.first_token >= 0) job.tokens = min(job.tokens, p.num_tokens - job.first_token);
   job.combine = tile.combine, job.split = tile.split;
   trim_to_visible_keys(p, job);
   return job;
@@ -50,7 +52,7 @@ DEVICE void schedule_jobs(const TileParams& p, SharedStorage<T>& shared) {
   if (!swizzle) work_tiles = header_of(p).num_work_tiles, swizzle = header_of(p).swizzle_heads;
   u32 total = work_tiles * p.kv_heads * p.batch, index = blockIdx.x;
   PipelineState<T::JOB_STAGES> state;
-  for (int phase = 0;; phase ^= 1) {
+  for (int phase = 0;;) {
     Job job{};  // one with no tokens ends the CTA
     if (index < total) {
       u32 per_swizzle = work_tiles * swizzle, within = index % per_swizzle;
@@ -60,15 +62,18 @@ DEVICE void schedule_jobs(const TileParams& p, SharedStorage<T>& shared) {
       job.first_key = T::PAGED ? begin / T::BOX_KEYS * T::BOX_KEYS : begin;
       job.kv_tiles = begin < end ? (end - job.first_key + T::TILE_KEYS - 1) / T::TILE_KEYS : 0;
     }
-    state.wait_empty(shared.job_pipeline);
-    if (lane_id() == 0) {
-      shared.jobs[state.stage] = job;
-      shared.job_pipeline.full[state.stage].arrive();
+    if (T::DENSE || index >= total || job.tokens > 0) {
+      state.wait_empty(shared.job_pipeline);
+      if (lane_id() == 0) {
+        shared.jobs[state.stage] = job;
+        shared.job_pipeline.full[state.stage].arrive();
+      }
+      state.advance();
+      if (index >= total) return;
+      // Claiming late leaves the last jobs to the CTAs that are free first.
+      shared.wants_job.wait(phase);
+      phase ^= 1;
     }
-    state.advance();
-    if (index >= total) return;
-    // Claiming late leaves the last jobs to the CTAs that are free first.
-    shared.wants_job.wait(phase);
     if (total > gridDim.x && lane_id() == 0) {
       index = atomicInc(counters<T>[p.counter_set], total - 1);
     }

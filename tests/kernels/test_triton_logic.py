@@ -1,14 +1,7 @@
-"""TRITON_ATTN's kernels under Triton's interpreter, which needs no GPU.
+"""TRITON_ATTN's kernels under Triton's interpreter, which needs no GPU."""
 
-The interpreter is chosen when triton is imported, so each test runs in a child process.
-"""
-
-import dataclasses
 import functools
 import math
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 
 import numpy as np
@@ -22,6 +15,8 @@ from accel.machine import DeviceCapability, Machine, Package
 from accel_cuda.backends.triton import TritonBackend
 from tests.backends import test_laws as laws
 from tests.backends.drawn import check_drawn_call, seeded, specs
+from tests.backends.test_device_plans import Engine
+from tests.kernels.interpreter import LAUNCHED, interpreted, stop_child  # noqa: F401
 from tests.support import (
     assert_same,
     check_dense,
@@ -42,90 +37,6 @@ H100 = Machine(
     capability=DeviceCapability(9, 0),
     packages=(Package("triton"),),
 )
-BODIES = {}
-LAUNCHED = []  # kernels' names, in the child
-
-
-def start_interpreter():
-    os.environ["TRITON_INTERPRET"] = "1"
-    torch.set_num_threads(1)
-    np.seterr(all="ignore")
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    # It patches the language anew for every device function, which is most of its time.
-    for scope in (interpreter._patch_lang, tl.standard.cdiv.fn):
-        scope.__globals__.setdefault("tl", tl)
-        interpreter._patch_lang(scope)
-    interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
-    tl.tensor.__index__ = lambda self: self.handle.data.item()  # its own fails from numpy 2.4
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # slow
-    watch_memory(interpreter)
-
-
-def watch_memory(interpreter):
-    """Fails what a GPU would punish: a broken promise of alignment, or a stray access."""
-    from accel.kernels.triton.launcher import _parameter
-
-    spans, run = [], interpreter.GridExecutor.__call__
-
-    def launch(self, *args):
-        LAUNCHED.append(self.fn.__name__)
-        spans.clear()
-        for name, value in zip(self.arg_names, args, strict=True):
-            _, divisor = _parameter(name, args[-1])
-            if isinstance(value, torch.Tensor):
-                assert value.data_ptr() % divisor == 0, name
-                last = sum((n - 1) * s for n, s in zip(value.shape, value.stride(), strict=True))
-                spans.append((value.data_ptr(), value.data_ptr() + last * value.element_size()))
-            elif isinstance(value, tuple):
-                assert not any(stride % divisor for stride in value[:3]), name
-        run(self, *args)
-
-    def guarded(access, mask_at):
-        def checked(self, *args, **options):
-            # The interpreter widens a comparison of scalars to integers, and 3.9 then refuses it.
-            mask = args[mask_at].data = args[mask_at].data.astype(bool)
-            used = args[0].data[np.broadcast_to(mask, args[0].data.shape)]
-            if used.size:
-                assert any(first <= used.min() and used.max() <= last for first, last in spans)
-            return access(self, *args, **options)
-
-        return checked
-
-    builder = interpreter.InterpreterBuilder
-    interpreter.GridExecutor.__call__ = launch
-    builder.create_masked_load = guarded(builder.create_masked_load, 1)
-    builder.create_masked_store = guarded(builder.create_masked_store, 2)
-
-
-@functools.cache
-def child():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_interpreter)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def stop_child():
-    yield
-    child().shutdown()
-    child.cache_clear()
-
-
-def run_body(name, arguments):
-    torch.manual_seed(0)
-    LAUNCHED.clear()
-    BODIES[name](**arguments)
-
-
-def interpreted(body):
-    BODIES[body.__name__] = body
-
-    @functools.wraps(body)
-    def test(**arguments):
-        child().submit(run_body, body.__name__, arguments).result()
-
-    return test
 
 
 def make(layout, attn_type="decoder", **fields):
@@ -389,3 +300,30 @@ def test_offsets_pass_2_to_the_31():
     expected = reference_for(backend).plan(batch).run(*inputs, backend.new_cache(3))
     assert_same(backend.plan(batch).run(*inputs, accel.KVCache(key, value)), expected)
     assert torch.equal(key[2, :5], inputs[1])
+
+
+@pytest.mark.parametrize("name", ["decoder", "window"])
+@interpreted
+def test_a_plan_on_the_device(name):
+    room = accel.Capacity(sequences=5, tokens=60, max_query_len=40, max_kv_len=1300)
+    engine = Engine(make("paged", **KINDS[name] | {"num_heads": 2, "num_kv_heads": 1}), room)
+    for step in (
+        ([40, 0, 1], [90, 5, 1300]),
+        ([1, 2, 1, 1], [1290, 1300, 1284, 1281], 80),
+        ([], []),
+    ):
+        batch = engine.fill(*step)
+        engine.plan.refresh()
+        engine.check(batch, 45)
+    assert "schedule" in LAUNCHED
+
+
+@interpreted
+def test_a_step_with_more_rows_than_q_touches_no_memory_outside():
+    room = accel.Capacity(sequences=2, tokens=60, max_query_len=40, max_kv_len=1300)
+    engine = Engine(make("paged", num_heads=2, num_kv_heads=1), room)
+    batch = engine.fill([40, 1], [90, 1300], first_row=2)
+    q = random_inputs(engine.backend, (43,), (0,))[0]
+    out, _ = engine.plan.run(q[:9].clone(), None, None, engine.cache)
+    assert not out[:2].any()
+    assert_same(out[2:], engine.expected(batch, q[2:])[0][:7])
