@@ -3,8 +3,7 @@
 import importlib.util
 import os
 
-from accel import settings
-from accel_npu import nodes
+from accel_npu.device import nodes
 
 PLATFORM_CLASS = "accel_npu.platform.NpuPlatform"
 BACKEND_NAMES = ("ASCEND_FIA", "ASCEND_ATB", "ASCEND_FUSION")
@@ -18,6 +17,8 @@ _INSTALL_CANN = (
 
 
 def detect() -> str | None:
+    from accel.plugin import settings
+
     if settings.simulated()[0] == "npu":
         return _STAND_IN_CLASS
     return PLATFORM_CLASS if nodes.visible_count(nodes.count()) and _has_torch_npu() else None

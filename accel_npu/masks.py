@@ -6,11 +6,13 @@ from functools import cache
 
 import torch
 
-from accel.attn.spec import AttentionSpec
+from accel import AttentionSpec
+from accel.plugin import Visibility
 
 TEMPLATE_SIZE = 2048  # CANN slides this triangle over a context of any length, and takes no other
 ATB_TEMPLATE_SIZE = 128
 UNBOUNDED = 2**31 - 1
+NO_MASK, CAUSAL, BAND = 0, 3, 4  # values of `sparse_mode`; the last two align queries at the end
 
 
 class Operator(enum.Enum):
@@ -52,6 +54,5 @@ def causal(
 def sparse_mode(spec: AttentionSpec) -> tuple[int, int, int]:
     """CANN's mode, and how many keys it shows before and after a query's own position."""
     if spec.window is None:
-        return 3 if spec.is_causal else 0, UNBOUNDED, UNBOUNDED
-    reach = min(spec.window - 1, UNBOUNDED)  # both ends are inclusive, and the token itself counts
-    return 4, reach, 0 if spec.is_causal else reach
+        return CAUSAL if spec.is_causal else NO_MASK, UNBOUNDED, UNBOUNDED
+    return BAND, *Visibility.of(spec).window_size(UNBOUNDED)

@@ -2,8 +2,8 @@
 
 import torch
 
-from accel_npu.machine import FUSED_CHIPS, chip_family
-from accel_npu.vendor import torch_npu
+from accel_npu.device.machine import FUSED_CHIPS, chip_family
+from accel_npu.device.vendor import torch_npu
 
 ROTARY_WIDTHS, ROTARY_HEADS = range(896), range(1000)
 Pair = tuple[torch.Tensor, torch.Tensor]

@@ -6,19 +6,23 @@ from itertools import permutations
 from typing import ClassVar
 
 import torch
-from accel.attn.selection import BackendClass
-from accel.attn.shape import Shape
 
-from accel.attn.spec import AttentionSpec, Layout
-from accel.errors import PlatformError
-from accel.machine import DeviceCapability, Machine, Package
-from accel.platform.base import Device, DeviceEvent, OmniPlatform
-from accel_npu import nodes, vendor
+from accel import AttentionSpec, DeviceCapability, OmniPlatform, PlatformError
+from accel.plugin import (
+    BackendClass,
+    BatchDescriptor,
+    Device,
+    DeviceEvent,
+    Layout,
+    Machine,
+    Package,
+)
 from accel_npu.backends.atb import AtbBackend
+from accel_npu.backends.fallback import AscendReferenceBackend, AscendSdpaBackend
 from accel_npu.backends.fia import FiaBackend
 from accel_npu.backends.fusion import FusionBackend
-from accel_npu.backends.portable import AscendPortableBackend, AscendReferenceBackend
-from accel_npu.machine import UNKNOWN_CANN, chip_family, described, packages
+from accel_npu.device import nodes, vendor
+from accel_npu.device.machine import UNKNOWN_CANN, chip_family, described, packages
 
 logger = logging.getLogger("accel")
 
@@ -26,7 +30,7 @@ logger = logging.getLogger("accel")
 class NpuPlatform(OmniPlatform):
     name = "npu"
     dist_backend = "hccl"
-    _op_providers: ClassVar[Mapping[str, str]] = {"ascend": "accel_npu.ops"}
+    op_providers: ClassVar[Mapping[str, str]] = {"ascend": "accel_npu.ops"}
 
     def __init__(self) -> None:
         library = vendor.torch_npu()
@@ -49,10 +53,10 @@ class NpuPlatform(OmniPlatform):
     # Devices
 
     def get_torch_device(self, device: Device = None) -> torch.device:
-        return torch.device("npu", self._device_index(device))
+        return torch.device("npu", self.device_index(device))
 
     def set_device(self, device: Device) -> None:
-        self._npu.set_device(self._device_index(device))
+        self._npu.set_device(self.device_index(device))
 
     def get_device_count(self) -> int:
         return int(self._npu.device_count())
@@ -74,24 +78,24 @@ class NpuPlatform(OmniPlatform):
         return None if self._cann == UNKNOWN_CANN else self._cann
 
     def is_fully_connected(self, devices: Iterable[int] | None = None) -> bool:
-        pairs = permutations(self._device_indices(devices), 2)
+        pairs = permutations(self.device_indices(devices), 2)
         return all(self._npu.can_device_access_peer(*pair) for pair in pairs)
 
     # Memory and order
 
     def get_device_memory(self, device: Device = None) -> tuple[int, int]:
-        free, total = self._npu.mem_get_info(self._device_index(device))
+        free, total = self._npu.mem_get_info(self.device_index(device))
         return int(free), int(total)
 
     def empty_cache(self) -> None:
         self._npu.empty_cache()
 
     def synchronize(self, device: Device = None) -> None:
-        self._npu.synchronize(self._device_index(device))
+        self._npu.synchronize(self.device_index(device))
 
     def record_device_event(self, device: Device = None) -> DeviceEvent:
         event = self._npu.Event()
-        event.record(self._npu.current_stream(self._device_index(device)))
+        event.record(self._npu.current_stream(self.device_index(device)))
         return event
 
     # Capabilities
@@ -107,14 +111,17 @@ class NpuPlatform(OmniPlatform):
 
     @classmethod
     def attention_order(
-        cls, machine: Machine, spec: AttentionSpec | None = None, shape: Shape | None = None
+        cls,
+        machine: Machine,
+        spec: AttentionSpec | None = None,
+        descriptor: BatchDescriptor | None = None,
     ) -> Sequence[BackendClass]:
         fused: tuple[BackendClass, ...]
         if spec is None or spec.is_causal or spec.layout is Layout.PAGED:
             fused = FiaBackend, AtbBackend, FusionBackend
         else:  # users report wrong results from FIA when it has neither a mask nor a table
             fused = FusionBackend, FiaBackend, AtbBackend
-        return *fused, AscendPortableBackend, AscendReferenceBackend
+        return *fused, AscendSdpaBackend, AscendReferenceBackend
 
     @classmethod
     def described_machines(cls) -> Mapping[str, Machine]:
@@ -125,12 +132,12 @@ class NpuPlatform(OmniPlatform):
     def get_omni_ar_worker_cls(self) -> str:
         return "accel_npu.worker.NpuARWorker"
 
-    def _kernel_packages(self) -> tuple[Package, ...]:
+    def kernel_packages(self) -> tuple[Package, ...]:
         return self._packages
 
-    def _current_index(self) -> int:
+    def current_device_index(self) -> int:
         return int(self._npu.current_device())
 
     def _any_index(self, device: Device) -> int:
         """For facts that all devices share. Asking which is current would start the runtime."""
-        return 0 if device is None else self._device_index(device)
+        return 0 if device is None else self.device_index(device)

@@ -6,8 +6,8 @@ from typing import Any
 import accel
 from accel.runtime import GraphedARWorker
 from accel_npu.backends.base import MAX_CACHE_ELEMENTS
-from accel_npu.backends.fia_call import MAX_SEQUENCES
-from accel_npu.vendor import torch_npu
+from accel_npu.backends.fia.call import MAX_SEQUENCES
+from accel_npu.device.vendor import torch_npu
 
 
 class NpuARWorker(GraphedARWorker):

@@ -18,7 +18,7 @@ from accel_cuda.visibility import visible_cards
 from accel_hpu import cards as gaudi_cards
 from accel_hpu.bucketing import BucketError, format_buckets, parse_buckets
 from accel_hpu.bucketing.length_log import parse_lengths
-from accel_npu import nodes
+from accel_npu.device import nodes
 from tests.backends.drawn import seeded
 from tests.support import stored
 

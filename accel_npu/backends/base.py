@@ -1,39 +1,32 @@
-"""What every backend does differently on Ascend: its block size, and its plans' checks."""
+"""What all backends on Ascend share: the block size, the caches that they read, and capture."""
 
-import torch
-from accel.attn.kernel import Launch
-
-from accel.attn.backend import AttentionBackend
-from accel.attn.cache import KVCache
-from accel.attn.plan import Plan
-from accel.errors import UnsupportedError
-from accel_npu.backends.graph import is_capturing, refuse_capture
-from accel_npu.backends.pages import BLOCK_SIZE
+import accel
+from accel.plugin import AttentionImpl, Feature, Uncapturable
+from accel_npu.backends.pages import PAGE_SIZE
+from accel_npu.device.vendor import is_capturing
 
 MAX_HEADS = 256
 MAX_TOKENS = 2**20  # in one sequence, and in one call
 MAX_CACHE_ELEMENTS = 2**31 - 1
 
 
-class AscendPlan(Plan):
-    def _launch_for(self, cache: KVCache | None) -> Launch:
-        if cache is not None and not (_is_plain(cache.key) and _is_plain(cache.value)):
-            cache._is_odd = True  # the core asks only for alignment
-        try:
-            launch = super()._launch_for(cache)
-        except UnsupportedError as error:
-            raise UnsupportedError(
-                f"{error}. It reads contiguous caches of up to {MAX_CACHE_ELEMENTS} elements"
-            ) from None
-        if not getattr(launch, "can_be_captured", False) and is_capturing():
-            refuse_capture(self.backend_name)
-        return launch
+class AscendBackend(accel.AttentionBackend):
+    default_block_size = PAGE_SIZE
 
+    def refuses_cache(self, cache: accel.KVCache) -> str | None:
+        if self.capabilities.supports(Feature.UNALIGNED_CACHE):
+            return None
+        stores = cache.key, cache.value
+        if all(x.is_contiguous() and x.numel() <= MAX_CACHE_ELEMENTS for x in stores):
+            return super().refuses_cache(cache)
+        return f"reads only contiguous caches of up to {MAX_CACHE_ELEMENTS} elements"
 
-class AscendBackend(AttentionBackend):
-    _plan_class = AscendPlan
-    _default_block_size = BLOCK_SIZE
+    def uncapturable(self, impl: AttentionImpl) -> AttentionImpl:
+        return Uncapturable(impl, is_capturing, self.capture_refusal)
 
-
-def _is_plain(store: torch.Tensor) -> bool:
-    return store.is_contiguous() and store.numel() <= MAX_CACHE_ELEMENTS
+    @property
+    def capture_refusal(self) -> str:
+        return (
+            f"{self.name} cannot run this call inside a graph capture; on Ascend only ASCEND_FIA "
+            "can, for a capacity of up to 2047 sequences or 4096 tokens. Run it outside the graph"
+        )

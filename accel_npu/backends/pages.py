@@ -1,56 +1,42 @@
-"""Any step's keys as blocks of the one size that all of the vendor's documents allow."""
-
-from functools import cached_property
+"""Any step's keys as pages of the one size that all of the vendor's documents allow."""
 
 import numpy as np
 import torch
-from accel.attn.step import Step
 
-from accel.attn.spec import Layout
-from accel.attn.tables import Ints, offsets, ranges
-from accel_npu.backends.segments import Segments
+from accel.plugin import (
+    AttentionMetadata,
+    Ints,
+    Layout,
+    Segments,
+    cdiv,
+    indptr,
+    padded_table,
+    ragged_arange,
+)
 
-BLOCK_SIZE = 128
-
-
-def blocks_for(keys: Ints) -> Ints:
-    return -(-keys // BLOCK_SIZE)
-
-
-def as_blocks(store: torch.Tensor) -> torch.Tensor:
-    """A view. A cache's larger block is several of these in a row."""
-    return store.view(-1, BLOCK_SIZE, *store.shape[-2:])
+PAGE_SIZE = 128
 
 
-class Pages:
-    """Where a step's keys lie: in its cache or, if packed, in the blocks that `sources` fills."""
+def as_pages(store: torch.Tensor) -> torch.Tensor:
+    """A view, `[pages, PAGE_SIZE, kv_heads, size]`. A larger cache block is several pages."""
+    return store.view(-1, PAGE_SIZE, *store.shape[-2:])
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
 
-    def segments(self) -> Segments:
-        """Without the blocks behind the window, which the runtime may have freed."""
-        step = self._step
-        return Segments.of(step).without_keys_before(step.first_keys // BLOCK_SIZE * BLOCK_SIZE)
+def paged_segments(metadata: AttentionMetadata) -> Segments:
+    return Segments.of(metadata).in_window(metadata, PAGE_SIZE)
 
-    def table(self, segments: Segments, width: int | None = None) -> Ints:
-        """`[segments, width]`, int32. The device checks no id, so the padding is block 0."""
-        step, counts = self._step, blocks_for(segments.kv_lens)
-        owners = segments.sequences.repeat(counts)
-        columns = ranges(segments.first_keys // BLOCK_SIZE, counts)
-        if step.spec.layout is Layout.PAGED:
-            parts = step.block_size // BLOCK_SIZE
-            blocks = np.asarray(step.tables.ids)[step.tables.starts[owners] + columns // parts]
-            ids = blocks * parts + columns % parts
-        else:
-            ids = offsets(blocks_for(step.kv_lens))[owners] + columns
-        table = np.zeros((len(segments), width or counts.max()), np.int32)
-        table[np.arange(table.shape[1]) < counts[:, None]] = ids
-        return table
 
-    @cached_property
-    def sources(self) -> Ints:
-        """The packed key row for each slot. A last block's tail repeats its last key."""
-        kv_lens = self._step.kv_lens
-        starts, slots = offsets(kv_lens), blocks_for(kv_lens) * BLOCK_SIZE
-        return np.minimum(ranges(starts[:-1], slots), (starts[1:] - 1).repeat(slots))
+def page_table(metadata: AttentionMetadata, segments: Segments, width: int | None = None) -> Ints:
+    """Each segment's pages in the cache or, if packed, in the rows that `packed_rows` lists."""
+    counts = cdiv(segments.kv_lens, PAGE_SIZE)
+    if metadata.spec.layout is Layout.PAGED:
+        return padded_table(segments.page_ids(metadata, PAGE_SIZE), counts, width)
+    firsts = indptr(cdiv(metadata.kv_lens, PAGE_SIZE))[segments.sequences]
+    ids = ragged_arange(firsts + segments.first_keys // PAGE_SIZE, counts)
+    return padded_table(ids, counts, width)
+
+
+def packed_rows(kv_lens: Ints) -> Ints:
+    """The rows of packed keys that fill whole pages. A last page's tail repeats its last key."""
+    starts, slots = indptr(kv_lens), cdiv(kv_lens, PAGE_SIZE) * PAGE_SIZE
+    return np.minimum(ragged_arange(starts[:-1], slots), (starts[1:] - 1).repeat(slots))

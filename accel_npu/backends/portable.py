@@ -1,14 +1,6 @@
-"""The core's two backends, as they run on Ascend."""
+"""The class paths that version 0.1 handed out for `TORCH_SDPA` and `REFERENCE`."""
 
-from accel.attn.host_reference import HostReferenceBackend
-from accel.attn.portable import PortableBackend
+from accel_npu.backends.fallback import AscendReferenceBackend
+from accel_npu.backends.fallback import AscendSdpaBackend as AscendPortableBackend
 
-from accel_npu.backends.base import AscendBackend
-
-
-class AscendPortableBackend(PortableBackend, AscendBackend):
-    """Plain arithmetic: torch's fused call would only lead back to the vendor's operators."""
-
-
-class AscendReferenceBackend(HostReferenceBackend, AscendBackend):
-    pass
+__all__ = ["AscendPortableBackend", "AscendReferenceBackend"]

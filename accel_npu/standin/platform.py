@@ -2,11 +2,10 @@
 
 import torch
 
-from accel import settings
-from accel.errors import PlatformError
-from accel.platform.base import Device
+from accel import PlatformError
+from accel.plugin import Device, settings
 from accel_npu import standin
-from accel_npu.machine import UNKNOWN_CANN, cann_release
+from accel_npu.device.machine import UNKNOWN_CANN, cann_release
 from accel_npu.platform import NpuPlatform
 from accel_npu.standin.device import DEFAULT_CANN
 

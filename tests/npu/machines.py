@@ -4,13 +4,14 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from accel.attn.limits import machine_objections
 
 import accel
 import accel_npu
 from accel import dense
+from accel.attn.capabilities import machine_reasons
 from accel.platform import detection
-from accel_npu import nodes, standin
+from accel_npu import standin
+from accel_npu.device import nodes
 from accel_npu.platform import NpuPlatform
 from accel_npu.standin.platform import StandInPlatform
 from tests.support import make_spec
@@ -62,6 +63,8 @@ def backend_on(platform, name, layout="paged", attn_type="decoder", **fields):
     spec = make_spec(layout, attn_type, **{"dtype": torch.bfloat16} | fields)
     machine = platform.get_machine()
     for backend in platform.attention_order(machine) if HAS_DEVICE else ():
-        if backend.name == name and (reasons := list(machine_objections(backend.limits, machine))):
+        if backend.name == name and (
+            reasons := list(machine_reasons(backend.capabilities, machine))
+        ):
             pytest.skip(f"{name}: {'; '.join(reasons)}")
     return platform.get_attn_backend(spec, name)

@@ -1,57 +1,70 @@
-"""The suite that every platform's backends pass, on each CANN release."""
+"""The suite that every platform's backends pass: whole on the newest CANN, and on older ones
+wherever they take another path."""
 
+import importlib
 import inspect
+import pkgutil
 
 import pytest
 import torch
 
-from tests.backends import (
-    test_capacity,
-    test_known_values,
-    test_laws,
-    test_layouts,
-    test_masks,
-    test_memory_layout,
-    test_paged,
-)
+from tests import backends
 from tests.backends.refusals import backend_or_skip
-from tests.npu.machines import HAS_DEVICE, under_test
+from tests.npu.machines import HAS_DEVICE, RELEASES, under_test
 from tests.support import make_spec
 
-SUITE = test_capacity, test_known_values, test_layouts, test_masks, test_memory_layout, test_paged
-SUITE += (test_laws,)
-NAMES = "ASCEND_FIA", "ASCEND_ATB", "ASCEND_FUSION", "TORCH_SDPA"
-# A release, a backend's name or automatic choice, and the parts of the suite to run.
-ON_A_DEVICE = [("device", name, SUITE) for name in (None, *NAMES)]
-ON_THE_STAND_IN = [
-    ("8.2.RC1", None, [module for module in SUITE if module is not test_masks]),  # as on 9
-    ("8.3.RC1", None, (test_capacity, test_known_values, test_paged)),  # as 9, but for the write
-    ("9.0.0", None, SUITE),
-    *(("9.0.0", name, (test_known_values,)) for name in NAMES[:3]),
+OWN_FIXTURES = "endurance", "refusals"
+PARTS = [
+    part
+    for module in pkgutil.iter_modules(backends.__path__)
+    if (part := module.name.removeprefix("test_")) not in (module.name, *OWN_FIXTURES)
 ]
 
 
-def suite_for(release, name, modules):
-    class Suite:
-        @pytest.fixture
-        def make(self):
-            def backend(layout, attn_type="decoder", **fields):
-                heads = (8, 2, 128) if attn_type == "decoder" else (4, 4, 64)
-                usual = dict(zip(("num_heads", "num_kv_heads", "head_size"), heads, strict=True))
-                spec = make_spec(layout, attn_type, **usual | {"dtype": torch.bfloat16} | fields)
-                return backend_or_skip(platform, spec, name, may_be_absent=HAS_DEVICE)
-
-            with under_test(release) as platform:
-                yield backend
-
-    for module in modules:
-        for label, test in inspect.getmembers(module, inspect.isfunction):
-            marks = [mark.name for mark in getattr(test, "pytestmark", ())]
-            if label.startswith("test_") and "gpu" not in marks:
-                setattr(Suite, label, staticmethod(test))
-    return Suite
+def suite(*parts):
+    """A base class with the tests of these files of tests/backends."""
+    modules = [importlib.import_module(f"tests.backends.test_{part}") for part in parts]
+    tests = {
+        name: staticmethod(test)
+        for module in modules
+        for name, test in inspect.getmembers(module, inspect.isfunction)
+        if name.startswith("test_")
+        and "make" in inspect.signature(test).parameters
+        and "gpu" not in [mark.name for mark in getattr(test, "pytestmark", ())]
+    }
+    return type("Suite", (OnAscend,), tests)
 
 
-for release, name, modules in ON_A_DEVICE if HAS_DEVICE else ON_THE_STAND_IN:
-    label = f"Test_{release.replace('.', '_')}_{name or 'AUTOMATIC'}"
-    globals()[label] = suite_for(release, name, modules)
+class OnAscend:
+    release, name = RELEASES[-1], None
+
+    @pytest.fixture
+    def make(self):
+        def backend(layout, attn_type="decoder", **fields):
+            heads = (8, 2, 128) if attn_type == "decoder" else (4, 4, 64)
+            usual = dict(zip(("num_heads", "num_kv_heads", "head_size"), heads, strict=True))
+            spec = make_spec(layout, attn_type, **usual | {"dtype": torch.bfloat16} | fields)
+            return backend_or_skip(platform, spec, self.name, may_be_absent=HAS_DEVICE)
+
+        with under_test(self.release) as platform:
+            yield backend
+
+
+class TestAutomatic(suite(*PARTS)):
+    pass
+
+
+class TestFia(suite("known_values")):
+    """Automatic choice sends it no packed or dense encoder."""
+
+    name = "ASCEND_FIA"
+
+
+class TestAtb(
+    suite("capacity", "device_plans", "known_values", "layouts", "memory_layout", "paged")
+):
+    release, name = RELEASES[0], "ASCEND_ATB"
+
+
+class TestFusion(suite("capacity", "known_values", "layouts", "paged")):
+    release, name = RELEASES[0], "ASCEND_FUSION"

@@ -10,7 +10,8 @@ import torch
 
 import accel
 import accel_npu
-from accel_npu import nodes, standin
+from accel_npu import standin
+from accel_npu.device import nodes
 from tests.npu.machines import HAS_DEVICE, forget_detection
 
 pytestmark = pytest.mark.skipif(HAS_DEVICE, reason="these tests make up their own machines")

@@ -102,7 +102,7 @@ def test_on_the_stand_in_a_replay_without_an_update_keeps_the_old_lengths(simula
     plan, q = backend.plan(old, DECODE), inputs_for(backend, [4], [])[0]
     replay = captured(lambda: plan.run(q, None, None, cache))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("accel_npu.backends.graph.GraphTasks.update", lambda self: None)
+        patch.setattr("accel_npu.backends.fia.graph.GraphTasks.update", lambda self: None)
         plan.update(new)  # refills the table, and nothing else
     with pytest.warns(RuntimeWarning, match="keeps the old lengths"):
         assert_same(replay()[:1], expected_for(backend, old, q[:1], None, None, cache))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import accel
-from accel_npu.machine import has_cann
+from accel_npu.device.machine import has_cann
 from tests.npu.machines import HAS_DEVICE, under_test
 
 transformers = pytest.importorskip("transformers")

@@ -7,7 +7,9 @@ import torch
 
 import accel
 from accel_npu import masks, standin
-from accel_npu.backends import atb, fia, fusion
+from accel_npu.backends import atb
+from accel_npu.backends.fia import eager
+from accel_npu.backends.fusion import dense
 from tests.backends.helpers import assert_rows, cached_batch, caller, expected_for, inputs_for, ramp
 from tests.npu.machines import backend_on, each_release
 from tests.support import assert_same, check_dense, check_packed, check_paged, reference_for
@@ -204,7 +206,7 @@ def test_more_sequences_than_one_call_takes(npu, name, count):
 @pytest.mark.parametrize("limit", [("MAX_SEQUENCES", 2), ("MAX_TOKENS", 50)], ids=str)
 @pytest.mark.parametrize("layout", ["packed", "paged"])
 def test_a_step_past_a_limit_is_several_calls(simulate, monkeypatch, layout, limit):
-    monkeypatch.setattr(fia, *limit)
+    monkeypatch.setattr(eager, *limit)
     backend = backend_on(simulate(), "ASCEND_FIA", layout, return_lse=True)
     check = check_paged if layout == "paged" else check_packed
     with standin.watch() as usage:
@@ -215,7 +217,7 @@ def test_a_step_past_a_limit_is_several_calls(simulate, monkeypatch, layout, lim
 def test_large_masks_are_made_a_piece_at_a_time(simulate, monkeypatch):
     platform, most = simulate("8.2.RC1"), 20_000
     monkeypatch.setattr(atb, "MAX_MASK_ELEMENTS", most)
-    monkeypatch.setattr(fusion, "MAX_MASK_ELEMENTS", most)
+    monkeypatch.setattr(dense, "MAX_MASK_ELEMENTS", most)
     keys = torch.rand(2, 1, 1, 300) < 0.7
     with standin.watch() as usage:
         check_paged(backend_on(platform, None), [150, 1, 40], [301, 77, 45])

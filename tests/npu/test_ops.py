@@ -6,7 +6,7 @@ import torch
 import accel
 from accel import ops
 from accel_npu import standin
-from accel_npu.vendor import torch_npu
+from accel_npu.device.vendor import torch_npu
 from tests.vendor_ops import check_operator
 
 each_operator = pytest.mark.parametrize("operator", ops.__all__)

@@ -4,11 +4,11 @@ import pkgutil
 
 import pytest
 import torch
-from accel.attn.selection import choose
 
 import accel
-from accel_npu import vendor
-from accel_npu.machine import cann_release, chip_family
+from accel.attn.dispatch.select import choose
+from accel_npu.device import vendor
+from accel_npu.device.machine import cann_release, chip_family
 from accel_npu.platform import NpuPlatform
 from tests.npu.machines import backend_on
 from tests.support import check_dense, check_paged, make_spec
@@ -150,7 +150,7 @@ CHOICES = {
     "float32": ("paged", {"dtype": torch.float32}, "FUSION", "FUSION", "not float32"),
     "head 256": ("paged", {"head_size": 256, "block_size": 64}, "FUSION", "FUSION", "not 256"),
     "block 16": ("paged", {"block_size": 16}, "FUSION", "FUSION", "multiple of 128, not 16"),
-    "group 65": ("paged", {"num_heads": 130}, "ATB", "ATB", "64 heads per key head"),
+    "group 65": ("paged", {"num_heads": 130}, "ATB", "ATB", "64 heads per KV head"),
     "softcap": ("paged", {"softcap": 30}, "SDPA", "SDPA", "softcap"),
     "head 1024": ("dense", {"head_size": 1024}, "SDPA", "SDPA", "not 1024"),
     "264 heads": ("paged", {"num_heads": 264, "num_kv_heads": 8}, "SDPA", "SDPA", "256 heads"),

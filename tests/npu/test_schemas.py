@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import accel_npu
 from accel import ops
-from accel_npu import standin, vendor
+from accel_npu import standin
+from accel_npu.device import vendor
 from accel_npu.platform import NpuPlatform
 from accel_npu.standin.operator import Operator
 from tests.backends.helpers import cached_batch, inputs_for
@@ -167,6 +168,6 @@ def test_every_runtime_call_fits_its_signature(made, real):
         signatures[name].bind(*args, **kwargs)
     # So that a call added to the package cannot escape this test.
     folder = Path(accel_npu.__file__).parent
-    sources = [*folder.glob("*.py"), *folder.glob("backends/*.py")]
+    sources = [path for path in folder.rglob("*.py") if path.parent.name != "standin"]
     written = {name for path in sources for name in re.findall(RUNTIME_CALL, path.read_text())}
     assert len(written) > 15 and written <= {call.name.partition(".")[0] for call in runtime}

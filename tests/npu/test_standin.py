@@ -5,9 +5,12 @@ import dataclasses
 import pytest
 import torch
 
-from accel_npu import masks, standin, vendor
-from accel_npu.backends import fia_call, fusion, graph
-from accel_npu.backends.fia_call import FiaCall
+from accel_npu import masks, standin
+from accel_npu.backends import pages
+from accel_npu.backends.fia import graph
+from accel_npu.backends.fia.call import FiaCall
+from accel_npu.backends.fusion import dense
+from accel_npu.device import vendor
 from tests.backends.test_capacity import DECODE, batch_of
 from tests.npu.machines import backend_on
 from tests.npu.test_graphs import captured, captured_layer
@@ -83,7 +86,7 @@ def test_a_faulty_fia_argument_fails(simulate, monkeypatch, argument, faulty, si
 
 
 def test_a_four_axis_cache_is_rejected(simulate, monkeypatch):
-    monkeypatch.setattr("accel_npu.backends.fia.as_fia_cache", fia_call.as_blocks)
+    monkeypatch.setattr("accel_npu.backends.fia.eager.as_fia_cache", pages.as_pages)
     with pytest.raises(RuntimeError, match="3-D"):
         check_paged(backend_on(simulate(), None), [1], [9])
 
@@ -106,7 +109,7 @@ def test_another_atb_operators_mask_is_rejected(simulate, monkeypatch, operator,
 
 
 def test_fusion_ignores_its_mode_without_a_mask(simulate, monkeypatch):
-    monkeypatch.setattr(fusion, "band_options", lambda spec, device: {"sparse_mode": 3})
+    monkeypatch.setattr(dense, "window_options", lambda spec, device: {"sparse_mode": 3})
     with pytest.raises(AssertionError, match="not close"):
         check_dense(backend_on(simulate(), "ASCEND_FUSION", "dense"), 1, 9, 9)
 

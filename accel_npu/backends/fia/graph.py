@@ -2,23 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from accel.errors import UnsupportedError
-from accel_npu.vendor import torch_npu
-
-
-def is_capturing() -> bool:
-    return bool(torch_npu().npu.is_current_stream_capturing())
-
-
-def refuse_capture(backend_name: str) -> NoReturn:
-    raise UnsupportedError(
-        f"{backend_name} cannot run this call inside a graph capture; on Ascend only ASCEND_FIA "
-        "can, for a capacity of up to 2047 sequences or 4096 tokens. Run it outside the graph"
-    )
+from accel_npu.device.vendor import torch_npu
 
 
 @dataclass(frozen=True)

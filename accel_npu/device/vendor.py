@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from accel.errors import PlatformError, one_line
+from accel import PlatformError
+from accel.plugin import one_line
 from accel_npu import _INSTALL_CANN
-from accel_npu.machine import UNKNOWN_CANN, cann_release
+from accel_npu.device.machine import UNKNOWN_CANN, cann_release
 
 
 def torch_npu() -> Any:
@@ -23,6 +24,10 @@ def torch_npu() -> Any:
             f"torch-npu does not load; install the release made for torch {torch.__version__} "
             f"and this CANN, beside a CPU build of torch ({cause})"
         ) from error
+
+
+def is_capturing() -> bool:
+    return bool(torch_npu().npu.is_current_stream_capturing())
 
 
 def cann_version() -> str:

@@ -1,8 +1,6 @@
-"""An Ascend machine as choice sees it: the chip's family and the CANN release."""
+"""An Ascend machine as backend selection sees it: the chip's family and the CANN release."""
 
-from accel.attn.limits import ChipFamily, release
-
-from accel.machine import Machine, Package
+from accel.plugin import ChipFamily, Machine, Package, release
 
 UNKNOWN_CANN = "not known"  # the vendor's words; treated as older than every release
 CANN = "CANN"
@@ -24,6 +22,12 @@ def cann_release(version: str) -> tuple[int, ...] | None:
 def has_cann(machine: Machine, least: tuple[int, int]) -> bool:
     cann = machine.package(CANN)
     return cann is not None and release(cann.version) >= least
+
+
+def has_atb(machine: Machine) -> bool:
+    atb = machine.package(ATB)
+    is_usable = atb is not None and not atb.fault
+    return is_usable and any(chip.includes(machine.device_name) for chip in ATB_CHIPS)
 
 
 def chip_family(device_name: str) -> str | None:

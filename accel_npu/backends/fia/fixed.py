@@ -4,64 +4,71 @@ import math
 
 import numpy as np
 import torch
-from accel.attn.kernel import Launch
-from accel.attn.step import Step
-from accel.attn.tensors import Result, upload
 
-from accel.attn.batch import Capacity
-from accel.attn.cache import KVCache
-from accel.attn.spec import Layout
-from accel.attn.tables import Ints, ranges
+from accel import Capacity, KVCache
+from accel.plugin import (
+    AttentionImpl,
+    AttentionInputs,
+    AttentionMetadata,
+    CacheWriter,
+    Ints,
+    Layout,
+    Result,
+    Segments,
+    cdiv,
+    ragged_arange,
+    to_device,
+)
 from accel_npu.backends.base import MAX_TOKENS
-from accel_npu.backends.fia_call import MAX_SEQUENCES, FiaCall, Lengths, as_fia_cache
-from accel_npu.backends.graph import GraphTasks, is_capturing
-from accel_npu.backends.pages import BLOCK_SIZE, Pages
-from accel_npu.backends.segments import Segments
-from accel_npu.backends.writes import Write
-from accel_npu.vendor import torch_npu
+from accel_npu.backends.fia.call import MAX_SEQUENCES, FiaCall, Lengths, as_fia_cache
+from accel_npu.backends.fia.graph import GraphTasks
+from accel_npu.backends.pages import PAGE_SIZE, packed_rows, page_table, paged_segments
+from accel_npu.device.vendor import is_capturing, torch_npu
 
 
 def fits_one_call(capacity: Capacity) -> bool:
     return _entries(capacity) <= MAX_SEQUENCES and capacity.tokens <= MAX_TOKENS
 
 
-class FixedFiaLaunch(Launch):
+class FixedImpl(AttentionImpl):
     """Rows that see no key, padding among them, go to filler sequences and are then cleared.
 
-    Packed keys are first copied into blocks, since fillers need keys too.
+    Packed keys are first copied into pages, since fillers need keys too.
     """
 
-    can_be_captured = True
-
-    def __init__(self, step: Step, mask: torch.Tensor | None, write: Write) -> None:
-        self._mask, self._write = mask, write
-        self._tasks = GraphTasks(step.device)
+    def __init__(
+        self, metadata: AttentionMetadata, mask: torch.Tensor | None, writer: CacheWriter
+    ) -> None:
+        self._mask, self._writer = mask, writer
+        self._tasks = GraphTasks(metadata.device)
         self._buffers: dict[str, torch.Tensor] = {}
         self._workspaces: dict[tuple[str, bool], torch.Tensor] = {}
-        super().__init__(step)
+        super().__init__(metadata)
 
-    def update(self, step: Step) -> None:
-        super().update(step)
-        capacity, pages = step.capacity, Pages(step)
+    def update(self, metadata: AttentionMetadata) -> None:
+        super().update(metadata)
+        capacity = metadata.capacity
         assert capacity is not None
-        segments = pages.segments()
+        segments = paged_segments(metadata)
         query_lens, places = _with_fillers(segments, capacity)
         kv_lens = np.maximum(query_lens, 1)  # a causal call needs a key per query
         kv_lens[places] = segments.kv_lens
-        width = math.ceil(max(capacity.max_kv_len, capacity.tokens) / BLOCK_SIZE)
+        width = cdiv(max(capacity.max_kv_len, capacity.tokens), PAGE_SIZE)
         table = np.zeros((len(query_lens), width), np.int32)
-        table[places] = pages.table(segments, width)
+        table[places] = page_table(metadata, segments, width)
         is_filler = np.ones(capacity.tokens, bool)
-        is_filler[ranges(segments.first_rows, segments.query_lens)] = False
+        is_filler[ragged_arange(segments.first_rows, segments.query_lens)] = False
 
-        self._refill("table", upload(table, step.device))
-        self._refill("is_filler", upload(is_filler[:, None], step.device))
-        if step.spec.layout is Layout.PAGED:
-            self._refill("slots", step.slots.int())
+        self._refill("table", to_device(table, metadata.device))
+        self._refill("is_filler", to_device(is_filler[:, None], metadata.device))
+        if metadata.spec.layout is Layout.PAGED:
+            self._refill("slots", metadata.slot_mapping.int())
         else:
-            slots = (step.num_kv_tokens // BLOCK_SIZE + capacity.sequences) * BLOCK_SIZE
-            sources = np.pad(pages.sources, (0, slots - len(pages.sources)))
-            self._refill("sources", upload(sources, step.device))
+            slots = (metadata.num_kv_tokens // PAGE_SIZE + capacity.sequences) * PAGE_SIZE
+            rows = packed_rows(metadata.kv_lens)
+            self._refill(
+                "packed_rows", to_device(np.pad(rows, (0, slots - len(rows))), metadata.device)
+            )
         self._lengths = Lengths(
             query_ends=query_lens.cumsum().tolist(),
             keys=kv_lens.tolist(),
@@ -69,23 +76,19 @@ class FixedFiaLaunch(Launch):
         )
         self._tasks.update()
 
-    def write(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
-        self._write(cache, k, v, self._buffers["slots"][: len(k)])
+    def store(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
+        cache.store(k, v, self._buffers["slots"], self._writer)
 
-    def attend(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        sinks: torch.Tensor | None,
-        out: torch.Tensor | None,
-    ) -> Result:
-        spec, is_filler = self.step.spec, self._buffers["is_filler"]
+    def forward(self, inputs: AttentionInputs) -> Result:
+        spec, is_filler = self.metadata.spec, self._buffers["is_filler"]
+        k, v, sinks = inputs.k, inputs.v, inputs.sinks
         if spec.layout is Layout.PACKED:
-            k, v = (x.index_select(0, self._buffers["sources"]) for x in (k, v))
+            k, v = (x.index_select(0, self._buffers["packed_rows"]) for x in (k, v))
         call = FiaCall(spec, self._mask, sinks)
-        inputs = q.contiguous(), as_fia_cache(k), as_fia_cache(v)
-        out, lse = self._capture(call, *inputs) if is_capturing() else call(*inputs, self._lengths)
+        tensors = inputs.q.contiguous(), as_fia_cache(k), as_fia_cache(v)
+        out, lse = (
+            self._capture(call, *tensors) if is_capturing() else call(*tensors, self._lengths)
+        )
         if lse is not None and spec.return_lse:
             lse = torch.where(is_filler, -math.inf if sinks is None else sinks.float(), lse)
         return out.masked_fill(is_filler[..., None], 0), lse

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accel.attn.tensors import Result
 
-from accel.attn.merge import add_sinks
-from accel.attn.spec import AttentionSpec
+from accel import AttentionSpec
+from accel.plugin import Result, add_sinks
 from accel_npu import masks
-from accel_npu.backends.pages import BLOCK_SIZE, as_blocks
-from accel_npu.vendor import torch_npu
+from accel_npu.backends.pages import PAGE_SIZE, as_pages
+from accel_npu.device.vendor import torch_npu
 
 MAX_SEQUENCES = 4096
 OPERATOR = "npu_fused_infer_attention_score"
@@ -54,20 +53,20 @@ class FiaCall:
 
     def options(self, lens: Lengths) -> dict[str, Any]:
         spec = self._spec
-        mode, before, after = masks.sparse_mode(spec)
+        mode, left, right = masks.sparse_mode(spec)
         options = {
             "input_layout": "TND",
             "actual_seq_lengths": lens.query_ends,
             "actual_seq_lengths_kv": lens.keys,
             "block_table": lens.table,
-            "block_size": 0 if lens.table is None else BLOCK_SIZE,
+            "block_size": 0 if lens.table is None else PAGE_SIZE,
             "num_heads": spec.num_heads,
             "num_key_value_heads": spec.num_kv_heads,
             "scale": spec.scale,
             "atten_mask": self._mask,
             "sparse_mode": mode,
-            "pre_tokens": before,
-            "next_tokens": after,
+            "pre_tokens": left,
+            "next_tokens": right,
             "softmax_lse_flag": self.needs_lse,
         }
         if not self._is_v2:
@@ -84,4 +83,4 @@ class FiaCall:
 
 def as_fia_cache(store: torch.Tensor) -> torch.Tensor:
     """A view with three axes: FIA would read a fourth as heads before tokens."""
-    return as_blocks(store).flatten(2)
+    return as_pages(store).flatten(2)

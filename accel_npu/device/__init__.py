@@ -1,0 +1,1 @@
+"""The machine: its device nodes, chip family and CANN release, and the vendor's library."""
