@@ -12,8 +12,8 @@ VISIBLE_DEVICES = "HABANA_VISIBLE_MODULES"
 
 
 def detect() -> str | None:
-    from accel import settings
-    from accel_hpu import bridge, cards
+    from accel.plugin import settings
+    from accel_hpu.device import bridge, cards
 
     if cards.are_hidden():
         return None
@@ -25,14 +25,14 @@ def detect() -> str | None:
 
 
 def why_hidden() -> str:
-    from accel import settings
-    from accel_hpu import cards
+    from accel.plugin import settings
+    from accel_hpu.device import cards
 
     is_hidden = cards.are_hidden() and (settings.simulated()[0] == "hpu" or cards.scan())
     return cards.why_none() if is_hidden else ""
 
 
 def why_absent() -> str:
-    from accel_hpu import bridge, cards
+    from accel_hpu.device import bridge, cards
 
     return "; ".join(filter(None, (cards.why_none(), bridge.installation_fault())))

@@ -9,9 +9,8 @@ import os
 import shlex
 from pathlib import Path
 
-from accel.errors import InvalidInputError
-from accel.utils import files
-from accel.utils.report import Report, printable, table
+from accel import InvalidInputError
+from accel.plugin import Report, files, printable, table
 
 MAX_LOG_BYTES = 64 << 20
 LIMITS = {

@@ -4,7 +4,7 @@ from importlib import import_module
 
 import torch
 
-from accel_hpu.bridge import NAMESPACE
+from accel_hpu.device.bridge import NAMESPACE
 
 DTYPES = torch.bfloat16, torch.float32
 Pair = tuple[torch.Tensor, torch.Tensor]

@@ -6,24 +6,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
 import torch
-from accel.attn.automatic import AutomaticBackend
-from accel.attn.selection import BackendClass, Explanation
-from accel.attn.shape import Shape
 
-from accel.attn.backend import AttentionBackend
-from accel.attn.spec import AttentionSpec, Layout
-from accel.errors import InvalidInputError, PlatformError, one_line
-from accel.machine import Machine, Package
-from accel.platform.base import Device, DeviceEvent, OmniPlatform
-from accel_hpu import bridge, cards
+from accel import AttentionSpec, InvalidInputError, OmniPlatform, PlatformError
+from accel.plugin import (
+    BackendClass,
+    BatchDescriptor,
+    Device,
+    DeviceEvent,
+    Machine,
+    Package,
+    one_line,
+)
 from accel_hpu.backends.attention import HpuAttention
 from accel_hpu.backends.plain import HostReference, HpuSdpa
+from accel_hpu.device import bridge, cards
 
 
 class HpuPlatform(OmniPlatform):
     name = "hpu"
     dist_backend = "hccl"
-    _op_providers: ClassVar[Mapping[str, str]] = {"habana": "accel_hpu.ops"}
+    op_providers: ClassVar[Mapping[str, str]] = {"habana": "accel_hpu.ops"}
 
     def __init__(
         self, found: Sequence[cards.Card] | None = None, tensor_device: str = "hpu:0"
@@ -40,7 +42,10 @@ class HpuPlatform(OmniPlatform):
 
     @classmethod
     def attention_order(
-        cls, machine: Machine, spec: AttentionSpec | None = None, shape: Shape | None = None
+        cls,
+        machine: Machine,
+        spec: AttentionSpec | None = None,
+        shape: BatchDescriptor | None = None,
     ) -> Sequence[BackendClass]:
         return HpuAttention, HpuSdpa, HostReference
 
@@ -52,33 +57,12 @@ class HpuPlatform(OmniPlatform):
             for name in ("GAUDI2", "GAUDI3")
         }
 
-    def get_attn_backend(
-        self, spec: AttentionSpec, name: str | None = None, device: Device = None
-    ) -> AttentionBackend:
-        backend = super().get_attn_backend(spec, name, device)
-        if isinstance(backend, AutomaticBackend) and spec.layout is not Layout.DENSE:
-            # Choosing anew for each plan would leave the buckets that were warmed up.
-            return backend._members[backend.name]
-        return backend
-
-    @classmethod
-    def _explain_on(
-        cls,
-        machine: Machine,
-        spec: AttentionSpec,
-        shape: Shape | None = None,
-        times: Mapping[str, float] | None = None,
-    ) -> Explanation:
-        """As in `get_attn_backend`, measurements steer dense calls only."""
-        is_dense = spec.layout is Layout.DENSE
-        return super()._explain_on(machine, spec, shape, times if is_dense else None)
-
     def get_torch_device(self, device: Device = None) -> torch.device:
         self._check_is_own(device)
         return self._tensor_device
 
     def set_device(self, device: Device) -> None:
-        index = self._device_index(device)
+        index = self.device_index(device)
         if self._chosen is not None or self._bridge.hpu.is_initialized():
             return self._check_is_own(index)  # the bridge would keep its card and say nothing
         try:
@@ -91,24 +75,24 @@ class HpuPlatform(OmniPlatform):
         return len(self._cards)
 
     def get_device_name(self, device: Device = None) -> str:
-        return self._cards[self._device_index(device)].name
+        return self._cards[self.device_index(device)].name
 
     def get_device_version(self, device: Device = None) -> str | None:
-        self._device_index(device)
+        self.device_index(device)
         # Without the package's record: what the bridge calls a capability is the driver's version.
         return bridge.version() or self._bridge.hpu.get_device_capability() or None
 
     def is_fully_connected(self, devices: Iterable[int] | None = None) -> bool:
         """The modules of one server are wired each to each."""
-        chosen = [self._cards[index] for index in self._device_indices(devices)]
+        chosen = [self._cards[index] for index in self.device_indices(devices)]
         return len(chosen) <= 1 or all(
             card.module is not None and card.name in cards.NAMES.values() for card in chosen
         )
 
     def get_device_memory(self, device: Device = None) -> tuple[int, int]:
-        index = self._device_index(device)
+        index = self.device_index(device)
         monitored = _monitored_memory(self._cards[index])
-        if index != self._current_index():
+        if index != self.current_device_index():
             if monitored is None:
                 raise PlatformError(
                     f"the memory of device {index}, which this process does not hold, can be read "
@@ -120,7 +104,7 @@ class HpuPlatform(OmniPlatform):
         return free, monitored[1] if monitored else pool
 
     def get_device_total_memory(self, device: Device = None) -> int:
-        monitored = _monitored_memory(self._cards[self._device_index(device)])
+        monitored = _monitored_memory(self._cards[self.device_index(device)])
         return (monitored or self.get_device_memory(device))[1]
 
     def empty_cache(self) -> None:
@@ -154,18 +138,18 @@ class HpuPlatform(OmniPlatform):
         """The bridge has no kernel for the gate."""
         return super().get_default_ir_op_priority() | {"silu_and_mul": ["native"]}
 
-    def _kernel_packages(self) -> tuple[Package, ...]:
+    def kernel_packages(self) -> tuple[Package, ...]:
         return (Package(bridge.DISTRIBUTION, bridge.version() or "unknown"),)
 
-    def _current_index(self) -> int:
+    def current_device_index(self) -> int:
         return self._chosen or 0
 
-    def _device_index(self, device: Device) -> int:
+    def device_index(self, device: Device) -> int:
         is_tensors = isinstance(device, torch.device) and device == self._tensor_device
-        return super()._device_index(None if is_tensors else device)
+        return super().device_index(None if is_tensors else device)
 
     def _check_is_own(self, device: Device) -> None:
-        index, own = self._device_index(device), self._current_index()
+        index, own = self.device_index(device), self.current_device_index()
         if index != own:
             raise InvalidInputError(
                 f"a process holds one Gaudi card, and this one has device {own}, not {index}; "

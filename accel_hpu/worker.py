@@ -7,8 +7,8 @@ import torch
 
 import accel
 from accel.runtime import ARWorker, GenerationWorker, StaticShapes
-from accel_hpu import bridge
 from accel_hpu.backends.attention import HpuAttention, HpuPlan
+from accel_hpu.device import bridge
 
 
 class HpuARWorker(ARWorker):
@@ -72,7 +72,7 @@ class _BucketShapes(StaticShapes):
                 for backend in self.backends
             ]
             for buckets in islice(zip(*map(cycle, choices), strict=False), max(map(len, choices))):
-                yield list(map(next, map(HpuAttention._sample_plans, self.backends, buckets)))
+                yield list(map(next, map(HpuAttention.warm_up_plans, self.backends, buckets)))
 
     def warm_up_lengths(self, max_len: int) -> Iterator[Sequence[int]]:
         for batch, query in self.input_shapes:

@@ -14,7 +14,7 @@ import accel
 from accel.utils.report import table
 from accel_hpu.bucketing import Settings
 from accel_hpu.bucketing.fit import fit_lengths
-from accel_hpu.bucketing.ranges import ceil_div
+from accel_hpu.bucketing.ranges import cdiv
 from accel_hpu.bucketing.score import Score, Steps, arrivals, compare
 from accel_hpu.bucketing.strategies import row_lengths
 
@@ -43,7 +43,7 @@ def scores_of(workload: str) -> dict[str, Score]:
 
 
 def split_seconds(backend: accel.AttentionBackend, lengths: list[int]) -> float:
-    width = ceil_div(LONGEST, backend.block_size)
+    width = cdiv(LONGEST, backend.block_size)
     tables = torch.arange(len(lengths) * width).view(-1, width)
     batch = accel.Batch(query_lens=lengths, kv_lens=lengths, block_tables=tables)
     if sorted(i for group in backend.split(batch) for i in group) != list(range(len(lengths))):

@@ -15,9 +15,9 @@ from accel.bench.workloads import read_workloads
 from accel.machine import DeviceCapability
 from accel_cuda.nvml import Card
 from accel_cuda.visibility import visible_cards
-from accel_hpu import cards as gaudi_cards
 from accel_hpu.bucketing import BucketError, format_buckets, parse_buckets
 from accel_hpu.bucketing.length_log import parse_lengths
+from accel_hpu.device import cards as gaudi_cards
 from accel_npu import nodes
 from tests.backends.drawn import seeded
 from tests.support import stored

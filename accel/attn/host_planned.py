@@ -30,7 +30,8 @@ class HostPlanned(DeviceImpl):
     def refresh(self, batch: Batch | None) -> None:
         backend = self._backend
         # On a device, a capacity keeps the addresses that a graph holds, or refuses the capture.
-        capacity = None if self._is_host else self.metadata.capacity
+        # A backend with buckets pads to those instead, as they are what it compiled.
+        capacity = None if self._is_host or backend.buckets else self.metadata.capacity
         step = backend.build_metadata(self._completed(batch) or self._read(), capacity)
         backend._require(step.descriptor)
         if self._impl is None or capacity is None:

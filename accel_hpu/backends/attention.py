@@ -1,6 +1,5 @@
 """`HPU_ATTN`: FusedSDPA and flat decode, on a few shapes that can be compiled in advance."""
 
-import copy
 import dataclasses
 import os
 from collections.abc import Iterator
@@ -10,57 +9,88 @@ from itertools import chain
 from typing import Any
 
 import torch
-from accel.attn.kernel import DenseCall, Launch
-from accel.attn.limits import Limits
-from accel.attn.portable import PortableBackend
-from accel.attn.shape import Shape
-from accel.attn.step import Step
-from accel.attn.tensors import Result, wants_grad
 
-from accel import files
-from accel.attn.batch import Batch, Capacity
-from accel.attn.cache import KVCache, store_rows
-from accel.attn.plan import Plan
-from accel.attn.spec import AttentionSpec, AttentionType, Layout
-from accel.errors import InvalidInputError
-from accel.machine import Machine
-from accel_hpu import bridge
+from accel import AttentionSpec, AttentionType, Batch, Capacity, InvalidInputError, KVCache, Plan
+from accel.plugin import (
+    AttentionImpl,
+    AttentionInputs,
+    AttentionMetadata,
+    BatchDescriptor,
+    Capabilities,
+    DenseKernel,
+    Feature,
+    Layout,
+    Machine,
+    Result,
+    SdpaBackend,
+    files,
+    wants_grad,
+)
 from accel_hpu.backends.dense import attend_dense
 from accel_hpu.backends.fused import can_fuse, fused_attention
-from accel_hpu.backends.launch import BucketedLaunch
+from accel_hpu.backends.impl import BucketedImpl
+from accel_hpu.backends.metadata import BucketedMetadata
 from accel_hpu.backends.plain import HpuSdpa
+from accel_hpu.backends.planner import Planner
 from accel_hpu.bucketing import Bucket, BucketError, Buckets, Settings, make_buckets
 from accel_hpu.bucketing.settings import LIMIT_VARIABLES
-from accel_hpu.passes import BucketedStep, Planner
+from accel_hpu.device import bridge
 
 MAX_FILE_BYTES = 4 << 20
 
 
 class HpuPlan(Plan):
-    _step: BucketedStep
-
     @property
     def last_token_indices(self) -> torch.Tensor:
         """int64, on the device: the row of each sequence's last query, then -1 to a fixed length.
 
         The length is `max_prompts` for a pack, and `num_tokens` for a decode.
         """
-        return self._step.last_token_indices()
+        assert isinstance(self.metadata, BucketedMetadata)
+        return self.metadata.last_token_indices()
 
 
 class HpuAttention(HpuSdpa):
     name = "HPU_ATTN"
-    limits = Limits(dtypes=(torch.bfloat16, torch.float32), head_sizes=range(1, 577))
-    _plan_class = HpuPlan
+    capabilities = Capabilities(
+        dtypes=(torch.bfloat16, torch.float32),
+        head_sizes=range(1, 577),
+        features=(
+            Feature.WINDOW,
+            Feature.TWO_SIDED_WINDOW,
+            Feature.SOFTCAP,
+            Feature.SINKS,
+            Feature.LSE,
+            Feature.MASK,
+            Feature.GENERAL_MASK,
+            Feature.GRADIENTS,
+            Feature.LSE_GRADIENTS,
+            Feature.OTHER_VALUE_SIZE,
+            Feature.NONPOSITIVE_SCALE,
+            Feature.DEVICE_VALUES,
+            Feature.UNALIGNED_CACHE,
+        ),
+    )
+    plan_class = HpuPlan
+    routes_per_plan = False
 
-    def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        device: torch.device,
+        machine: Machine,
+        planner: Planner | None = None,
+    ) -> None:
         super().__init__(spec, device, machine)
         self._bridge = bridge.load()  # now: on first use it would break a torch.compile guard
         if spec.layout is Layout.DENSE:
             return
-        with _as_invalid_input():
-            settings = Settings.from_variables(os.environ)
-            self._configure(dataclasses.replace(settings, block_size=self.block_size))
+        if planner is None:
+            with _as_invalid_input():
+                settings = Settings.from_variables(os.environ)
+                planner = _planner_for(dataclasses.replace(settings, block_size=self.block_size))
+        self._planner = planner
+        self.buckets = (*planner.prefill, *(planner.decode if spec.layout is Layout.PAGED else ()))
         # For scores that FusedSDPA cannot make. The bias carries the causality and the window.
         unfused = dataclasses.replace(
             spec,
@@ -71,7 +101,13 @@ class HpuAttention(HpuSdpa):
             has_mask=True,
             return_lse=True,
         )
-        self._arithmetic = PortableBackend(unfused, device, machine)
+        self._arithmetic = SdpaBackend(unfused, device, machine)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy keeps the settings and the buckets, whatever the variables say by then."""
+        if self.spec.layout is Layout.DENSE:
+            return super().__reduce__()
+        return type(self), (self.spec, self.device, self.machine, self._planner)
 
     @property
     def settings(self) -> Settings:
@@ -83,15 +119,14 @@ class HpuAttention(HpuSdpa):
         """A backend for the same spec with other limits, or with `merged_prefill` switched."""
         if unknown := changes.keys() - (known := ["merged_prefill", *LIMIT_VARIABLES]):
             raise InvalidInputError(f"no setting {min(unknown)!r}; there are {', '.join(known)}")
-        other = copy.copy(self)
         with _as_invalid_input():
-            other._configure(dataclasses.replace(self.settings, **changes))
-        return other
+            planner = _planner_for(dataclasses.replace(self.settings, **changes))
+        return type(self)(self.spec, self.device, self.machine, planner)
 
     def split(self, batch: Batch) -> list[list[int]]:
         """Packs of prompts and batches of decodes, chosen by cost. Run them in this order."""
-        step = super()._check(batch)
-        return self._planner.split(step)
+        metadata = super().build_metadata(batch)
+        return self._planner.split(metadata)
 
     @torch.inference_mode()
     def warm_up(self, cache: KVCache | None = None) -> None:
@@ -107,7 +142,7 @@ class HpuAttention(HpuSdpa):
         if cache is None and spec.layout is Layout.PAGED:
             cache = self.new_cache(1)
         sinks = torch.zeros(spec.num_heads, device=self.device) if spec.has_sinks else None
-        for plan in chain.from_iterable(map(self._sample_plans, self.buckets)):
+        for plan in chain.from_iterable(map(self.warm_up_plans, self.buckets)):
             q = self._zeros(len(plan.positions), spec.num_heads, spec.head_size)
             plan.run(q, *self._zero_keys(len(plan.slots)), cache, sinks=sinks)
             self._bridge.flush()
@@ -115,16 +150,11 @@ class HpuAttention(HpuSdpa):
             most = max(bucket.keys(self.block_size) for bucket in self.buckets)
             for rows in self._planner.key_rows(min(most, cache.num_blocks * self.block_size)):
                 nowhere = torch.full((rows,), -1, device=self.device).clone()  # as plan.slots does
-                store_rows(cache, *self._zero_keys(rows), nowhere[:rows])
+                cache.store(*self._zero_keys(rows), nowhere)
                 self._bridge.flush()
 
-    def _configure(self, settings: Settings) -> None:
-        prefill, decode = make_buckets(settings, partial(files.read_text, max_bytes=MAX_FILE_BYTES))
-        self._planner = Planner(settings, prefill, decode)
-        self.buckets = (*prefill, *(decode if self.spec.layout is Layout.PAGED else ()))
-
-    def _sample_plans(self, bucket: Bucket) -> Iterator[HpuPlan]:
-        """Of one short sequence that writes nothing, and has no other bucket to go to."""
+    def warm_up_plans(self, bucket: Bucket) -> Iterator[HpuPlan]:
+        """Plans that compile this bucket. Each has one short sequence, and writes nothing."""
         queries = min(bucket.query, 2)
         key_counts = {queries}
         cached: dict[str, Any] = {}
@@ -136,7 +166,7 @@ class HpuAttention(HpuSdpa):
         only = Buckets([bucket], self.block_size)
         for keys in key_counts:
             batch = Batch(query_lens=[queries], kv_lens=[keys], **cached)
-            yield HpuPlan(self, self._step(Planner(self.settings, only, only), batch))
+            yield HpuPlan(self, self._bucketed(Planner(self.settings, only, only), batch))
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=self.spec.dtype, device=self.device)
@@ -147,19 +177,19 @@ class HpuAttention(HpuSdpa):
             rows, heads, spec.value_head_size
         )
 
-    def _check(
+    def build_metadata(
         self, batch: Batch, capacity: Capacity | None = None, num_kv_tokens: int | None = None
-    ) -> Step:
+    ) -> AttentionMetadata:
         if self.spec.layout is Layout.DENSE:
-            return super()._check(batch)
-        return self._step(self._planner, batch, capacity=capacity, num_kv_tokens=num_kv_tokens)
+            return super().build_metadata(batch)
+        return self._bucketed(self._planner, batch, capacity=capacity, num_kv_tokens=num_kv_tokens)
 
-    def _step(self, planner: Planner, batch: Batch, **options: Any) -> BucketedStep:
+    def _bucketed(self, planner: Planner, batch: Batch, **options: Any) -> BucketedMetadata:
         options.update(block_size=self.block_size, device=self.device, device_is_host=False)
-        return BucketedStep(planner, self.spec, batch, **options)
+        return BucketedMetadata(planner, self.spec, batch, **options)
 
-    def _prepare(self, step: Step) -> Launch:
-        return BucketedLaunch(step, self._attend_rows)
+    def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
+        return BucketedImpl(metadata, self._attend_rows)
 
     def _attend_rows(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, pattern: torch.Tensor | bool
@@ -170,21 +200,18 @@ class HpuAttention(HpuSdpa):
         result: Result = self._arithmetic.run(q, k, v, pattern)
         return result
 
-    def _bind(self, shape: Shape) -> DenseCall:
-        return self._attend_dense if can_fuse(self.spec) else super()._bind(shape)
+    def build_dense(self, descriptor: BatchDescriptor) -> DenseKernel:
+        return self._attend_fused if can_fuse(self.spec) else self.attend_dense
 
-    def _attend_dense(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        mask: torch.Tensor | None,
-        sinks: torch.Tensor | None,
-        out: torch.Tensor | None,
-    ) -> Result:
-        if wants_grad(mask):  # the kernel would drop it
-            return self._attend(q, k, v, mask, sinks)
-        return attend_dense(self.spec, self._bridge.fused_sdpa, q, k, v, mask), None
+    def _attend_fused(self, inputs: AttentionInputs) -> Result:
+        if wants_grad(inputs.mask):  # the kernel would drop it
+            return self.attend_dense(inputs)
+        return attend_dense(self.spec, self._bridge.fused_sdpa, inputs)
+
+
+def _planner_for(settings: Settings) -> Planner:
+    read = partial(files.read_text, max_bytes=MAX_FILE_BYTES)
+    return Planner(settings, *make_buckets(settings, read))
 
 
 @contextmanager

@@ -1,20 +1,19 @@
 """The one place that calls FusedSDPA."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 
-from accel.attn.spec import AttentionSpec
-from accel.errors import UnsupportedError
+from accel import AttentionSpec, UnsupportedError
 
 PLANE_LIMIT = 2**31  # bytes: at this size a mask makes the kernel return NaN, with no error
 TILE_BYTES = 2**29  # of bias in one call
+# The bias of a masked key. The kernel works on slices of a row, and can fail on one of only -inf.
+MASKED = -(2.0**126)
 
 
 def can_fuse(spec: AttentionSpec) -> bool:
-    """The kernel has no softcap, and keeps the log-sum-exp to itself."""
+    """FusedSDPA has no softcap, and does not return the log-sum-exp."""
     return not (spec.softcap or spec.has_sinks or spec.return_lse) and spec.scale > 0
 
 
@@ -40,20 +39,13 @@ def fused_attention(
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     # The first 11 arguments, by position, are what every release of the bridge takes. The exact
     # softmax is asked for: the vendor's "fast" one is a hidden loss of precision.
-    with full_precision(q.device):
-        out = kernel(q, k, v, bias, 0.0, pattern is True, scale, "None", True, None, "right")
+    out = kernel(q, k, v, bias, 0.0, pattern is True, scale, "None", True, None, "right")
     return out.transpose(1, 2)
 
 
 def query_tiles(queries: int, row_bytes: int) -> Iterator[slice]:
     rows = max(1, TILE_BYTES // row_bytes)
     return (slice(first, first + rows) for first in range(0, queries, rows))
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[Any]:
-    if torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
 
 
 def joined(parts: list[torch.Tensor], axis: int = 0) -> torch.Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, islice
 
 from accel_hpu.bucketing.packing import PASS_COST
-from accel_hpu.bucketing.ranges import ceil_div, doubling
+from accel_hpu.bucketing.ranges import cdiv, doubling
 from accel_hpu.bucketing.score import Steps, arrivals, packed_totals, row_cost
 from accel_hpu.bucketing.settings import Settings
 from accel_hpu.bucketing.strategies import row_lengths
@@ -55,8 +55,8 @@ def fit_lengths(steps: Steps, count: int, settings: Settings) -> list[int]:
 def _best_lengths(totals: Iterable[int], count: int, settings: Settings) -> list[int]:
     """The lengths that pad these passes most cheaply, by dynamic programming."""
     budget = settings.max_tokens
-    unit = UNIT * ceil_div(budget, UNIT * MAX_UNITS)
-    passes = Counter(min(ceil_div(total, unit) * unit, budget) for total in totals)
+    unit = UNIT * cdiv(budget, UNIT * MAX_UNITS)
+    passes = Counter(min(cdiv(total, unit) * unit, budget) for total in totals)
     sizes = sorted({*passes, budget})
     below = list(accumulate((passes[size] for size in sizes), initial=0))
     # best[i] serves the passes up to sizes[i], which is its last length.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from accel_hpu.bucketing.settings import Settings
 from accel_hpu.bucketing.table import TOKEN_COST, Bucket, Buckets
 
-PASS_COST = 32 * TOKEN_COST  # launching a pass, or every prompt might get its own
+PASS_COST = 32 * TOKEN_COST  # of launching a pass; without it each prompt might run alone
 WINDOW_PACKS = 4  # prompts are packed this many full packs at a time, so that time stays linear
 
 
@@ -25,7 +25,7 @@ Priced = tuple[int, list[Pack]]
 
 def needed_shape(pack: Pack, buckets: Buckets, is_merged: bool) -> tuple[int, int, int]:
     """One row for all the prompts, or a row for each."""
-    tokens, contexts, _ = zip(*pack, strict=True)
+    tokens, contexts = [p.tokens for p in pack], [p.context for p in pack]
     if is_merged:
         return 1, sum(tokens), buckets.blocks(sum(contexts))
     return len(pack), max(tokens), buckets.blocks(max(contexts))
@@ -86,7 +86,7 @@ def _first_fit(prompts: Pack, buckets: Buckets, most: int, length: int) -> Price
     cost, packs, waiting = 0, [], prompts
     while waiting:
         pack, others, waiting = waiting[:1], waiting[1:], []
-        tokens, context, _ = pack[0]
+        tokens, context = pack[0].tokens, pack[0].context
         own = buckets.find(1, tokens, buckets.blocks(context))
         room = max(length, own.query) if own else -1
         for prompt in others:

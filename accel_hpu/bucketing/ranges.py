@@ -8,7 +8,7 @@ from accel_hpu.bucketing.errors import BucketError
 MAX_STEPS = 100_000
 
 
-def ceil_div(size: int, unit: int) -> int:
+def cdiv(size: int, unit: int) -> int:
     return -(-size // unit)
 
 
@@ -55,7 +55,7 @@ def fallback_size(size: int, base: int) -> int:
     if size <= 1:
         return size
     unit = math.ceil(size ** (1 / 3)) * base
-    return ceil_div(size, unit) * unit
+    return cdiv(size, unit) * unit
 
 
 def _check(least: int, step: int, most: int) -> None:

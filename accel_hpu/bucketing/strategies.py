@@ -6,7 +6,7 @@ from pathlib import Path
 
 from accel_hpu.bucketing.bucket_file import parse_buckets
 from accel_hpu.bucketing.errors import BucketError, quoted
-from accel_hpu.bucketing.ranges import ceil_div, doubling
+from accel_hpu.bucketing.ranges import cdiv, doubling
 from accel_hpu.bucketing.settings import Settings, parse_switch
 from accel_hpu.bucketing.table import Bucket, Buckets
 from accel_hpu.bucketing.vendor import STRATEGIES, VendorStrategy
@@ -57,13 +57,13 @@ def own_prefill(settings: Settings, lengths: Iterable[int]) -> list[Bucket]:
     """Few contexts suffice: 1024 keys of padding add under 4% to a row's cost."""
     longest = settings.max_model_len
     keys = (0, min(1024, longest), *doubling(4096, longest), longest)
-    contexts = sorted({ceil_div(count, settings.block_size) for count in keys})
+    contexts = sorted({cdiv(count, settings.block_size) for count in keys})
     return [Bucket(1, length, context) for length in lengths for context in contexts]
 
 
 def own_decode(settings: Settings) -> list[Bucket]:
     """Batches double. Blocks, whose reading is most of decode's time, grow half as fast."""
-    per_sequence = ceil_div(settings.max_model_len, settings.block_size)
+    per_sequence = cdiv(settings.max_model_len, settings.block_size)
     buckets = []
     for batch in (*doubling(1, settings.max_sequences), settings.max_sequences):
         most = min(batch * per_sequence, _most_decode_blocks(settings))
@@ -74,7 +74,7 @@ def own_decode(settings: Settings) -> list[Bucket]:
 
 
 def _most_decode_blocks(settings: Settings) -> int:
-    per_sequence = ceil_div(settings.max_model_len, settings.block_size)
+    per_sequence = cdiv(settings.max_model_len, settings.block_size)
     in_memory = max(DECODE_KEYS // settings.block_size, per_sequence)
     return min(per_sequence * settings.max_sequences, in_memory)
 

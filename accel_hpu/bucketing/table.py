@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from accel_hpu.bucketing.ranges import ceil_div, fallback_size
+from accel_hpu.bucketing.ranges import cdiv, fallback_size
 
 TOKEN_COST = 26624  # one token through the linear layers of an 8B Llama, in query-key pairs
 FALLBACK_BASES = (2, 32, 32)
@@ -30,7 +30,7 @@ class Bucket(NamedTuple):
         return self.batch * self.query
 
     def keys(self, block_size: int) -> int:
-        """In the whole pass."""
+        """The keys that the whole pass reads."""
         cached = self.context * block_size
         return cached if self.is_decode else self.batch * (cached + self.query)
 
@@ -51,7 +51,7 @@ class Buckets:
         self._buckets = sorted({Bucket(*bucket) for bucket in buckets})
         self._by_cost = sorted(self._buckets, key=lambda bucket: bucket.cost(block_size))
         self.batches, self.queries, self.contexts = (
-            sorted({bucket[field] for bucket in self._buckets}) for field in range(3)
+            sorted({getattr(b, field) for b in self._buckets}) for field in Bucket._fields
         )
         self._found: dict[tuple[int, int, int], Bucket | None] = {}
 
@@ -85,7 +85,7 @@ class Buckets:
         return Bucket(*map(_round_up, (batch, query, context), axes, FALLBACK_BASES))
 
     def blocks(self, keys: int) -> int:
-        return ceil_div(keys, self.block_size)
+        return cdiv(keys, self.block_size)
 
 
 def _round_up(size: int, sizes: list[int], base: int) -> int:

@@ -7,7 +7,7 @@ from itertools import product
 from accel_hpu.bucketing import ranges
 from accel_hpu.bucketing.bucket_file import MAX_BUCKETS
 from accel_hpu.bucketing.errors import BucketError
-from accel_hpu.bucketing.ranges import ceil_div
+from accel_hpu.bucketing.ranges import cdiv
 from accel_hpu.bucketing.settings import Settings, parse_size
 from accel_hpu.bucketing.table import Bucket
 
@@ -30,9 +30,9 @@ class VendorStrategy:
         if not is_merged:
             prompts = self._take("PROMPT_BS", "MAX", 1, least=1)
             step = 2 if self._name == "exp" else 1
-            batches = self._axis("PROMPT_BS", 1, step, prompts, ceil_div(prompts, 4))
+            batches = self._axis("PROMPT_BS", 1, step, prompts, cdiv(prompts, 4))
         least, stride = min(block, budget), 4 if is_merged else 1
-        queries = self._axis("PROMPT_QUERY", least, block, budget, ceil_div(budget, 4), stride)
+        queries = self._axis("PROMPT_QUERY", least, block, budget, cdiv(budget, 4), stride)
         is_capped = self._name != "exp" and "VLLM_PROMPT_CTX_BUCKET_MAX" in self._variables
         contexts = self._contexts(queries[0], prompts)
 
@@ -45,14 +45,14 @@ class VendorStrategy:
                 is_possible = context <= prompts * (max(0, length - query // prompts) // block)
             else:
                 is_possible = batch * query <= budget and query <= max(length, queries[0])
-                is_possible &= context <= ceil_div(length - 1, block)
+                is_possible &= context <= cdiv(length - 1, block)
             if is_possible and batch and query > 1:
                 buckets.add(Bucket(batch, query, context))
         return buckets
 
     def decode(self, most_blocks: int) -> set[Bucket]:
         block, sequences = self._settings.block_size, self._settings.max_sequences
-        per_sequence = ceil_div(self._settings.max_model_len, block)
+        per_sequence = cdiv(self._settings.max_model_len, block)
         step, least_blocks, block_step = {
             "exp": (2, 1, sequences),
             "lin": (32, 1, block),
@@ -60,9 +60,9 @@ class VendorStrategy:
         }[self._name]
         if self._name != "exp":
             most_blocks = max(most_blocks, block)
-        batches = self._axis("DECODE_BS", 1, step, sequences, ceil_div(sequences, 4))
+        batches = self._axis("DECODE_BS", 1, step, sequences, cdiv(sequences, 4))
         blocks = self._axis(
-            "DECODE_BLOCK", least_blocks, block_step, most_blocks, ceil_div(most_blocks, 4)
+            "DECODE_BLOCK", least_blocks, block_step, most_blocks, cdiv(most_blocks, 4)
         )
         return {
             Bucket(batch, 1, min(count, batch * per_sequence))
@@ -80,8 +80,8 @@ class VendorStrategy:
         left = max(0, length - least_query)
         most = left // block
         if self._name == "pad":
-            most, step = ceil_div(left, block), max(2, step)
-        return self._axis("PROMPT_CTX", 0, step, most * rows, ceil_div(budget, block))
+            most, step = cdiv(left, block), max(2, step)
+        return self._axis("PROMPT_CTX", 0, step, most * rows, cdiv(budget, block))
 
     def _axis(
         self, axis: str, least: int, step: int, most: int, pad_max: int, stride: int = 1

@@ -9,9 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from accel import settings
-from accel.errors import PlatformError
-from accel_hpu import bridge, cards
+from accel import PlatformError
+from accel.plugin import settings
+from accel_hpu.device import bridge, cards
 from accel_hpu.platform import HpuPlatform
 from accel_hpu.standin.runtime import Runtime
 

@@ -8,11 +8,11 @@ import torch
 
 from accel_hpu.standin.compiler import Compiler
 
-BAND_ROWS = 256
-HIDDEN = -1e30  # a bias this low masks its key
+CHUNK_ROWS = 256
+MASKED = -1e30  # a bias this low masks its key
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
@@ -37,7 +37,7 @@ class FusedSDPA:
     def apply(self, *args: Any) -> torch.Tensor:
         if len(args) > self._arguments:
             raise TypeError(f"FusedSDPA takes at most {self._arguments} arguments, not {len(args)}")
-        call = Call(*args)
+        call = Arguments(*args)
         for is_kept, rule in _rules(call):
             if not is_kept:
                 raise RuntimeError(f"FusedSDPA {rule}")
@@ -47,9 +47,9 @@ class FusedSDPA:
             return _attend(call)
 
 
-def _rules(call: Call) -> Iterator[tuple[bool, str]]:
+def _rules(call: Arguments) -> Iterator[tuple[bool, str]]:
     """Pairs of whether a rule is kept and what it says. Each may rely on those before it."""
-    q, k, v, mask = call[:4]
+    q, k, v, mask = call.q, call.k, call.v, call.attn_mask
     mode = call.softmax_mode.lower()
     needs_grad = q.requires_grad or k.requires_grad or v.requires_grad
     recomputes = call.recompute_mode is not False
@@ -82,19 +82,19 @@ def _rules(call: Call) -> Iterator[tuple[bool, str]]:
         yield mask.shape[2] * keys * mask.element_size() < 2**31, "overflows at a 2^31-byte plane"
 
 
-def _attend(call: Call) -> torch.Tensor:
-    q, k, v = call[:3]
+def _attend(call: Arguments) -> torch.Tensor:
+    q, k, v = call.q, call.k, call.v
     if not (q.numel() and k.numel() and v.numel()):
         return q.new_full((*q.shape[:3], v.shape[3]), math.nan)  # uninitialised, on the device
     k, v = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scaled = q.float() * (q.shape[3] ** -0.5 if call.scale is None else call.scale)
     # Skipping masked keys only saves time, so it is done only where it could hide no NaN.
     may_skip = bool(k.abs().max() < 1e30) and bool(v.isfinite().all())
-    bands = []
-    for first in range(0, q.shape[2], BAND_ROWS):
-        rows = slice(first, first + BAND_ROWS)
+    chunks = []
+    for first in range(0, q.shape[2], CHUNK_ROWS):
+        rows = slice(first, first + CHUNK_ROWS)
         bias = _bias(call, rows)
-        shown = (~(bias.amax((0, 1, 2)) <= HIDDEN)).nonzero()
+        shown = (~(bias.amax((0, 1, 2)) <= MASKED)).nonzero()
         columns = (
             slice(int(shown[0]), int(shown[-1]) + 1) if may_skip and len(shown) else slice(None)
         )
@@ -105,13 +105,13 @@ def _attend(call: Call) -> torch.Tensor:
             weights = torch.cat([scores, sink], -1).softmax(-1)[..., :-1]
         else:
             weights = scores.softmax(-1)
-        is_masked = bias.amax(-1, keepdim=True) <= HIDDEN
-        bands.append((weights @ v[:, :, columns]).masked_fill(is_masked, math.nan))
-    return torch.cat(bands, 2).to(q.dtype)
+        is_masked = bias.amax(-1, keepdim=True) <= MASKED
+        chunks.append((weights @ v[:, :, columns]).masked_fill(is_masked, math.nan))
+    return torch.cat(chunks, 2).to(q.dtype)
 
 
-def _bias(call: Call, rows: slice) -> torch.Tensor:
-    """Of these queries. Causality starts at the top left."""
+def _bias(call: Arguments, rows: slice) -> torch.Tensor:
+    """The bias for these query rows. Causality starts at the top left."""
     queries, keys, mask = call.q.shape[2], call.k.shape[2], call.attn_mask
     i, j = torch.arange(queries)[rows].view(1, 1, -1, 1), torch.arange(keys).view(1, 1, 1, -1)
     bias = torch.zeros(1, 1, 1, keys)

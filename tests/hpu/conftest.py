@@ -3,10 +3,11 @@
 import os
 
 import pytest
+import torch
 
 import accel
-from accel_hpu import cards
-from tests.hpu.support import forget_platforms
+from accel_hpu.device import cards
+from tests.hpu.support import forget_platforms, spy_on_kernel
 from tests.support import make_spec
 
 HAS_CARD = bool(cards.scan())
@@ -65,5 +66,20 @@ def small_buckets(use_buckets):
 def make(platform):
     def backend(layout, attn_type="decoder", **fields):
         return platform.get_attn_backend(make_spec(layout, attn_type, **fields), "HPU_ATTN")
+
+    return backend
+
+
+@pytest.fixture
+def on_meta(make, monkeypatch):
+    """Makes a backend whose tensors have shapes and no values, so reading one back fails."""
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: False)
+
+    def backend(layout, **fields):
+        made = make(layout, **fields)
+        made.device = torch.device("meta")
+        made.calls = spy_on_kernel(made, kernel=lambda q, *_: q)
+        return made
 
     return backend

@@ -39,7 +39,7 @@ class Unpadded:
     """A plan whose indices stop at the real rows, as the common suite expects without capacity."""
 
     def __init__(self, plan):
-        self._plan, step = plan, plan._step
+        self._plan, step = plan, plan.metadata
         self.positions = plan.positions[: step.total_queries]
         self.slots = plan.slots[: step.total_new_keys]
         assert not plan.positions[step.total_queries :].any()

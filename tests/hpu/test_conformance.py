@@ -3,6 +3,7 @@
 import pytest
 
 from tests.backends.test_capacity import *  # noqa: F403
+from tests.backends.test_device_plans import *  # noqa: F403
 from tests.backends.test_known_values import *  # noqa: F403
 from tests.backends.test_laws import *  # noqa: F403
 from tests.backends.test_layouts import *  # noqa: F403

@@ -195,12 +195,9 @@ def test_a_large_bias_is_cut_into_tiles(make, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", ["dense", "packed"])
-def test_8192_queries_over_131072_keys_stay_under_the_plane_limit(make, monkeypatch, layout):
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: False)
-    backend = make(layout, dtype=torch.bfloat16)
-    backend.device = torch.device("meta")  # shapes only
-    calls = spy_on_kernel(backend, kernel=lambda q, *_: q)
+def test_8192_queries_over_131072_keys_stay_under_the_plane_limit(on_meta, layout):
+    backend = on_meta(layout, dtype=torch.bfloat16)
+    calls = backend.calls
     q, k, v, _ = inputs_for(backend, [8192], [131_072])
     if layout == "dense":
         backend.run(q[None], k[None], v[None])

@@ -10,7 +10,8 @@ import torch
 
 import accel
 import accel_hpu
-from accel_hpu import cards, standin
+from accel_hpu import standin
+from accel_hpu.device import cards
 from accel_hpu.platform import HpuPlatform
 from tests.support import check_dense, check_paged, make_spec
 

@@ -1,10 +1,13 @@
 """The variables, as a backend reads them."""
 
 import codecs
+import copy
+import pickle
 
 import pytest
 
 import accel
+from tests.backends.helpers import assert_identical, inputs_for
 
 
 def prefill_rows(backend):
@@ -76,3 +79,18 @@ def test_a_bad_line_is_refused_with_its_number(make, use_buckets):
 def test_a_bad_setting_is_refused(make, changes):
     with pytest.raises(accel.InvalidInputError, match=next(iter(changes))):
         make("paged").with_settings(**changes)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_copies_keep_the_settings_and_the_buckets(make, use_buckets, monkeypatch, clone):
+    use_buckets("(1, 24, 0)")
+    backend = make("packed").with_settings(max_prompts=3)
+    plan, inputs = backend.plan(accel.Batch(query_lens=[4, 9])), inputs_for(backend, [13], [13])
+    monkeypatch.setenv("VLLM_BUCKETING_FROM_FILE", "gone.txt")
+    assert (clone(backend).settings, clone(backend).buckets) == (backend.settings, backend.buckets)
+    twin = clone(plan)
+    assert twin.num_tokens == 24 and twin.last_token_indices.tolist() == [3, 12, -1]
+    assert_identical(twin.run(*inputs[:3]), plan.run(*inputs[:3]))
+    assert clone(make("dense")).name == "HPU_ATTN"

@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from accel_hpu import bridge, standin
-from accel_hpu.standin.fused_sdpa import Call
+from accel_hpu import standin
+from accel_hpu.device import bridge
+from accel_hpu.standin.fused_sdpa import Arguments
 
 Q, K = torch.zeros(2, 4, 3, 8), torch.zeros(2, 2, 5, 8)
 RAMP = torch.arange(5.0).view(1, 1, 5, 1).expand_as(K)
@@ -22,7 +23,7 @@ def runtime(without_card):
 
 
 def apply(runtime, **arguments):
-    return runtime.kernel.apply(*Call(**{"q": Q, "k": K, "v": RAMP} | arguments))
+    return runtime.kernel.apply(*Arguments(**{"q": Q, "k": K, "v": RAMP} | arguments))
 
 
 REFUSALS = {
@@ -55,9 +56,9 @@ def test_arguments_go_by_position_and_older_releases_take_13(runtime):
     with pytest.raises(AttributeError):
         apply(runtime, softmax_mode=None)
     older = standin.install("1.19.0")
-    assert older.kernel.apply(*Call(Q, K, K)[:13]).shape == Q.shape
+    assert older.kernel.apply(*Arguments(Q, K, K)[:13]).shape == Q.shape
     with pytest.raises(TypeError, match="at most 13"):
-        older.kernel.apply(*Call(Q, K, K)[:14])
+        older.kernel.apply(*Arguments(Q, K, K)[:14])
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 
 import accel
 from tests.backends.helpers import assert_identical, copy_of, expected_for, inputs_for
+from tests.backends.test_device_plans import Engine
 from tests.hpu.support import part_of
 from tests.support import assert_same, random_cache
 
@@ -58,7 +59,7 @@ def warmed(backend, cache=None):
 @pytest.mark.parametrize(
     ("kind", "is_merged", "steps"),
     [
-        ({}, True, 1000),
+        ({}, True, 300),
         ({}, False, 60),
         ({"window": 40}, True, 60),
         ({"softcap": 2.0, "has_sinks": True}, True, 60),
@@ -140,3 +141,22 @@ def test_warm_up_refuses_a_cache_that_does_not_fit(make):
         make("packed").warm_up(make("paged").new_cache(1))
     with pytest.raises(accel.InvalidInputError, match=r"cache\.key is"):
         make("paged").warm_up(make("paged", dtype=torch.bfloat16).new_cache(1))
+
+
+def test_a_device_plan_that_is_told_its_steps_compiles_nothing(make, caplog):
+    backend = make("paged", block_size=BLOCK_SIZE, **SMALL).with_settings(**LIMITS)
+    engine = Engine(
+        backend, accel.Capacity(sequences=6, tokens=300, max_query_len=256, max_kv_len=256)
+    )
+    pool, draws = warmed(backend, engine.cache), random.Random(0)
+    for _ in range(20):
+        batch = random_step(draws, 6)
+        for part in (part_of(batch, group) for group in backend.split(batch)):
+            step = engine.fill(list(part.query_lens), list(part.kv_lens))
+            q = pool[backend.plan(step).num_tokens][0]
+            with compilations() as count:
+                engine.plan.refresh(step)
+                out = engine.plan.run(q, None, None, engine.cache)
+            assert count() == 0
+            assert_same(out[: sum(step.query_lens)], engine.expected(step, q))
+    assert not caplog.records

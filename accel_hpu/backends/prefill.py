@@ -10,13 +10,11 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from accel.attn.tensors import Result, upload
 
-from accel.attn.spec import Layout
-from accel.attn.tables import Ints, offsets, ranges
-from accel_hpu.backends.fused import can_fuse, joined, query_tiles
-from accel_hpu.backends.visibility import as_bias, key_range, within
-from accel_hpu.passes import BucketedStep, Pass, padded
+from accel.plugin import Ints, Layout, Result, indptr, ragged_arange, to_bias, to_device
+from accel_hpu.backends.fused import MASKED, can_fuse, joined, query_tiles
+from accel_hpu.backends.metadata import BucketedMetadata, padded
+from accel_hpu.backends.planner import Pass
 
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | bool], Result]
 HUGE_KEY = 2.0**100  # past this, a score could overflow or outweigh the bias
@@ -25,37 +23,39 @@ HUGE_KEY = 2.0**100  # past this, a score could overflow or outweigh the bias
 class PrefillPass:
     """`rows`, `[batch, query]`, gives the step's query in each place, and -1 for padding."""
 
-    def __init__(self, step: BucketedStep, planned: Pass, attend: Attend) -> None:
-        bucket, members = planned
-        self._spec, self._attend = step.spec, attend
-        self._keys = bucket.keys(step.block_size) // bucket.batch
-        is_merged = step.planner.settings.merged_prefill
-        lineups = [members] if is_merged else [[member] for member in members]
-        lineups += [[]] * (bucket.batch - len(lineups))
-        rows = (_lay_out(step, lineup, bucket.query, self._keys) for lineup in lineups)
+    def __init__(self, metadata: BucketedMetadata, planned: Pass, attend: Attend) -> None:
+        bucket, members = planned.bucket, planned.members
+        self._spec, self._attend = metadata.spec, attend
+        self._keys = bucket.keys(metadata.block_size) // bucket.batch
+        is_merged = metadata.planner.settings.merged_prefill
+        by_row = [members] if is_merged else [[member] for member in members]
+        by_row += [[]] * (bucket.batch - len(by_row))
+        rows = (_lay_out(metadata, sequences, bucket.query, self._keys) for sequences in by_row)
         self.rows, owners, from_end, bases, key_owners, keys = map(
             np.stack, zip(*rows, strict=True)
         )
 
-        if step.spec.layout is Layout.PAGED:
-            columns, places = np.divmod(keys, step.block_size)
-            self._blocks = step.blocks_at(key_owners, columns)
+        if metadata.spec.layout is Layout.PAGED:
+            columns, places = np.divmod(keys, metadata.block_size)
+            self._blocks = metadata.padded_block_ids(key_owners, columns)
         else:  # packed keys are read as blocks of one token
             places = np.zeros_like(keys)
-            self._blocks = upload(offsets(step.kv_lens)[key_owners] + keys, step.device)
-        self._places = upload(places, step.device)
+            self._blocks = to_device(indptr(metadata.kv_lens)[key_owners] + keys, metadata.device)
+        self._places = to_device(places, metadata.device)
 
-        lengths = step.per_sequence_keys(owners)
-        first, end = key_range(step.spec, lengths + upload(from_end, step.device), lengths)
-        # A row that sees nothing, as padding does, is shown the first key and cleared afterwards.
-        self._is_blind, base = first == end, upload(bases, step.device)
-        self._first = (first + base).masked_fill(self._is_blind, 0)
-        self._end = (end + base).masked_fill(self._is_blind, 1)
+        lengths = metadata.kv_lens_of(owners)
+        first, end = metadata.visibility.key_range(
+            lengths + to_device(from_end, metadata.device), lengths
+        )
+        # A fully masked row, as padding is, is shown the first key and cleared afterwards.
+        self._is_fully_masked, base = first == end, to_device(bases, metadata.device)
+        self._first = (first + base).masked_fill(self._is_fully_masked, 0)
+        self._end = (end + base).masked_fill(self._is_fully_masked, 1)
 
-        row_bytes = bucket.batch * self._keys * step.spec.dtype.itemsize
+        row_bytes = bucket.batch * self._keys * metadata.spec.dtype.itemsize
         self._tiles = list(query_tiles(bucket.query, row_bytes))
         self._kept: torch.Tensor | bool | None = None
-        if not (is_merged or bucket.context) and _is_plainly_causal(step, members):
+        if not (is_merged or bucket.context) and _is_plainly_causal(metadata, members):
             self._tiles, self._kept = [slice(None)], True
 
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Result:
@@ -70,20 +70,25 @@ class PrefillPass:
 
         parts = [self._attend(q[:, tile], k, v, self._pattern(tile)) for tile in self._tiles]
         out = joined([out for out, _ in parts], 1)
-        is_spoilt, is_blind = self._sees_any(is_bad), self._is_blind[..., None]
-        out = out.masked_fill(is_spoilt[..., None], math.nan).masked_fill(is_blind[..., None], 0)
+        is_spoilt, is_fully_masked = self._sees_any(is_bad), self._is_fully_masked[..., None]
+        out = out.masked_fill(is_spoilt[..., None], math.nan).masked_fill(
+            is_fully_masked[..., None], 0
+        )
         if not (lses := [lse for _, lse in parts if lse is not None]):
             return out, None
         return out, joined(lses, 1).masked_fill(is_spoilt, math.nan).masked_fill(
-            is_blind, -math.inf
+            is_fully_masked, -math.inf
         )
 
     def _pattern(self, tile: slice) -> torch.Tensor | bool:
         """The first layer builds the bias for all of them, unless it is too large to keep."""
         if self._kept is not None:
             return self._kept
-        visible = within(self._first[:, tile], self._end[:, tile], self._keys)
-        bias = as_bias(visible[:, None], self._spec.dtype)
+        columns = torch.arange(self._keys, device=self._first.device)
+        visible = (columns >= self._first[:, None, tile, None]) & (
+            columns < self._end[:, None, tile, None]
+        )
+        bias = to_bias(visible, self._spec.dtype, floor=MASKED).values
         if len(self._tiles) == 1:
             self._kept = bias
         return bias
@@ -98,28 +103,34 @@ class PrefillPass:
         return (end > first)[..., None].expand(-1, -1, -1, self._spec.group_size).flatten(2)
 
 
-def _lay_out(step: BucketedStep, lineup: list[int], queries: int, keys: int) -> tuple[Ints, ...]:
+def _lay_out(
+    metadata: BucketedMetadata, sequences: list[int], queries: int, keys: int
+) -> tuple[Ints, ...]:
     """One row. Padding has the owner -1.
 
     For each query: its row in the step, its owner, its position less the owner's key count, and
     the column of the owner's key 0. For each key: its owner and its index there.
     """
-    members = np.array(lineup, np.int64)
-    counts, firsts = step.query_lens[members], step.first_keys[members]
-    spans = step.kv_lens[members] - firsts
+    members = np.array(sequences, np.int64)
+    counts, firsts = metadata.query_lens[members], metadata.first_keys[members]
+    spans = metadata.kv_lens[members] - firsts
     return (
-        padded(ranges(step.query_starts[members], counts), queries, -1),
+        padded(ragged_arange(metadata.cu_seqlens_q[members], counts), queries, -1),
         padded(members.repeat(counts), queries, -1),
-        padded(ranges(-counts, counts), queries),
-        padded((offsets(spans)[:-1] - firsts).repeat(counts), queries),
+        padded(ragged_arange(-counts, counts), queries),
+        padded((indptr(spans)[:-1] - firsts).repeat(counts), queries),
         padded(members.repeat(spans), keys, -1),
-        padded(ranges(firsts, spans), keys),
+        padded(ragged_arange(firsts, spans), keys),
     )
 
 
-def _is_plainly_causal(step: BucketedStep, members: list[int]) -> bool:
+def _is_plainly_causal(metadata: BucketedMetadata, members: list[int]) -> bool:
     """Whether the kernel's own causality serves, which skips half the work."""
-    spec = step.spec
-    if not (spec.is_causal and can_fuse(spec)) or spec.window or step.device_kv_lens is not None:
+    spec = metadata.spec
+    if (
+        not (spec.is_causal and can_fuse(spec))
+        or spec.window
+        or metadata.device_kv_lens is not None
+    ):
         return False
-    return bool((step.kv_lens == step.query_lens)[members].all())
+    return bool((metadata.kv_lens == metadata.query_lens)[members].all())

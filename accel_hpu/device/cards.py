@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from accel.errors import PlatformError
+from accel import PlatformError
 from accel_hpu import VISIBLE_DEVICES
 
 ROOT = Path("/")

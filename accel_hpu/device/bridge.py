@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from accel.errors import PlatformError, one_line
+from accel import PlatformError
+from accel.plugin import one_line
 
 DISTRIBUTION = "habana-torch-plugin"
 NAMESPACE = "habana_frameworks"

@@ -1,0 +1,88 @@
+"""A step padded to its buckets."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from accel.plugin import AttentionMetadata, Ints, Layout, cdiv, ragged_arange, to_device
+from accel_hpu.backends.planner import Planner
+
+
+class BucketedMetadata(AttentionMetadata):
+    """Its indices are padded on the host, as on the device each length would be a new shape."""
+
+    def __init__(self, planner: Planner, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.planner, self.passes = planner, planner.passes(self)
+        if self.capacity is None:
+            self.num_tokens = self._query_rows()
+            self.num_kv_tokens = self._key_rows()
+
+    @property
+    def is_decode(self) -> bool:
+        return bool(self.passes) and all(each.bucket.is_decode for each in self.passes)
+
+    @cached_property
+    def positions(self) -> torch.Tensor:
+        if self.device_kv_lens is not None:
+            return super().positions
+        positions = ragged_arange(self.kv_lens - self.query_lens, self.query_lens)
+        return to_device(padded(positions, self.num_tokens), self.device)
+
+    @cached_property
+    def slot_mapping(self) -> torch.Tensor:
+        if self.has_device_values:
+            return super().slot_mapping
+        is_paged = self.spec.layout is Layout.PAGED
+        slots = self.slot_mapping_cpu if is_paged else np.zeros(0, np.int64)
+        return to_device(padded(slots, self.num_kv_tokens, -1), self.device)
+
+    def last_token_indices(self) -> torch.Tensor:
+        if self.capacity is not None:
+            length = self.capacity.sequences
+        else:
+            unit = self.num_tokens if self.is_decode else self.planner.settings.max_prompts
+            length = cdiv(len(self.query_lens) or 1, unit) * unit
+        last = np.where(self.query_lens, self.cu_seqlens_q[1:] - 1, -1)
+        return to_device(padded(last, length, -1), self.device)
+
+    def kv_lens_of(self, sequences: Ints) -> torch.Tensor:
+        """The exact key count of each of these sequences; 0 for -1, which is padding."""
+        if self.device_kv_lens is None:
+            return to_device(np.append(self.kv_lens, 0)[sequences], self.device)
+        lens = torch.nn.functional.pad(self.device_kv_lens, (0, 1))
+        return lens[to_device(sequences, self.device)]
+
+    def padded_block_ids(self, sequences: Ints, columns: Ints) -> torch.Tensor:
+        """`block_ids` in int64. Padding, whose sequence is -1, repeats the first real entry."""
+        is_real = sequences >= 0
+        if not is_real.any():
+            return to_device(np.zeros_like(columns), self.device)
+        entries = (np.where(is_real, x, x[is_real][0]) for x in (sequences, columns))
+        return self.block_ids(*entries).long()
+
+    def _query_rows(self) -> int:
+        if len(self.passes) <= 1:
+            return sum(each.bucket.tokens for each in self.passes)
+        if self.is_decode:
+            return self.planner.decode.round_up(self.total_queries, 1).tokens
+        return self.planner.prefill.round_up(1, self.total_queries).tokens
+
+    def _key_rows(self) -> int:
+        keys, spec = self.total_new_keys, self.spec
+        has_own_keys = spec.is_cross or bool((self.kv_lens > self.query_lens).any())
+        if spec.layout is Layout.PACKED and has_own_keys and len(self.passes) == 1:
+            bucket = self.passes[0].bucket
+            if keys <= (rows := bucket.keys(self.block_size)):
+                return rows
+        if keys <= self.num_tokens and not spec.is_cross:
+            return self.num_tokens
+        return max(self.planner.key_rows(keys)) if keys else 0
+
+
+def padded(values: Ints, length: int, filler: int = 0) -> Ints:
+    result = np.full(length, filler, np.int64)
+    result[: len(values)] = values
+    return result

@@ -1,0 +1,1 @@
+"""The cards, and Intel's software for them."""
