@@ -1,5 +1,9 @@
 """`torch.compile` with `fullgraph=True`."""
 
+import copy
+import gc
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -75,3 +79,36 @@ def test_opcheck(return_lse):
     cache, (q, k, v, _) = random_cache(backend, 2), random_inputs(backend, (3,), (3,))
     arguments = plan._handle, q, k, v, cache.key, cache.value, None, 64, return_lse
     torch.library.opcheck(traced.plan_op, arguments)
+
+
+def test_a_dense_backend_compiles_with_gradients_and_outlives_its_owner(platform):
+    spec = make_spec("dense", has_mask=True, has_sinks=True, requires_grad=True)
+    backends = [platform.get_attn_backend(spec), platform.get_attn_backend(replace(spec, scale=1))]
+
+    def layer(backend, q, k, v, mask, sinks):
+        return backend.run(q, k, v, mask, sinks=sinks)
+
+    fast = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    inputs = dense_inputs(platform.get_torch_device(), 9, grad=True)
+    results = [[run(backend, *inputs) for run in (fast, layer)] for backend in backends]
+    del backends
+    gc.collect()
+    for pair in results:
+        assert_same(*pair)
+        assert_same(*(torch.autograd.grad(out.sin().sum(), inputs) for out in pair))
+
+
+def test_a_copied_plan_and_its_indices_compile(platform):
+    backend = platform.get_attn_backend(make_spec("paged"))
+    cache, q = random_cache(backend, 5), random_inputs(backend, (3,), (0,))[0]
+
+    def layer(plan):
+        return plan.run(q, None, None, cache), plan.positions, plan.slots
+
+    fast = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for keys in (20, 30):
+        batch = accel.Batch(query_lens=[2, 1], kv_lens=[keys, 9], block_tables=[[0, 1], [3]])
+        plan = copy.deepcopy(backend.plan(batch))
+        other = backend.plan(accel.Batch(query_lens=[3], kv_lens=[3], block_tables=[[4]]))
+        assert_same(fast(plan), layer(plan))
+        assert fast(plan)[1].tolist() == [keys - 2, keys - 1, 8] != other.positions.tolist()

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
-from functools import cache, partial
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -131,7 +131,6 @@ def _attend_dense_from(attend: DenseCall) -> Callable[..., Result]:
     return lambda x, kv_lens=None: attend(x.q, x.k, x.v, x.mask, x.sinks, x.out, kv_lens)
 
 
-@cache
 def _limits_from(capabilities: Capabilities) -> Limits:
     same = {field.name: getattr(capabilities, field.name) for field in fields(Capabilities)}
     return Limits(**same, lacks=RELEASED_FEATURES.difference(capabilities.features))

@@ -36,6 +36,7 @@ HOMES = {
 # The same for modules that still exist, and have lost or renamed something.
 ALSO_IN = {
     "attn.cache": ["_compat.hooks"],
+    "attn.handles": [],
     "attn.results": [],
     "attn.tables": ["utils.index", "utils.validate"],
 }
@@ -48,6 +49,8 @@ RENAMED = {
     "SKIPPING_BAND_ROWS": "SKIPPING_CHUNK_ROWS",
     "Shape": "BatchDescriptor",
     "Step": "AttentionMetadata",
+    "handle_for": "plan_handle",
+    "owner_of": "plan_of",
     "machine_objections": "machine_reasons",
     "objections": "unsupported_reasons",
     "offsets": "indptr",

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accel import PlatformError
-from accel_hpu import VISIBLE_DEVICES
 
 ROOT = Path("/")
 PCI_VENDOR = "0x1da3"
 NAMES = {"0x1000": "GAUDI", "0x1020": "GAUDI2", "0x1060": "GAUDI3"}  # by PCI device
-VISIBLE_MODULES = VISIBLE_DEVICES
+VISIBLE_MODULES = "HABANA_VISIBLE_MODULES"
 MAX_MODULES = 8
 
 

@@ -115,3 +115,25 @@ def test_a_cache_made_in_inference_mode_is_written_outside_it():
     cache.write(ROWS, ROWS, [0, 1])
     cache.copy_blocks([0], [2])
     assert cache.key.sum() == cache.value.sum() == 2 * ROWS.sum()
+
+
+def test_stores_that_overlap_are_refused_and_interleaved_ones_are_not():
+    store, flat = torch.zeros(9, 4, 2, 32), torch.zeros(4096)
+    sliding = flat.as_strided((8, 4, 2, 16), (64, 32, 16, 1))  # each block runs into the next
+    for key, value in (
+        (store, store[..., :16]),
+        (store[:8], store[1:]),
+        (store[..., :17], store[..., 16:]),
+        (store[:, :, :1], store[:, :, 0, None, 31:]),
+        (sliding, torch.zeros(8, 4, 2, 16)),
+        (torch.from_numpy(store.numpy()[:8]), torch.from_numpy(store.numpy()[1:])),
+    ):
+        with pytest.raises(accel.InvalidInputError, match="overlap"):
+            accel.KVCache(key, value)
+    for key, value in (
+        (store[..., :16], store[..., 16:]),
+        (store[..., ::2], store[..., 1::2]),
+        (store[:, :, :1], store[:, :, 1:]),
+        (store[:8:2], store[1::2]),
+    ):
+        assert accel.KVCache(key, value).value is value

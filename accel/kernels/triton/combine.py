@@ -103,14 +103,10 @@ def combine_varlen(
     combines = tl.load(work + NUM_COMBINES)
     first = tl.minimum(tl.load(work + FIRST_TOKEN), num_tokens)
     padding = first + tl.maximum(num_tokens - tl.load(work + END_TOKEN), 0)
-    turns = (combines + padding).to(tl.int64) * T.heads
-    for turn in range(tl.program_id(0).to(tl.int64), turns, tl.num_programs(0)):
-        index, head = (turn // T.heads).to(tl.int32), (turn % T.heads).to(tl.int32)
-        record, is_listed, row = (
-            work + combines_at + index * COMBINE_INTS,
-            index < combines,
-            index - combines,
-        )
+    for turn in range(tl.program_id(0), (combines + padding) * T.heads, tl.num_programs(0)):
+        index, head = turn // T.heads, turn % T.heads
+        record, is_listed = work + combines_at + index * COMBINE_INTS, combines > index
+        row = index - combines
         token = tl.load(record, is_listed, tl.where(row < first, row, num_tokens - padding + row))
         first_partial, count = tl.load(record + 1, is_listed, 0), tl.load(record + 2, is_listed, 0)
         if token < num_tokens:

@@ -197,7 +197,7 @@ def _row_gain(row_max: tl.tensor, gain: tl.tensor) -> tl.tensor:
 
     Unequal scores of that size are so far apart that either gain gives all weight to the largest.
     """
-    gain *= tl.full(row_max.shape, 1, tl.float32)
+    gain = tl.full(row_max.shape, 1, tl.float32) * gain
     power_of_two = (gain.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     return tl.where(tl.abs(row_max) * gain > COARSE_SCORE, power_of_two, gain)
 
