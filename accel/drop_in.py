@@ -47,6 +47,24 @@ def scaled_dot_product_attention(
 
     Dropout is refused.
     """
+    return _sdpa(
+        None, query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def _sdpa(
+    matmul_dtype: torch.dtype | None,
+    /,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
     if dropout_p:
         raise UnsupportedError(f"dropout_p is {dropout_p}, and accel has no attention dropout")
     _check_shapes(query, key, value)
@@ -70,9 +88,9 @@ def scaled_dot_product_attention(
     if not (q.shape[2] and v.shape[3]):  # an empty result, which stays in the autograd graph
         out = (q.sum(3, keepdim=True) + k.sum() + v.sum((1, 2), keepdim=True)).to(q.dtype)
     elif at_start:
-        out = _causal_from_start(q, k, v, flat, scale)
+        out = _causal_from_start(q, k, v, flat, scale=scale, matmul_dtype=matmul_dtype)
     else:
-        out = attention(q, k, v, causal=at_end, mask=flat, scale=scale)
+        out = attention(q, k, v, causal=at_end, mask=flat, scale=scale, matmul_dtype=matmul_dtype)
     out = out.transpose(1, 2)
     if rank != 4:
         return out.reshape((*leading, *out.shape[1:])[-rank:]).contiguous()
@@ -113,7 +131,7 @@ def _aligns_at_end(bias: Any, is_causal: bool, queries: int, keys: int) -> bool:
     return True
 
 
-def _causal_from_start(q: Any, k: Any, v: Any, mask: Any, scale: float | None) -> Any:
+def _causal_from_start(q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:
     """No query sees a key past the square, and each query past it sees every key."""
     queries, keys = q.shape[1], k.shape[1]
     if mask is not None:
@@ -125,10 +143,10 @@ def _causal_from_start(q: Any, k: Any, v: Any, mask: Any, scale: float | None) -
             )
     side = min(queries, keys)
     square = q[:, :side], k[:, :side], v[:, :side]
-    out = attention(*square, causal=True, mask=_part(mask, 0, side, side), scale=scale)
+    out = attention(*square, causal=True, mask=_part(mask, 0, side, side), **options)
     if queries == side:
         return out
-    rest = attention(q[:, side:], k, v, mask=_part(mask, side, queries, keys), scale=scale)
+    rest = attention(q[:, side:], k, v, mask=_part(mask, side, queries, keys), **options)
     return torch.cat([out, rest], 1)
 
 
@@ -209,6 +227,8 @@ class override_sdpa(TorchFunctionMode):
     Nothing is patched. `calls` counts them.
     """
 
+    _matmul_dtype: torch.dtype | None = None
+
     def __init__(self) -> None:
         super().__init__()
         self._outer_checkpoint = _open_checkpoint()
@@ -229,11 +249,11 @@ class override_sdpa(TorchFunctionMode):
         if func is F.scaled_dot_product_attention:
             self._count()
             self._follow_into_recomputation()
-            func = scaled_dot_product_attention
-        elif func is F.multi_head_attention_forward:  # torch hides the calls made inside it
+            return _sdpa(self._matmul_dtype, *args, **kwargs or {})
+        if func is F.multi_head_attention_forward:  # torch hides the calls made inside it
             with self:
                 return _multi_head_attention(*args, **kwargs or {})
-        elif is_dynamo_compiling() and func in _PYTHON_METHODS:
+        if is_dynamo_compiling() and func in _PYTHON_METHODS:
             return getattr(args[0], func.__name__)(*args[1:], **kwargs or {})
         return func(*args, **kwargs or {})
 
@@ -252,11 +272,16 @@ class override_sdpa(TorchFunctionMode):
         is_inner = frame is not None and frame is not self._outer_checkpoint
         if is_inner and not isinstance(frame.recompute_fn, _Overridden):
             frame.recompute_fn = _Overridden(frame.recompute_fn)
+            frame.recompute_fn.matmul_dtype = self._matmul_dtype
 
 
 class _Overridden(partial[Any]):
+    matmul_dtype: torch.dtype | None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with override_sdpa():
+        mode = override_sdpa()
+        mode._matmul_dtype = self.matmul_dtype
+        with mode:
             return super().__call__(*args, **kwargs)
 
 

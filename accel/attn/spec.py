@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 
@@ -64,7 +65,14 @@ def parse_dtype(
     raise InvalidInputError(f"{name} must be one of {', '.join(choices)}, got {text!r}")
 
 
-def _checked_dtype(name: str, value: object, choices: Mapping[str, torch.dtype]) -> torch.dtype:
+def with_dtypes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A spec's arguments, in which each dtype that was given by name is parsed."""
+    choices = {"dtype": DTYPES, "kv_dtype": KV_DTYPES, "matmul_dtype": MATMUL_DTYPES}
+    named = {name: text for name in choices if (text := fields.get(name)) is not None}
+    return {**fields, **{name: parse_dtype(x, name, choices[name]) for name, x in named.items()}}
+
+
+def checked_dtype(name: str, value: object, choices: Mapping[str, torch.dtype]) -> torch.dtype:
     if not isinstance(value, torch.dtype) or value not in choices.values():
         known = ", ".join(map(str, choices.values()))
         raise InvalidInputError(f"{name} must be one of {known}, got {value!r}")
@@ -133,7 +141,7 @@ class AttentionSpec:
             return default if value is None else validate.integer(name, value, most=MAX_SIZE)
 
         def narrow(name: str, value: object, choices: Mapping[str, torch.dtype]) -> object:
-            return None if value is None else _checked_dtype(name, value, choices)
+            return None if value is None else checked_dtype(name, value, choices)
 
         num_heads = validate.integer("num_heads", num_heads, most=MAX_SIZE)
         head_size = validate.integer("head_size", head_size, most=MAX_SIZE)
@@ -144,7 +152,7 @@ class AttentionSpec:
             num_kv_heads=size("num_kv_heads", num_kv_heads, num_heads),
             head_size=head_size,
             value_head_size=size("value_head_size", value_head_size, head_size),
-            dtype=_checked_dtype("dtype", dtype, DTYPES),
+            dtype=checked_dtype("dtype", dtype, DTYPES),
             scale=head_size**-0.5 if scale is None else validate.real("scale", scale),
             window=None if window is None else validate.integer("window", window),
             softcap=None if softcap is None else validate.real("softcap", softcap, positive=True),

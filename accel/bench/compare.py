@@ -6,14 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accel.attn.capabilities import Feature, needs_only
 from accel.attn.spec import Layout
 from accel.bench.portable import Bench, Peer
 from accel.bench.problem import Problem
 from accel.bench.workloads import Workload
 from accel.errors import one_line
 from accel.platform.base import OmniPlatform
+from accel.testing.tolerance import FP8_MATMUL_ERROR
 
 MAX_ERRORS = {2: 2e-2, 4: 1e-4, 8: 1e-6}  # relative, by the dtype's bytes
+# Peers are given `q`, `k`, `v` and a padding mask, so they are not asked for anything else.
+PEER_FEATURES = (Feature.WINDOW, Feature.TWO_SIDED_WINDOW, Feature.MASK, Feature.OTHER_VALUE_SIZE)
 
 
 class Ceilings(NamedTuple):
@@ -43,7 +47,9 @@ def measure(bench: Bench, problem: Problem, peer: Peer) -> dict[str, Any]:
         run, plan = contender
         if plan:
             plan()
-        if (error := problem.error(run())) > MAX_ERRORS[problem.spec.dtype.itemsize]:
+        spec = problem.spec
+        limit = FP8_MATMUL_ERROR if spec.matmul_dtype else MAX_ERRORS[spec.dtype.itemsize]
+        if (error := problem.error(run())) > limit:
             return {"failed": f"wrong result (relative error {error:.2g})"}
         times = {"us": bench.device_us(run)}
         if bench.is_accelerator:
@@ -61,6 +67,7 @@ def compare(
     ceilings: Ceilings,
 ) -> dict[str, Any]:
     problem, backend = Problem(workload, platform), platform.get_attn_backend(workload.spec)
+    peers = peers if needs_only(workload.spec, PEER_FEATURES) else {}
     everyone: dict[str, Peer] = {"": partial(Problem.through, backend=backend), **peers}
     results: dict[str, dict[str, Any]] = {}
     for name in [*everyone] * bench.rounds:  # in turns, so that a slow spell hits all alike

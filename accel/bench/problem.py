@@ -1,9 +1,8 @@
 """A workload's random tensors, and the check that an output for them is right."""
 
-import dataclasses
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -12,13 +11,17 @@ import torch
 
 from accel.attn.backend import AttentionBackend
 from accel.attn.batch import Batch
-from accel.attn.cache import KVCache
-from accel.attn.spec import Layout
+from accel.attn.cache import CacheFormat, KVCache
+from accel.attn.mask import Spans, Visibility
+from accel.attn.quantize import dequantize, quantize
+from accel.attn.spec import AttentionSpec, Layout
+from accel.bench.patterns import pattern_bytes, patterns_for
 from accel.bench.workloads import Workload
 from accel.errors import InvalidInputError
 from accel.platform.base import OmniPlatform
 from accel.platform.detection import get_platform
 
+KV_SCALE = 1 / 32  # fits normal values into either 8-bit type
 MEMORY_SHARE = 0.4  # of what is free: contenders need room for outputs and copies
 
 
@@ -30,7 +33,10 @@ class Contender(NamedTuple):
 
 
 class Problem:
-    """`q` is `[tokens, heads, size]`. `k` and `v` are alike, or a cache in shuffled blocks."""
+    """`q` is `[tokens, heads, size]`. `k` and `v` are alike, or a cache in shuffled blocks.
+
+    A quantised cache holds its values over `scale`. A latent `v` is a view of `k`.
+    """
 
     def __init__(self, workload: Workload, platform: OmniPlatform) -> None:
         self.workload, self.device = workload, platform.get_torch_device()
@@ -54,8 +60,19 @@ class Problem:
 
         # Scores of this spread make a wrongly seen key show in the output.
         self.q = 2 * normal(self.cu_seqlens_q[-1], spec.num_heads, spec.head_size)
-        self.k = normal(*key_rows, spec.num_kv_heads, spec.head_size)
-        self.v = normal(*key_rows, spec.num_kv_heads, spec.value_head_size)
+        self.scale = torch.tensor(KV_SCALE, device=self.device)
+
+        def stored(size: int) -> torch.Tensor:
+            rows = normal(*key_rows, spec.num_kv_heads, size)
+            return quantize(rows, self.scale, spec.kv_dtype) if spec.kv_dtype else rows
+
+        self.k = stored(spec.head_size)
+        self.v = (
+            self.k[..., : spec.value_head_size] if spec.latent else stored(spec.value_head_size)
+        )
+        self._patterns = patterns_for(workload, generator)
+        spans = Batch(query_lens=workload.query_lens, spans=workload.spans).spans
+        self._spans = None if spans is None else Spans(spans)
         self.sinks = normal(spec.num_heads) if spec.has_sinks else None
         self.mask = None
         if workload.valid_keys is not None:
@@ -74,21 +91,27 @@ class Problem:
         return torch.tensor([row + row[-1:] * (width - len(row)) for row in self.tables]).int()
 
     def through(self, backend: AttentionBackend) -> Contender:
-        workload, sinks = self.workload, self.sinks
-        if self.spec.layout is Layout.DENSE:
-            q, k, v = self.dense
-            return Contender(lambda: backend.run(q, k, v, self.mask, sinks=sinks))
-        inputs: tuple[Any, ...] = (self.q, self.k, self.v)
-        paging: dict[str, Any] = {}
+        workload, spec = self.workload, self.spec
+        given: dict[str, Any] = {name: x.to(self.device) for name, x in self._patterns.items()}
+        given["sinks"], v = self.sinks, None if spec.latent else self.v
+        if spec.layout is Layout.DENSE:
+            q, k, dense_v = self.dense
+            if spec.has_key_indices:
+                given["key_indices"] = given["key_indices"].unflatten(0, q.shape[:2])
+            v = None if spec.latent else dense_v
+            return Contender(partial(backend.run, q, k, v, self.mask, **given))
+        inputs: tuple[Any, ...] = (self.q, self.k, v)
+        fields: dict[str, Any] = {"spans": workload.spans}
         if self.tables:
-            inputs = (self.q, None, None, KVCache(self.k, self.v))
-            paging = {"block_tables": self.padded_tables, "new_kv_lens": [0] * len(self.tables)}
+            scales = [self.scale] * (1 if spec.latent else 2) if spec.kv_dtype else []
+            inputs = (self.q, None, None, KVCache(self.k, v, *scales))
+            fields |= {"block_tables": self.padded_tables, "new_kv_lens": [0] * len(self.tables)}
 
         def plan() -> None:
-            batch = Batch(query_lens=workload.query_lens, kv_lens=workload.kv_lens, **paging)
+            batch = Batch(query_lens=workload.query_lens, kv_lens=workload.kv_lens, **fields)
             self.latest_plan = backend.plan(batch)
 
-        return Contender(lambda: self.latest_plan.run(*inputs, sinks=sinks), plan)
+        return Contender(lambda: self.latest_plan.run(*inputs, **given), plan)
 
     def error(self, result: Any) -> float:
         """The worst relative error, over the first, middle and last query of three sequences."""
@@ -104,43 +127,77 @@ class Problem:
         def three(count: int) -> set[int]:
             return {0, count // 2, count - 1}
 
-        unmasked = {"attn_type": "encoder", "window": None, "has_mask": False, "return_lse": False}
-        plain = {"layout": Layout.DENSE, "block_size": None, "dtype": torch.float64, **unmasked}
-        spec = dataclasses.replace(self.spec, **plain)  # type: ignore[arg-type]
-        reference = get_platform("cpu").get_attn_backend(spec, "REFERENCE")
+        spec = self.spec
+        kept = "num_heads", "num_kv_heads", "head_size", "value_head_size", "scale", "softcap"
+        plain = AttentionSpec(
+            **{name: getattr(spec, name) for name in kept},
+            attn_type="encoder",
+            layout=Layout.DENSE,
+            dtype=torch.float64,
+            has_mask=True,
+            has_sinks=True,
+        )
+        reference = get_platform("cpu").get_attn_backend(plain, "REFERENCE")
         sinks = None if self.sinks is None else self.sinks.cpu()
         samples = {}
         for i in three(len(self.workload.kv_lens)):
-            rows = self.tables[i] if self.tables else slice(*self.key_starts[i : i + 2])
-            k, v = (x[rows].flatten(0, -3).cpu().double()[None] for x in (self.k, self.v))
+            k, v = (self._rows(store, i)[None] for store in (self.k, self.v))
             begins, ends = self._visible(i)
             for query in three(len(begins)):
                 row, seen = self.cu_seqlens_q[i] + query, slice(begins[query], ends[query])
-                q = self.q[row].cpu().double()[None, None]
-                samples[row] = reference.run(q, k[:, seen], v[:, seen], sinks=sinks)[0, 0]
+                q, bias = self.q[row].cpu().double()[None, None], self._bias(i, query)[..., seen]
+                samples[row] = reference.run(q, k[:, seen], v[:, seen], bias, sinks=sinks)[0, 0]
         return samples
+
+    def _rows(self, store: torch.Tensor, sequence: int) -> torch.Tensor:
+        """Its keys or values, exactly, on the host."""
+        starts = self.key_starts[sequence : sequence + 2]
+        rows = store[self.tables[sequence] if self.tables else slice(*starts)].flatten(0, -3).cpu()
+        return (
+            dequantize(rows, self.scale.cpu(), torch.float64)
+            if self.spec.kv_dtype
+            else rows.double()
+        )
+
+    def _bias(self, sequence: int, query: int) -> torch.Tensor:
+        """`[heads, 1, keys]`: what the patterns add to one query's scores."""
+        queries, keys = self.workload.query_lens[sequence], self.workload.kv_lens[sequence]
+        given, row, j = self._patterns, self.cu_seqlens_q[sequence] + query, torch.arange(keys)
+        bias = torch.zeros(self.spec.num_heads, keys, dtype=torch.float64)
+        if "alibi_slopes" in given:
+            bias -= given["alibi_slopes"].double()[:, None] * (query + keys - queries - j).abs()
+        if "mask" in given:
+            columns = j - (keys - queries)
+            bias[:, (columns >= 0) & ~given["mask"][row, columns.clamp(min=0)]] = -math.inf
+        if "key_indices" in given:
+            bias[:, ~torch.isin(j, given["key_indices"][row])] = -math.inf
+        if size := self.spec.sparse_block:
+            bias[~given["block_mask"][sequence, :, query // size][:, j // size]] = -math.inf
+        return bias[:, None]
 
     def _visible(self, sequence: int) -> tuple[Any, Any]:
         """The range of keys that each of its queries sees."""
-        workload, spec = self.workload, self.spec
+        workload = self.workload
         queries, keys = workload.query_lens[sequence], workload.kv_lens[sequence]
-        reach = min(spec.window or queries + keys, queries + keys)
         positions = np.arange(keys - queries, keys)
         valid = (workload.valid_keys or workload.kv_lens)[sequence]
-        ends = (positions + (1 if spec.is_causal else reach)).clip(0, valid)
-        return (positions - reach + 1).clip(0, ends), ends
+        spans = () if self._spans is None else self._spans.around(sequence, positions)
+        return Visibility.of(self.spec).key_range(positions, valid, *spans)
 
     def least_work(self) -> tuple[int, int]:
         """The arithmetic, and the bytes read or written, that no kernel can avoid."""
-        spans = [self._visible(i) for i in range(len(self.workload.kv_lens))]
-        scores = sum(int((ends - begins).sum()) for begins, ends in spans)
-        keys = sum(int(ends[-1] - begins[0]) for begins, ends in spans)
-        shared = sum(
-            max(self.workload.shared_prefix - int(begins[0]), 0) for begins, _ in spans[1:]
-        )
-        spec = self.spec
-        flops = 2 * spec.num_heads * (spec.head_size + spec.value_head_size) * scores
-        return flops, _bytes(self.workload, keys - shared)
+        spec, workload = self.spec, self.workload
+        ranges = [self._visible(i) for i in range(len(workload.kv_lens))]
+        most = workload.top_k if spec.has_key_indices else max(workload.kv_lens)
+        counts = [int((ends - begins).clip(max=most).sum()) for begins, ends in ranges]
+        reaches = [int(ends[-1] - begins[0]) for begins, ends in ranges]
+        keys, scores = sum(map(min, reaches, counts)), float(sum(counts))
+        if not spec.has_key_indices:
+            keys -= sum(max(workload.shared_prefix - int(begins[0]), 0) for begins, _ in ranges[1:])
+        if spec.sparse_block:
+            scores *= float(self._patterns["block_mask"].float().mean())
+        flops = 2 * spec.num_heads * (spec.head_size + spec.value_head_size) * int(scores)
+        return flops, _bytes(workload, keys)
 
 
 def check_fits(workload: Workload, platform: OmniPlatform) -> None:
@@ -148,7 +205,8 @@ def check_fits(workload: Workload, platform: OmniPlatform) -> None:
     size = platform.get_block_size([spec]) if spec.layout is Layout.PAGED else 1
     shared = workload.shared_prefix // size
     blocks = shared + sum(-(-keys // size) - shared for keys in workload.kv_lens)
-    if (needed := _bytes(workload, blocks * size)) > platform.get_free_memory() * MEMORY_SHARE:
+    needed = _bytes(workload, blocks * size) + pattern_bytes(workload)
+    if needed > platform.get_free_memory() * MEMORY_SHARE:
         raise InvalidInputError(
             f"{workload.name} needs {needed / 2**30:.1f} GiB, too much for the free memory"
         )
@@ -156,5 +214,6 @@ def check_fits(workload: Workload, platform: OmniPlatform) -> None:
 
 def _bytes(workload: Workload, keys: int) -> int:
     spec = workload.spec
-    rows = sum(workload.query_lens) * spec.num_heads + keys * spec.num_kv_heads
-    return rows * (spec.head_size + spec.value_head_size) * spec.dtype.itemsize
+    query_bytes = spec.num_heads * (spec.head_size + spec.value_head_size) * spec.dtype.itemsize
+    key_bytes = CacheFormat.of(spec, 1, torch.device("cpu")).token_bytes
+    return sum(workload.query_lens) * query_bytes + keys * key_bytes

@@ -11,7 +11,7 @@ import torch
 
 from accel.attn.batch import MAX_TOKENS, Batch
 from accel.attn.descriptor import BatchDescriptor, MaskKind
-from accel.attn.spec import AttentionSpec, Layout, parse_dtype
+from accel.attn.spec import AttentionSpec, Layout, with_dtypes
 from accel.errors import InvalidInputError, did_you_mean
 from accel.utils import files, validate
 
@@ -25,23 +25,28 @@ SPEC_KEYS = (
     "num_kv_heads",
     "window",
     "block_size",
-)
-REQUIRED_KEYS = (*SPEC_KEYS[:4], "query_lens")
-KEYS = (
-    *SPEC_KEYS,
-    "name",
-    "version",
     "dtype",
-    "query_lens",
-    "kv_lens",
-    "valid_keys",
-    "shared_prefix",
+    "value_head_size",
+    "kv_dtype",
+    "matmul_dtype",
+    "latent",
+    "window_in_spans",
+    "chunk",
+    "sparse_block",
 )
+FLAGS = {"sinks": "has_sinks", "alibi": "has_alibi", "tree": "has_mask"}  # and the spec's names
+BATCH_KEYS = ("valid_keys", "shared_prefix", "top_k", "block_density", "spans")
+DEFAULT_SPARSE_BLOCK = 128
+REQUIRED_KEYS = (*SPEC_KEYS[:4], "query_lens")
+KEYS = (*SPEC_KEYS, *FLAGS, "name", "version", "query_lens", "kv_lens", *BATCH_KEYS)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`valid_keys` is a dense batch's padding mask; `shared_prefix` counts a paged one's keys."""
+    """`valid_keys` is a dense batch's padding mask; `shared_prefix` counts a paged one's keys.
+
+    `top_k` and `block_density` apply if the spec takes key indices or a block mask.
+    """
 
     name: str
     spec: AttentionSpec
@@ -49,9 +54,17 @@ class Workload:
     kv_lens: Sequence[int]
     valid_keys: Sequence[int] | None = None
     shared_prefix: int = 0
+    top_k: int = 2048
+    block_density: float = 0.25
+    spans: Sequence[Sequence[Sequence[int]]] | None = None
 
     def __post_init__(self) -> None:
-        Batch(query_lens=self.query_lens, kv_lens=self.kv_lens)
+        Batch(query_lens=self.query_lens, kv_lens=self.kv_lens, spans=self.spans)
+        validate.integer("top_k", self.top_k, most=MAX_TOKENS)
+        if not 0 < validate.real("block_density", self.block_density) <= 1:
+            raise InvalidInputError(
+                f"block_density must be above 0 and up to 1, got {self.block_density}"
+            )
         if not self.query_lens or min(*self.query_lens, *self.kv_lens) < 1:
             raise InvalidInputError("a workload needs sequences, each with queries and keys")
         if max(sum(self.query_lens), sum(self.kv_lens)) > MAX_TOKENS:
@@ -62,6 +75,8 @@ class Workload:
         ):
             raise InvalidInputError("a dense workload's lengths must all be equal; see valid_keys")
         if self.valid_keys is not None:
+            if self.spec.layout is not Layout.DENSE:
+                raise InvalidInputError("valid_keys needs layout 'dense'")
             if not isinstance(self.valid_keys, Sequence) or len(self.valid_keys) != len(
                 self.kv_lens
             ):
@@ -126,18 +141,23 @@ def _parse(record: Any, default_name: str) -> Workload:
         raise InvalidInputError(f"unknown key {unknown[0]!r}{hint}")
     if missing := [key for key in REQUIRED_KEYS if key not in given]:
         raise InvalidInputError(f"{', '.join(missing)} must be given")
+    fields: dict[str, Any] = {"dtype": "bf16"}
+    fields |= {key: given[key] for key in SPEC_KEYS if key in given}
+    fields |= {field: validate.flag(key, given.get(key, False)) for key, field in FLAGS.items()}
+    fields["has_mask"] |= "valid_keys" in given
+    if "block_density" in given:
+        fields.setdefault("sparse_block", DEFAULT_SPARSE_BLOCK)
     spec = AttentionSpec(
-        **{key: given[key] for key in SPEC_KEYS if key in given},
-        dtype=parse_dtype(given.get("dtype", "bf16")),
-        has_mask="valid_keys" in given,
+        **with_dtypes(fields), has_key_indices="top_k" in given, has_spans="spans" in given
     )
+    if given.get("tree") and spec.layout is Layout.DENSE:
+        raise InvalidInputError("tree needs layout 'packed' or 'paged'")
     return Workload(
         str(given.get("name", default_name)),
         spec,
         given["query_lens"],
         given.get("kv_lens", given["query_lens"]),
-        given.get("valid_keys"),
-        given.get("shared_prefix", 0),
+        **{key: given[key] for key in BATCH_KEYS if key in given},
     )
 
 

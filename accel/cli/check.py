@@ -10,7 +10,7 @@ from accel import settings
 from accel.attn.capabilities import machine_reasons, unsupported_reasons
 from accel.attn.descriptor import BatchDescriptor, MaskKind
 from accel.attn.dispatch.names import resolve_name
-from accel.attn.spec import AttentionSpec, parse_dtype
+from accel.attn.spec import AttentionSpec, with_dtypes
 from accel.errors import BuildError, UnsupportedError, one_line
 from accel.platform.base import OmniPlatform
 from accel.platform.detection import get_platform
@@ -83,8 +83,7 @@ def _verdict(platform: OmniPlatform, case: Case, backend: str) -> tuple[str, str
 
 
 def _is_past_limits(platform: OmniPlatform, case: Case, backend: str) -> bool:
-    fields: dict[str, Any] = case.spec | {"dtype": parse_dtype(case.spec["dtype"])}
-    machine, spec = platform.get_machine(), AttentionSpec(**fields)
+    machine, spec = platform.get_machine(), AttentionSpec(**with_dtypes(case.spec))
     mask = {None: MaskKind.NONE, "keys": MaskKind.KEYS}.get(case.mask, MaskKind.GENERAL)
     shape = BatchDescriptor(len(case.kv_lens), max(case.query_lens), max(case.kv_lens), mask)
     offered = {

@@ -2,7 +2,7 @@
 
 import argparse
 
-from accel.attn.spec import AttentionSpec, parse_dtype
+from accel.attn.spec import AttentionSpec, with_dtypes
 
 
 def add_spec_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,21 +18,31 @@ def add_spec_arguments(parser: argparse.ArgumentParser) -> None:
     layer.add_argument("--window", type=int)
     layer.add_argument("--softcap", type=float)
     layer.add_argument("--block-size", type=int)
-    layer.add_argument("--mask", action="store_true", help="it takes a mask")
+    layer.add_argument("--mask", action="store_true", help="it takes a mask; a tree's unless dense")
     layer.add_argument("--sinks", action="store_true", help="it takes sinks")
     layer.add_argument("--lse", action="store_true", help="it returns the log-sum-exp")
     layer.add_argument("--grad", action="store_true", help="it needs gradients")
+    layer.add_argument("--kv-dtype", help="fp8 or int8: what the cache stores")
+    layer.add_argument("--matmul-dtype", help="fp8 permits 8-bit products")
+    layer.add_argument("--latent", action="store_true", help="the value is part of the key (MLA)")
+    layer.add_argument("--key-indices", action="store_true", help="it takes each query's top keys")
+    layer.add_argument("--spans", action="store_true", help="its batches have image spans")
+    layer.add_argument("--window-in-spans", action="store_true", help="as in Gemma 4")
+    layer.add_argument("--chunk", type=int, help="a query sees only its own chunk of this size")
+    layer.add_argument("--alibi", action="store_true", help="it takes ALiBi slopes")
+    layer.add_argument("--sparse-block", type=int, help="64 or 128: it takes a block mask")
 
 
 def spec_of(args: argparse.Namespace) -> AttentionSpec:
+    dtypes = {name: getattr(args, name) for name in ("dtype", "kv_dtype", "matmul_dtype")}
     return AttentionSpec(
+        **with_dtypes(dtypes),
         attn_type=args.type,
         layout=args.layout,
         num_heads=args.heads,
         num_kv_heads=args.kv_heads,
         head_size=args.head_size,
         value_head_size=args.value_head_size,
-        dtype=parse_dtype(args.dtype),
         scale=args.scale,
         window=args.window,
         softcap=args.softcap,
@@ -41,6 +51,13 @@ def spec_of(args: argparse.Namespace) -> AttentionSpec:
         has_sinks=args.sinks,
         return_lse=args.lse,
         requires_grad=args.grad,
+        latent=args.latent,
+        has_key_indices=args.key_indices,
+        has_spans=args.spans,
+        window_in_spans=args.window_in_spans,
+        chunk=args.chunk,
+        has_alibi=args.alibi,
+        sparse_block=args.sparse_block,
     )
 
 

@@ -92,7 +92,7 @@ def _workloads(spec: AttentionSpec, args: argparse.Namespace, is_big: bool) -> I
     counts = args.sequences or [1 << power for power in range(9)]
     kv_lens = args.kv_lens or [256 << power for power in range(8)]
     decodes = (spec.is_causal or spec.is_cross) and spec.layout is not Layout.PACKED
-    shapes = []
+    shapes, is_dense = [], spec.layout is Layout.DENSE
     for count, listed in itertools.product(counts, kv_lens):
         is_asked = (args.sequences or count == counts[0]) and (args.kv_lens or listed == kv_lens[0])
         for queries in args.query_lens or [1] * decodes + [listed]:
@@ -100,6 +100,7 @@ def _workloads(spec: AttentionSpec, args: argparse.Namespace, is_big: bool) -> I
             if is_asked or (count * keys <= most_keys and count * keys * queries <= most_scores):
                 shapes.append((count, queries, keys))
     for count, queries, keys in dict.fromkeys(shapes):
-        valid = (keys - keys // 4,) * count if spec.has_mask else None
+        valid = (keys - keys // 4,) * count if spec.has_mask and is_dense else None
+        spans = [[(keys // 2, keys * 3 // 4)]] * count if spec.has_spans else None
         name = f"the shape of {count} sequences with {keys} keys"
-        yield Workload(name, spec, (queries,) * count, (keys,) * count, valid)
+        yield Workload(name, spec, (queries,) * count, (keys,) * count, valid, spans=spans)

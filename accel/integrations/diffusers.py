@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 
+from accel.attn.spec import MATMUL_DTYPES, checked_dtype
 from accel.drop_in import override_sdpa
 from accel.errors import InvalidInputError, UnsupportedError
 from accel.integrations.layers import TORCHS_ATTENTION, computes_attention, names_in, warn_of
@@ -17,8 +18,13 @@ __all__ = ["disable", "enable"]
 _ATTENTION_CALLS = TORCHS_ATTENTION | {"dispatch_attention_fn"}
 
 
-def enable(target: Any) -> None:
-    """Route the attention of each of diffusers' layers in `target` to accel."""
+def enable(target: Any, *, matmul_dtype: torch.dtype | None = None) -> None:
+    """Route the attention of each of diffusers' layers in `target` to accel.
+
+    `matmul_dtype=torch.float8_e4m3fn` permits 8-bit products there.
+    """
+    if matmul_dtype is not None:
+        checked_dtype("matmul_dtype", matmul_dtype, MATMUL_DTYPES)
     modules = _modules(target)
     layers = [module for module in modules if _is_routable(module)]
     if all(_is_linear(layer) for layer in layers):
@@ -28,6 +34,7 @@ def enable(target: Any) -> None:
     for layer in layers:
         if not isinstance(layer, _Routed):
             layer.__class__ = _routed(layer.__class__)
+        layer._accel_matmul_dtype = matmul_dtype
     warn_of(target, (x for x in modules if computes_attention(x) and not isinstance(x, _Routed)))
 
 
@@ -41,6 +48,7 @@ def disable(target: Any) -> None:
             )
     for layer in layers:
         layer.__class__ = layer._unrouted
+        vars(layer).pop("_accel_matmul_dtype", None)
 
 
 class _Routed(torch.nn.Module):
@@ -51,6 +59,7 @@ class _Routed(torch.nn.Module):
     """
 
     _unrouted: Any
+    _accel_matmul_dtype: torch.dtype | None = None
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         # Inside a checkpoint, Dynamo takes entering a mode for a side effect, though it is undone.
@@ -60,6 +69,7 @@ class _Routed(torch.nn.Module):
 
     def _call_overridden(self, args: Any, kwargs: Any) -> Any:
         mode = _Override()  # under Dynamo, `with ... as` would give None
+        mode._matmul_dtype = self._accel_matmul_dtype
         with mode:
             result = super()._call_impl(*args, **kwargs)
         if not mode.has_attended and _must_attend(self, mode.has_projected):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 import accel
+from accel.attn.spec import KV_DTYPES, checked_dtype
 from accel.runtime.models.decoder import Decoder
 from accel.runtime.models.fusing import operators_for, plain_linear
 from accel.runtime.models.layers import Plans, on_device, padded_rows, refusing_on_failure
@@ -47,6 +48,7 @@ class ARWorker(Worker):
         token_budget: tokens in one step. Longer prompts are taken in chunks.
         max_model_len: a request's prompt and output together; by default the model's limit.
         op_priority: providers by layer operator, in place of the platform's.
+        kv_dtype: `torch.float8_e4m3fn` or `torch.int8`, for a cache of 8 bits.
     """
 
     # Hooks for a platform's worker; docs/runtime.md lists them all.
@@ -67,6 +69,7 @@ class ARWorker(Worker):
         token_budget: int = 8192,
         max_model_len: int | None = None,
         op_priority: Priority | None = None,
+        kv_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(platform, device, token_budget, op_priority)
         self.max_sequences = validate.integer("max_sequences", max_sequences, most=MAX_NUM_SEQS)
@@ -77,12 +80,16 @@ class ARWorker(Worker):
             raise accel.InvalidInputError(f"memory_share must be above 0 and up to 1, got {share}")
         if num_blocks is not None:
             num_blocks = validate.integer("num_blocks", num_blocks)
+        if kv_dtype is not None:
+            checked_dtype("kv_dtype", kv_dtype, KV_DTYPES)
 
         loaded = load_decoder(model, dtype, self.platform, self.device)
         kind = Whisper if loaded.config.model_type == "whisper" else Decoder
         with refusing_on_failure(type(loaded).__name__):
             self._model = kind(loaded, self.platform, operators_for(self._op_priority, self.linear))
         del loaded
+        if kv_dtype is not None:
+            self._model.layers.quantize(kv_dtype)
         self.encoder_len: int = self._model.encoder_len
         self.max_model_len = self._limit_length(max_model_len, self._model.max_len)
         self._block_size = self.platform.get_block_size(self._model.layers.specs)

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 import accel
-from accel.attn.spec import parse_dtype
+from accel.attn.spec import KV_DTYPES, parse_dtype
 from accel.errors import did_you_mean
 from accel.ops import __all__ as OPERATORS
 from accel.platform.detection import platform_names
@@ -71,6 +71,9 @@ BY_WORKER: dict[str, dict[str, Check]] = {
     "ar": {
         "input": _one_of("text", "audio"),
         "memory_share": _share,
+        "kv_dtype": lambda name, value: (
+            None if value is None else parse_dtype(value, name, KV_DTYPES)
+        ),
         "max_sequences": partial(validate.integer, most=MAX_NUM_SEQS),
         "max_tokens": validate.integer,
         "temperature": _temperature,

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 import accel
-from accel.attn.spec import parse_dtype
-from accel.testing.tolerance import SCORE_SPREAD, tolerance
+from accel.attn.spec import with_dtypes
+from accel.testing import samples
+from accel.testing.tolerance import FP8_MATMUL_ERROR, SCORE_SPREAD, tolerance
 
 
 class WrongResultError(accel.AccelError):
@@ -24,8 +25,8 @@ class Case:
     """Its `repr` is code that makes it again.
 
     Attributes:
-        spec: an `AttentionSpec`'s arguments, with the dtype by name.
-        mask: "keys" for padding, "bool" or "float" for a whole pattern.
+        spec: an `AttentionSpec`'s arguments, with dtypes by name.
+        mask: if dense, "keys" for padding, "bool" or "float" for a whole pattern.
         updated: whether the plan is first made for another batch, with a capacity.
     """
 
@@ -38,8 +39,7 @@ class Case:
 
     def run(self, backend: str | None = None) -> None:
         """Raises `WrongResultError`, or `UnsupportedError` if the backend refuses."""
-        fields: dict[str, Any] = self.spec | {"dtype": parse_dtype(self.spec["dtype"])}
-        spec = accel.AttentionSpec(**fields)
+        spec = accel.AttentionSpec(**with_dtypes(self.spec))
         tried = _backend(accel.current_platform, spec, backend)
         if spec.layout == "paged":
             spec = dataclasses.replace(spec, block_size=tried.block_size)
@@ -48,7 +48,7 @@ class Case:
         with torch.no_grad():
             results = [compute(_Inputs(each, self.seed)) for each in (tried, reference)]
         for name in results[1]:
-            _compare(name, results[0].get(name), results[1][name], tolerance(spec.dtype))
+            _compare(name, results[0].get(name), results[1][name], spec)
 
     def _dense(self, inputs: "_Inputs") -> dict[str, Any]:
         count, queries, keys = len(self.kv_lens), self.query_lens[0], self.kv_lens[0]
@@ -60,7 +60,7 @@ class Case:
             bias = inputs.normal(1, q.shape[2], queries, keys)
             bias[:, :, queries // 2] = -math.inf
             mask = bias > -0.5 if self.mask == "bool" else bias
-        return _named(inputs.backend.run(q, k, v, mask, sinks=sinks))
+        return _named(inputs.backend.run(q, k, v, mask, sinks=sinks, **inputs.optional(self)))
 
     def _planned(self, inputs: "_Inputs") -> dict[str, Any]:
         backend, cache, new_lens = inputs.backend, None, list(self.kv_lens)
@@ -70,6 +70,8 @@ class Case:
             cache, tables, slots = inputs.cache(self.kv_lens)
             given |= {"block_tables": tables, "new_kv_lens": new_lens}
         q, k, v, sinks = inputs.tensors((sum(self.query_lens),), (sum(new_lens),))
+        if spans := samples.random_spans(backend.spec, self.kv_lens, inputs.random):
+            given["spans"] = spans
         batch = accel.Batch(**given)
         if self.updated:
             room = {"sequences": len(new_lens) + 1, "tokens": len(q) + 3}
@@ -79,9 +81,10 @@ class Case:
             plan.update(batch)
         else:
             plan = backend.plan(batch)
-        results = _named(plan.run(q, k, v, cache, sinks=sinks))
+        results = _named(plan.run(q, k, v, cache, sinks=sinks, **inputs.optional(self)))
         if cache is not None:
-            rows = (store.cpu().flatten(0, 1)[slots] for store in (cache.key, cache.value))
+            stores = (store.cpu() for store in (cache.key, cache.value) if store is not None)
+            rows = (store.double().flatten(0, 1)[slots] for store in stores)
             results["the cache"] = torch.cat(list(rows), -1)
         return results
 
@@ -90,10 +93,10 @@ class _Inputs:
     """The same values for any backend, on its device."""
 
     def __init__(self, backend: accel.AttentionBackend, seed: int) -> None:
-        self.backend, self._random = backend, torch.Generator().manual_seed(seed)
+        self.backend, self.random = backend, torch.Generator().manual_seed(seed)
 
     def normal(self, *shape: int) -> torch.Tensor:
-        values = torch.randn(shape, generator=self._random)
+        values = torch.randn(shape, generator=self.random)
         return values.to(self.backend.spec.dtype).to(self.backend.device)
 
     def tensors(self, queries: tuple[int, ...], keys: tuple[int, ...]) -> tuple[Any, ...]:
@@ -102,16 +105,22 @@ class _Inputs:
         # Slices of one projection, as models make them.
         both = self.normal(*keys, spec.num_kv_heads, spec.head_size + spec.value_head_size)
         k, v = both.split([spec.head_size, spec.value_head_size], -1)
-        return q, k, v, self.normal(spec.num_heads) * SCORE_SPREAD if spec.has_sinks else None
+        sinks = self.normal(spec.num_heads) * SCORE_SPREAD if spec.has_sinks else None
+        return q, k, None if spec.latent else v, sinks
+
+    def optional(self, case: Case) -> dict[str, Any]:
+        spec, device = self.backend.spec, self.backend.device
+        return samples.optional_inputs(spec, case.query_lens, case.kv_lens, device, self.random)
 
     def cache(self, kv_lens: Sequence[int]) -> tuple[accel.KVCache, list[list[int]], list[int]]:
         """Filled, in shuffled blocks; its tables; and the slots that hold a key."""
         size = self.backend.block_size
         counts = [math.ceil(keys / size) for keys in kv_lens]
-        cache = self.backend.new_cache(sum(counts) + 1)
-        for store in (cache.key, cache.value):
-            store.copy_(self.normal(*store.shape))
-        ids = torch.randperm(cache.num_blocks, generator=self._random).tolist()
+        spec, scales = self.backend.spec, {}
+        if spec.kv_dtype is torch.int8:  # fp8 keeps one scale, as most checkpoints do
+            scales["key_scale"] = torch.ones(spec.num_kv_heads, device=self.backend.device)
+        cache = samples.fill_cache(self.backend.new_cache(sum(counts) + 1, **scales), self.random)
+        ids = torch.randperm(cache.num_blocks, generator=self.random).tolist()
         tables = [ids[a:b] for a, b in pairwise(accumulate(counts, initial=0))]
         places = (
             (table, j) for table, keys in zip(tables, kv_lens, strict=True) for j in range(keys)
@@ -131,11 +140,16 @@ def _named(result: Any) -> dict[str, Any]:
     return dict(zip(("the output", "the log-sum-exp"), parts, strict=False))
 
 
-def _compare(name: str, actual: Any, expected: torch.Tensor, limit: float) -> None:
+def _compare(name: str, actual: Any, expected: torch.Tensor, spec: accel.AttentionSpec) -> None:
     if actual is None or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise WrongResultError(f"{name} is not {expected.dtype} shaped {list(expected.shape)}")
-    limit *= name != "the cache"  # which is copied, not computed
+    limit = tolerance(spec.dtype) * (name != "the cache")  # which has only one right content
     actual, expected = actual.cpu().double(), expected.double()
+    if limit and spec.matmul_dtype:  # single elements may be far off, so all are judged together
+        error = torch.where(actual == expected, 0, actual - expected).norm()
+        if not error <= FP8_MATMUL_ERROR * expected.nan_to_num(neginf=0).norm():
+            raise WrongResultError(f"{name} is off by more than {FP8_MATMUL_ERROR} of its norm")
+        return
     if len(wrong := (~torch.isclose(actual, expected, limit, limit)).nonzero()):
         first = tuple(wrong[0].tolist())
         raise WrongResultError(

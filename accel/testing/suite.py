@@ -28,6 +28,31 @@ OPTIONS: list[dict[str, Any]] = [
     {"softcap": 2.0},
     {"has_mask": True},
 ]
+EIGHT_BITS = {"layout": "paged", "kv_dtype": "fp8"}
+MLA = {"latent": True, "num_kv_heads": 1, "head_size": 576, "value_head_size": 512, "scale": 0.04}
+# Each changes a decoder of the first form.
+FEATURES: list[dict[str, Any]] = [
+    EIGHT_BITS,
+    {"layout": "paged", "kv_dtype": "int8"},
+    {**EIGHT_BITS, "matmul_dtype": "fp8"},
+    {"layout": "dense", "attn_type": "encoder", "matmul_dtype": "fp8"},
+    {"layout": "paged", **MLA},
+    {"layout": "paged", "has_key_indices": True, **MLA},
+    *({"layout": layout, "has_key_indices": True} for layout in LAYOUTS),
+    *({"layout": layout, "has_alibi": True} for layout in LAYOUTS),
+    *({"layout": layout, "chunk": 48} for layout in LAYOUTS),
+    *({"layout": layout, "has_mask": True} for layout in ("packed", "paged")),
+    *({"layout": layout, "has_spans": True, "window": 5} for layout in ("packed", "paged")),
+    {"layout": "paged", "has_spans": True, "window": 5, "window_in_spans": True},
+    *({"layout": "dense", "attn_type": "encoder", "sparse_block": size} for size in (64, 128)),
+]
+BIASED = {"has_alibi": True, "chunk": 100, "window": 70, "has_sinks": True, "return_lse": True}
+MORE_FEATURES: list[dict[str, Any]] = [
+    {**EIGHT_BITS, **MLA, "has_sinks": True, "return_lse": True},
+    {**EIGHT_BITS, **BIASED, "has_mask": True, "has_spans": True, "softcap": 9.0},
+    {"layout": "packed", **BIASED, "has_key_indices": True, "latent": True},
+    {"layout": "dense", **BIASED, "sparse_block": 64},
+]
 EDGES = (1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 200)
 DENSE_LENS = ((1, 1), (2, 5), (5, 2), (1, 300), (129, 129), (40, 200))
 RAGGED_LENS = (
@@ -51,6 +76,10 @@ def cases(thorough: bool = False) -> Iterator[Case]:
         for lens in _lengths(layout, rng, extra=6 * thorough):
             for mask in ("keys", "bool", "float") if "has_mask" in option else (None,):
                 yield Case(spec=spec, **lens, mask=mask, seed=next(seeds))
+    for fields in FEATURES + MORE_FEATURES * thorough:
+        spec = {"attn_type": "decoder", **FORMS[0], **fields}
+        for lens in _lengths(spec["layout"], rng, extra=6 * thorough):
+            yield Case(spec=spec, **lens, seed=next(seeds))
 
 
 def _lengths(layout: str, rng: random.Random, extra: int) -> Iterator[dict[str, Any]]:

@@ -9,6 +9,8 @@ SCORE_SPREAD = 2.0  # wide enough that a key seen wrongly shows
 # In half precision the error is the output's own rounding. In float32 it is the order of sums and
 # the exponential's last bits, which differ more between devices.
 MARGINS = {2: 4, 4: 16}
+# Relative, in norm. Rounding q, k, v and the weights to fp8 costs about half of this.
+FP8_MATMUL_ERROR = 0.15
 
 
 @cache

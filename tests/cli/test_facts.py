@@ -36,6 +36,21 @@ def test_a_stand_in_that_does_not_apply(accel_says, accel_refuses, monkeypatch):
     assert "did you mean hpu?" in accel_refuses("info")
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--kv-dtype FP8 --matmul-dtype fp8", "kv_dtype=float8_e4m3fn matmul_dtype=float8_e4m3fn"),
+        ("--latent --key-indices --kv-dtype int8", "kv_dtype=int8 latent has_key_indices"),
+        ("--mask --spans --window-in-spans", "has_mask has_spans window_in_spans"),
+        ("--layout dense --chunk 8 --alibi --sparse-block 64", "chunk=8 has_alibi sparse_block=64"),
+    ],
+)
+def test_explain_knows_each_cache_mask_and_bias(accel_says, flags, words):
+    for where in ("", "--device h100 --with triton", "--device gaudi3"):
+        verdict = accel_says(f"{LAYER} {flags} {where} --json")
+        assert verdict["spec"].endswith(f"head_size=128 {words}") and verdict["chosen"]
+
+
 def test_explain_here(accel_says):
     verdict = accel_says(f"{LAYER} --json")
     assert verdict["chosen"] == "TORCH_SDPA"
@@ -81,7 +96,8 @@ def test_explain_follows_the_variable(accel_says, monkeypatch):
         (f"{LAYER} --heads x", "--heads"),
         (f"{LAYER} --heads 30", "multiple of num_kv_heads"),
         (f"{LAYER} --dtype int8", "int8"),
-        (f"{LAYER} --mask", "has_mask"),
+        (f"{LAYER} --grad", "requires_grad"),
+        (f"{LAYER} --kv-dtype fp4", "kv_dtype must be one of fp8, int8"),
         (f"{LAYER} --device h1000", "h1000"),
         (f"{LAYER} --device h100 --with flashy", "flashy"),
         (f"{LAYER} --with triton", "--device"),

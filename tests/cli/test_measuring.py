@@ -1,5 +1,6 @@
 """`accel bench` and `accel tune`. No test looks at how long anything took."""
 
+import dataclasses
 import json
 import os
 from xml.etree import ElementTree
@@ -51,6 +52,54 @@ def test_bench_writes_a_table_json_and_a_chart(accel_says, workloads, tmp_path):
     assert [row["backend"] for row in rows] == ["TORCH_SDPA"] * len(ROWS)
     assert all(row["lead"] == row["peers"]["torch"]["us"] / row["accel"]["us"] for row in rows)
     assert "$<b>&$" in [element.text for element in ElementTree.parse(chart).iter()]
+
+
+CACHED = {**DECODE, "kv_lens": [40, 70]}
+LONG = {**DECODE, "layout": "dense", "query_lens": [300]}
+FEATURE_ROWS = [
+    {**CACHED, "kv_dtype": "fp8", "matmul_dtype": "fp8"},
+    {**CACHED, "kv_dtype": "int8", "latent": True, "value_head_size": 8, "sinks": True},
+    {**CACHED, "top_k": 16},
+    {**CACHED, "tree": True},
+    {**CACHED, "spans": [[], [[50, 70]]], "window": 4},
+    {**CACHED, "chunk": 32},
+    {**CACHED, "alibi": True},
+    {**LONG, "top_k": 16, "latent": True},
+    {**LONG, "block_density": 0.3, "sparse_block": 64},
+]
+
+
+def test_bench_times_each_cache_mask_and_bias(accel_says, workloads):
+    workloads.write_text("\n".join(map(json.dumps, FEATURE_ROWS)))
+    rows = accel_says("bench --json", workloads)["rows"]
+    assert [("us" in row["accel"], row["peers"]) for row in rows] == [(True, {})] * len(
+        FEATURE_ROWS
+    )
+
+
+@pytest.mark.parametrize("row", FEATURE_ROWS[2:], ids=str)
+def test_a_result_that_ignores_the_pattern_is_not_timed(workloads, row):
+    workloads.write_text(json.dumps(row))
+    platform, (workload,) = accel.get_platform("cpu"), read_workloads(workloads)
+    problem, plain = (Problem(workload, platform) for _ in range(2))
+    plain.q, plain.k, plain.v, plain._patterns = problem.q, problem.k, problem.v, {}
+    plain.workload = dataclasses.replace(workload, spans=None)
+    backend = platform.get_attn_backend(dataclasses.replace(workload.spec, chunk=None))
+    result = compare.measure(Bench(platform), problem, lambda _: plain.through(backend))
+    assert "wrong result" in result["failed"]
+
+
+def test_the_floor_follows_top_k_and_the_size_of_the_cache(workloads):
+    workloads.write_text(json.dumps({**CACHED, "top_k": 16, "kv_dtype": "fp8", "latent": True}))
+    problem = Problem(read_workloads(workloads)[0], accel.get_platform("cpu"))
+    assert problem.least_work() == (4 * 16 * 4 * 4 * 16, 4 * 4 * 32 * 4 + 4 * 16 * 2 * 16)
+
+
+def test_tune_takes_each_cache_mask_and_bias(accel_says):
+    flags = "--kv-dtype int8 --latent --key-indices --mask --spans --chunk 64 --alibi"
+    report = accel_says(f"{TUNE} {flags} --sequences 2 --query-lens 4 --kv-lens 100 --json")
+    assert list(report["winners"]) == ["sequences=2 queries=4 keys=128 mask=none"]
+    assert not report["failures"]
 
 
 def test_workloads_of_version_1(workloads):
@@ -128,6 +177,12 @@ def test_comments_and_separators_between_workloads(workloads):
         ({"layout": "dense"}, "equal"),
         ({"shared_prefix": 2}, "shared_prefix"),
         ({"layout": "dense", "query_lens": [2], "valid_keys": 1}, "valid_keys"),
+        ({"valid_keys": [1, 1]}, "valid_keys needs layout 'dense'"),
+        ({"layout": "dense", "query_lens": [2], "tree": True}, "tree needs layout"),
+        ({"kv_dtype": "fp4"}, "kv_dtype"),
+        ({"top_k": 0}, "top_k"),
+        ({"layout": "dense", "query_lens": [2], "block_density": 15}, "block_density"),
+        ({"spans": [[[2, 1]], []]}, "spans[0][0]"),
     ],
 )
 def test_a_bad_workload_is_reported_with_its_line(accel_refuses, workloads, change, cause):

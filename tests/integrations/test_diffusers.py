@@ -87,6 +87,23 @@ def runner(make):
     )[0]
 
 
+@torch.no_grad()
+def test_8_bit_products_are_permitted_only_where_and_while_asked_for(monkeypatch):
+    permitted, (model, run) = [], runner(wan)
+
+    def spy(*arguments, **options):
+        permitted.append(options["matmul_dtype"])
+        return accel.attention(*arguments, **options)
+
+    monkeypatch.setattr(drop_in, "attention", spy)
+    with pytest.raises(accel.InvalidInputError, match="matmul_dtype"):
+        integration.enable(model, matmul_dtype=torch.int8)
+    for dtype in (torch.float8_e4m3fn, None):
+        integration.enable(model, matmul_dtype=dtype)
+        run()
+    assert permitted == [torch.float8_e4m3fn] * 2 + [None] * 2
+
+
 @pytest.mark.parametrize("make", [flux, wan, unet])
 @torch.no_grad()
 def test_switching_on_and_off(make, calls):

@@ -135,6 +135,34 @@ def test_autocast_and_a_broadcast_batch_are_as_in_torch():
     torch.testing.assert_close(out, expected.transpose(1, 2), atol=2e-2, rtol=2e-2)
 
 
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+@pytest.mark.parametrize("padding", [0, 3])
+def test_top_k_attention(family, padding, monkeypatch):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    sizes = {key: value for key, value in SIZES.items() if key != "head_dim"}
+    sizes |= {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 6}
+    sizes |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "first_k_dense_replace": 2}
+    sizes |= {"index_topk": 4, "index_head_dim": 8, "index_n_heads": 8}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    model, ids = (
+        transformers.AutoModelForCausalLM.from_config(config).eval(),
+        torch.randint(1, 99, (2, 11)),
+    )
+    ids[0, :padding] = 0
+
+    def indices_alone(*tensors, mask, **options):
+        """transformers' mask repeats the indices, and would hide their loss."""
+        return accel.attention(*tensors, **options)
+
+    def logits():
+        return model.generate(ids, attention_mask=ids != 0, max_new_tokens=4, **WITH_LOGITS).logits
+
+    assert_like_eager(model, logits)
+    monkeypatch.setattr(integration.calls, "attention", indices_alone)
+    assert_like_eager(model, logits)
+
+
 @pytest.mark.parametrize(
     "keyword",
     [{"dropout": 0.1}, {"indices": torch.ones(1)}, {"block_indices": 1}, {"output_attentions": 1}],

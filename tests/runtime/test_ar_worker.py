@@ -38,6 +38,28 @@ def test_late_arrivals_shared_prefixes_and_a_full_cache(make_worker, family):
     assert max(counts) == 24 and worker._scheduler._pool.free == 9
 
 
+@pytest.mark.parametrize("kv_dtype", [torch.float8_e4m3fn, torch.int8], ids=str)
+def test_an_8_bit_cache_is_smaller_and_gives_nearly_the_same_logits(make_worker, kv_dtype):
+    model, ids, logits, sizes = tiny("llama"), prompt(30), [], []
+    for worker in (make_worker(model), make_worker(model, kv_dtype=kv_dtype)):
+        decoder = worker._model
+        plans = decoder.plan(
+            {False: accel.Batch(query_lens=[30], kv_lens=[30], block_tables=[range(8)])}
+        )
+        with torch.no_grad():
+            logits.append(decoder.logits(torch.tensor(ids, device=worker.device), plans, None, []))
+        held = sum(cache.key[0].nbytes + cache.value[0].nbytes for cache in decoder.layers.caches)
+        assert decoder.cache_bytes(worker._block_size)[0] == held
+        sizes.append(held // worker._block_size)
+    assert sizes[0] == sizes[1] * logits[0].dtype.itemsize
+    assert 0 < (logits[1] - logits[0]).norm() < 0.2 * logits[0].norm()
+    request = worker.submit(ids, max_tokens=5, stop_tokens=[])
+    worker.run()
+    assert len(request.tokens) == 5
+    with pytest.raises(accel.InvalidInputError, match="kv_dtype"):
+        make_worker(model, kv_dtype=torch.float16)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_random_traffic_loses_nothing(make_worker, seed):
     rng, model, common = random.Random(seed), tiny("llama"), prompt(48)

@@ -21,6 +21,17 @@ STAGE = {
 }
 
 
+def test_a_cache_type_for_all_platforms_but_one(tmp_path):
+    path = tmp_path / "mine.yaml"
+    stage = "{model: m, worker: ar, kv_dtype: FP8, platforms: {cpu: {kv_dtype: null}}}"
+    path.write_text(f"version: 1\nstages: [{stage}]")
+    assert read_config(path, "cuda")[0]["kv_dtype"] is torch.float8_e4m3fn
+    assert read_config(path, "cpu")[0]["kv_dtype"] is None
+    path.write_text(path.read_text().replace("FP8", "fp4"))
+    with pytest.raises(accel.InvalidInputError, match="line 2: kv_dtype must be one of fp8, int8"):
+        read_config(path, "cpu")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_version_1_as_people_save_it(tmp_path, encoding):
     path = tmp_path / "mine.yaml"

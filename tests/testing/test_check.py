@@ -103,6 +103,49 @@ def test_a_planted_fault_is_caught(plant, fault):
             each.run("FAULTY")
 
 
+def other_inputs(change):
+    class Faulty(CpuSdpaBackend):
+        def attend_dense(self, inputs, *others):
+            return super().attend_dense(dataclasses.replace(inputs, **change(inputs)), *others)
+
+    return Faulty
+
+
+FEATURE_FAULTS = {
+    "chunk": other_spec(chunk=lambda chunk: chunk + 1),
+    "window_in_spans": other_spec(window_in_spans=lambda _: False),
+    "has_mask": other_inputs(lambda _: {"mask": None}),
+    "has_alibi": other_inputs(lambda x: {"alibi_slopes": x.alibi_slopes.flip(0)}),
+    "has_key_indices": other_inputs(lambda x: {"key_indices": x.key_indices.clamp(min=0)}),
+    "sparse_block": other_inputs(lambda x: {"block_mask": x.block_mask[:, :1]}),
+    "latent": other_inputs(lambda x: {"k": x.k.flip(-1), "q": x.q.flip(-1)}),
+    "kv_dtype": other_inputs(lambda x: {"k": x.k * 1.25}),
+    "matmul_dtype": other_inputs(lambda x: {"k": x.k * 1.25}),
+}
+
+
+@pytest.mark.parametrize("field", FEATURE_FAULTS)
+def test_a_planted_fault_in_a_feature_is_caught(monkeypatch, plant, field):
+    faulty = type("Faulty", (FEATURE_FAULTS[field],), {"name": "FAULTY"})
+    order = faulty, ReferenceBackend
+    monkeypatch.setattr(CpuPlatform, "attention_order", classmethod(lambda *_: order))
+    with pytest.raises(WrongResultError):
+        for each in (each for each in reversed(SUITE) if field in each.spec):
+            each.run("FAULTY")
+
+
+def test_products_in_fp8_pass_where_they_are_permitted(monkeypatch, plant):
+    def rounded(x):
+        return {n: getattr(x, n).to(torch.float8_e4m3fn).to(x.q.dtype) for n in "qkv"}
+
+    order = type("Rough", (other_inputs(rounded),), {"name": "ROUGH"}), ReferenceBackend
+    monkeypatch.setattr(CpuPlatform, "attention_order", classmethod(lambda *_: order))
+    for each in (each for each in SUITE if "matmul_dtype" in each.spec):
+        each.run("ROUGH")
+    with pytest.raises(WrongResultError):
+        dataclasses.replace(each, spec=each.spec | {"matmul_dtype": None}).run("ROUGH")
+
+
 def test_the_report_reproduces_a_failure(plant, monkeypatch, capsys):
     plant(FAULTS["wrong causal corner"])
     monkeypatch.setattr(check, "cases", lambda _: SUITE[:4])

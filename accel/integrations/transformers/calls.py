@@ -21,8 +21,7 @@ from accel.platform.detection import platform_of
 from accel.utils.tensors import wants_grad
 
 REFUSED_KEYWORDS = {
-    "indices": "sparse attention",
-    "block_indices": "sparse attention",
+    "block_indices": "sparse attention by blocks",
     "head_mask": "head masks",
     "block_table": "transformers' own paged cache",
 }
@@ -49,6 +48,7 @@ def attend(
     position_bias: torch.Tensor | None = None,
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes `[batch, heads, tokens, size]`, and gives `[batch, tokens, heads, size]`."""
@@ -57,6 +57,10 @@ def attend(
     has_token_sinks = sinks is not None and sinks.numel() > q.shape[2]
     _refuse_what_we_lack(module, config, dropout, has_token_sinks, others)
     sinks = None if sinks is None else sinks.flatten()
+    if indices is not None:
+        if indices.shape[:-1] != q.shape[:2] or indices.is_floating_point():
+            raise lack_of(module, ["`indices` other than integers shaped [batch, queries, k]"])
+        indices = indices.int()
     mask, window, softcap = attention_mask, sliding_window, softcap or None
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True) and not needs_eager_masks(config)
@@ -73,7 +77,8 @@ def attend(
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
         position_bias = None if position_bias is None else position_bias[..., : q.shape[1]]
     if packing or isinstance(window, tuple | list) or (causal and q.shape[1] > k.shape[1]):
-        is_plain = mask is None and position_bias is None and not isinstance(window, tuple | list)
+        is_plain = mask is None and position_bias is None and indices is None
+        is_plain = is_plain and not isinstance(window, tuple | list)
         # A plan is made on the host, which a compiled graph cannot do.
         if packing and is_plain and not wants_grad(q, k, v, sinks) and not is_dynamo_compiling():
             options = causal, scaling, window, softcap
@@ -93,8 +98,9 @@ def attend(
         window=window,
         softcap=softcap,
         sinks=sinks,
+        key_indices=indices,
     )
-    records.count_dense(module, q, k, v, mask, sinks, causal, scaling, window, softcap)
+    records.count_dense(module, q, k, v, mask, indices, sinks, causal, scaling, window, softcap)
     return out, None
 
 

@@ -35,7 +35,7 @@ def count(layer: torch.nn.Module, backend: str) -> None:
 
 
 def count_dense(layer: torch.nn.Module, *call: Any) -> None:
-    """`call` is q, k, v, mask, sinks, causal, scale, window and softcap."""
+    """`call` is q, k, v, mask, key indices, sinks, causal, scale, window and softcap."""
     if not _records:
         return
     if is_dynamo_compiling():
@@ -46,11 +46,11 @@ def count_dense(layer: torch.nn.Module, *call: Any) -> None:
         count(layer, backend)
 
 
-def _backend_name(q: Any, k: Any, v: Any, mask: Any, *options: Any) -> str | None:
+def _backend_name(q: Any, k: Any, v: Any, mask: Any, indices: Any, *options: Any) -> str | None:
     if not (q.numel() and k.numel()):
         return None
     arguments: Any = (*options, False, None)
-    backend = functional.backend_for(q, k, v, mask, *arguments)
+    backend = functional.backend_for(q, k, v, mask, *arguments, key_indices=indices)
     kind = mask_kind(None if mask is None else mask[(None,) * (4 - mask.ndim)])
     return backend._dense_kernel_for(BatchDescriptor(len(q), q.shape[1], k.shape[1], kind))[0].name
 
@@ -64,7 +64,8 @@ def _remember(layer: torch.nn.Module) -> None:
     "accel::count_call",
     mutates_args=("anchor",),
     schema="(Tensor(a!) anchor, int layer, Tensor q, Tensor k, Tensor v, Tensor? mask, "
-    "Tensor? sinks, bool causal, float? scale, SymInt? window, float? softcap) -> ()",
+    "Tensor? indices, Tensor? sinks, bool causal, float? scale, SymInt? window, float? softcap) "
+    "-> ()",
 )
 def _count_when_run(anchor: torch.Tensor, layer: int, *call: Any) -> None:
     count_dense(_compiled_layers[layer], *call)

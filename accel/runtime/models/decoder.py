@@ -109,7 +109,7 @@ class Decoder:
         sizes = {False: 0, True: 0}
         for spec in self.layers.specs:
             row = spec.num_kv_heads * (spec.head_size + spec.value_head_size)
-            sizes[spec.is_cross] += block_size * row * spec.dtype.itemsize
+            sizes[spec.is_cross] += block_size * row * (spec.kv_dtype or spec.dtype).itemsize
         return sizes[False], sizes[True] * -(-self.encoder_len // block_size)
 
     def allocate(

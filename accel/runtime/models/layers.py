@@ -1,5 +1,6 @@
 """The attention calls of one model. The `i`-th call of a pass is layer `i`, with its own cache."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -12,6 +13,9 @@ from accel.errors import one_line
 
 NAME = "accel_packed"  # with no mask function, so that transformers builds no mask
 UNFIT_KEYWORDS = ("position_bias", "indices", "block_indices", "head_mask")
+# What the probe's largest value is stored as. Real text goes further, so both leave room: fp8 much,
+# as that costs it no precision.
+PROBE_PEAKS = {torch.float8_e4m3fn: 56, torch.int8: 80}
 Plans = dict[accel.AttentionSpec, accel.Plan]
 
 
@@ -33,6 +37,7 @@ class Layers:
         self.backends: dict[accel.AttentionSpec, accel.AttentionBackend] = {}
         self.caches: list[accel.KVCache | None] = []
         self.dense_modules: set[torch.nn.Module] = set()  # they get whole batches, and no plan
+        self._scales: dict[int, list[torch.Tensor]] = {}  # by call, if quantised
         self._serve: Callable[..., torch.Tensor] | None = None
         AttentionInterface.register(NAME, _attend)
         model.set_attn_implementation(NAME)
@@ -83,7 +88,18 @@ class Layers:
     ) -> None:
         self.backends = {spec: backend_for(spec) for spec in dict.fromkeys(self.specs)}
         backends = [self.backends[spec] for spec in self.specs]
-        self.caches = [b.new_cache(blocks_for(b)) if blocks_for else None for b in backends]
+        self.caches = [
+            backend.new_cache(blocks_for(backend), *self._scales.get(i, ())) if blocks_for else None
+            for i, backend in enumerate(backends)
+        ]
+
+    def quantize(self, kv_dtype: torch.dtype) -> None:
+        """For the next `bind`. Each KV head's scales follow what the probe left in its cache."""
+        self.specs = [dataclasses.replace(spec, kv_dtype=kv_dtype) for spec in self.specs]
+        for i, cache in enumerate(self.caches):
+            assert cache is not None
+            peaks = (store.abs().amax((0, 1, 3)).float() for store in (cache.key, cache.value))
+            self._scales[i] = [torch.where(x > 0, x / PROBE_PEAKS[kv_dtype], 1) for x in peaks]
 
     def split(self, batch: accel.Batch) -> list[list[int]]:
         return self.backends[self.specs[0]].split(batch)
