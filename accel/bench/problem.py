@@ -96,7 +96,7 @@ class Problem:
         given["sinks"], v = self.sinks, None if spec.latent else self.v
         if spec.layout is Layout.DENSE:
             q, k, dense_v = self.dense
-            if spec.has_key_indices:
+            if "key_indices" in given:
                 given["key_indices"] = given["key_indices"].unflatten(0, q.shape[:2])
             v = None if spec.latent else dense_v
             return Contender(partial(backend.run, q, k, v, self.mask, **given))

@@ -76,7 +76,7 @@ def test_an_updated_plan_takes_new_spans_masks_and_indices(make, fields):
     backend = make("paged", **fields)
     room = accel.Capacity(sequences=3, tokens=12, max_query_len=8, max_kv_len=200)
     plan = backend.plan(accel.Batch(query_lens=[], kv_lens=[], block_tables=[]), room)
-    for query_lens, kv_lens in (([2], [9]), ([8, 1, 2], [150, 60, 2])):
+    for query_lens, kv_lens in (([8, 1, 2], [150, 60, 2]), ([2, 5], [9, 70])):
         spans, rows = random_spans(backend.spec, kv_lens), sum(query_lens)
         batch, cache = cached_batch(backend, query_lens, kv_lens, spans=spans)
         plan.update(batch)

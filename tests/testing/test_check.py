@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from accel.attn.backends.reference import ReferenceBackend
-from accel.attn.capabilities import Capabilities
 from accel.cli import check
 from accel.cli.main import main
 from accel.cpu.platform import CpuPlatform
@@ -29,62 +28,72 @@ def other_spec(**changes):
 
 def other_call(change):
     class Faulty(CpuSdpaBackend):
-        def build_dense(self, shape):
-            return partial(change, self._attend, self.spec)
+        def build_dense(self, descriptor):
+            return partial(change, self.attend_dense, self.spec)
 
     return Faulty
 
 
-def other_launch(method, replacement):
+def other_impl(method, replacement):
     class Faulty(CpuSdpaBackend):
-        def build_varlen(self, step):
-            launch = super().build_varlen(step)
-            setattr(launch, method, replacement)
-            return launch
+        def build_varlen(self, metadata):
+            impl = super().build_varlen(metadata)
+            setattr(impl, method, replacement)
+            return impl
 
     return Faulty
 
 
-def top_left(call, spec, q, k, v, mask, *rest):
-    keys = q.shape[1] if spec.is_causal and mask is None else None
-    return call(q, k[:, :keys], v[:, :keys], mask, *rest)
+def other_inputs(change):
+    class Faulty(CpuSdpaBackend):
+        _has_shortcuts = False
+
+        def attend_dense(self, inputs, *others):
+            return super().attend_dense(dataclasses.replace(inputs, **change(inputs)), *others)
+
+    return Faulty
 
 
-def base_2(call, spec, *inputs):
-    out, lse = call(*inputs)
+def top_left(call, spec, x):
+    keys = x.q.shape[1] if spec.is_causal and x.mask is None else None
+    return call(dataclasses.replace(x, k=x.k[:, :keys], v=x.v[:, :keys]))
+
+
+def base_2(call, spec, inputs):
+    out, lse = call(inputs)
     return out, lse if lse is None else lse * 1.4427
 
 
-def nan_when_blind(call, spec, *inputs):
-    out, lse = call(*inputs)
+def nan_when_blind(call, spec, inputs):
+    out, lse = call(inputs)
     return out.masked_fill((out == 0).all(-1, keepdim=True), torch.nan), lse
 
 
-def heads_in_turn(call, spec, q, k, v, *rest):
-    return call(
-        q, *(x.repeat(1, 1, spec.group_size, 1)[:, :, :: spec.group_size] for x in (k, v)), *rest
-    )
+def heads_in_turn(call, spec, x):
+    k, v = (y.repeat(1, 1, spec.group_size, 1)[:, :, :: spec.group_size] for y in (x.k, x.v))
+    return call(dataclasses.replace(x, k=k, v=v))
 
 
 FAULTS = {
     "wrong causal corner": other_call(top_left),
     "window off by one": other_spec(window=lambda window: window and window + 1),
-    "dropped mask": other_call(lambda call, _, q, k, v, mask, *rest: call(q, k, v, None, *rest)),
-    "dropped sinks": other_call(lambda call, _, *inputs: call(*inputs[:4], None, None)),
+    "dropped mask": other_inputs(lambda _: {"mask": None}),
+    "dropped sinks": other_inputs(lambda _: {"sinks": None}),
     "dropped softcap": other_spec(softcap=lambda _: None),
     "dropped scale": other_spec(scale=lambda _: None),
     "base-2 log-sum-exp": other_call(base_2),
     "wrong head grouping": other_call(heads_in_turn),
     "NaN without keys": other_call(nan_when_blind),
-    "stale update": other_launch("update", lambda step: None),
-    "lost cache write": other_launch("write", lambda *_: None),
+    "stale update": other_impl("update", lambda step: None),
+    "lost cache write": other_impl("store", lambda *_: None),
 }
 
 
 @pytest.fixture
 def plant(monkeypatch):
     def install(backend):
-        faulty = type("Faulty", (backend,), {"name": "FAULTY", "limits": Capabilities()})
+        faulty = type("Faulty", (backend,), {"name": "FAULTY"})
+        faulty.capabilities = CpuSdpaBackend.capabilities
         order = faulty, CpuSdpaBackend, ReferenceBackend
         monkeypatch.setattr(CpuPlatform, "attention_order", classmethod(lambda *_: order))
 
@@ -103,14 +112,6 @@ def test_a_planted_fault_is_caught(plant, fault):
             each.run("FAULTY")
 
 
-def other_inputs(change):
-    class Faulty(CpuSdpaBackend):
-        def attend_dense(self, inputs, *others):
-            return super().attend_dense(dataclasses.replace(inputs, **change(inputs)), *others)
-
-    return Faulty
-
-
 FEATURE_FAULTS = {
     "chunk": other_spec(chunk=lambda chunk: chunk + 1),
     "window_in_spans": other_spec(window_in_spans=lambda _: False),
@@ -125,25 +126,22 @@ FEATURE_FAULTS = {
 
 
 @pytest.mark.parametrize("field", FEATURE_FAULTS)
-def test_a_planted_fault_in_a_feature_is_caught(monkeypatch, plant, field):
-    faulty = type("Faulty", (FEATURE_FAULTS[field],), {"name": "FAULTY"})
-    order = faulty, ReferenceBackend
-    monkeypatch.setattr(CpuPlatform, "attention_order", classmethod(lambda *_: order))
+def test_a_planted_fault_in_a_feature_is_caught(plant, field):
+    plant(FEATURE_FAULTS[field])
     with pytest.raises(WrongResultError):
         for each in (each for each in reversed(SUITE) if field in each.spec):
             each.run("FAULTY")
 
 
-def test_products_in_fp8_pass_where_they_are_permitted(monkeypatch, plant):
+def test_products_in_fp8_pass_where_they_are_permitted(plant):
     def rounded(x):
         return {n: getattr(x, n).to(torch.float8_e4m3fn).to(x.q.dtype) for n in "qkv"}
 
-    order = type("Rough", (other_inputs(rounded),), {"name": "ROUGH"}), ReferenceBackend
-    monkeypatch.setattr(CpuPlatform, "attention_order", classmethod(lambda *_: order))
+    plant(other_inputs(rounded))
     for each in (each for each in SUITE if "matmul_dtype" in each.spec):
-        each.run("ROUGH")
+        each.run("FAULTY")
     with pytest.raises(WrongResultError):
-        dataclasses.replace(each, spec=each.spec | {"matmul_dtype": None}).run("ROUGH")
+        dataclasses.replace(each, spec=each.spec | {"matmul_dtype": None}).run("FAULTY")
 
 
 def test_the_report_reproduces_a_failure(plant, monkeypatch, capsys):
