@@ -1,11 +1,14 @@
 """What our kernels need from a device, beyond torch's tensors."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 
 from accel.utils.index import Ints
+
+Fill = Callable[[Ints], None]
 
 
 class Target(NamedTuple):
@@ -55,9 +58,11 @@ class DeviceRuntime:
         current.wait_stream(other)
         tensor.record_stream(current)
 
-    def upload(self, values: Ints, tensor: torch.Tensor, stream: int) -> None:
-        """Copies int32 values to the start of `tensor`, without waiting for the current stream."""
-        tensor[: len(values)].copy_(torch.from_numpy(values).pin_memory(), non_blocking=True)
+    def upload(self, fill: Fill, count: int, tensor: torch.Tensor, stream: int) -> None:
+        """Has `fill` write `count` ints, and queues their copy to the start of `tensor`."""
+        staged = torch.empty(count, dtype=torch.int32, pin_memory=True)
+        fill(staged.numpy())
+        tensor[:count].copy_(staged, non_blocking=True)
 
 
 class InterpreterRuntime(DeviceRuntime):
@@ -72,5 +77,5 @@ class InterpreterRuntime(DeviceRuntime):
     def is_current(self) -> bool:
         return True
 
-    def upload(self, values: Ints, tensor: torch.Tensor, stream: int) -> None:
-        tensor[: len(values)] = torch.from_numpy(values)
+    def upload(self, fill: Fill, count: int, tensor: torch.Tensor, stream: int) -> None:
+        fill(tensor.numpy()[:count])

@@ -27,7 +27,6 @@ from accel.plugin import (
 from accel_cuda.kernels import cache_write
 from accel_cuda.kernels.sm90.launch import Launcher
 from accel_cuda.kernels.sm90.traits import KernelTraits
-from accel_cuda.kernels.sm90.work import dense_work, device_work, planned_work
 
 logger = logging.getLogger("accel")
 
@@ -73,9 +72,7 @@ class HopperBackend(AttentionBackend):
 
     def build_dense(self, descriptor: BatchDescriptor) -> DenseKernel:
         launcher = self._launcher(descriptor.mask is not MaskKind.NONE)
-        return partial(
-            launcher.attend, dense_work(self.spec, launcher.traits, launcher.sms, descriptor)
-        )
+        return partial(launcher.attend, launcher.planner.dense(descriptor))
 
     def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
         return _HopperImpl(metadata, self._launcher())
@@ -96,7 +93,7 @@ class HopperBackend(AttentionBackend):
 class _HopperImpl(AttentionImpl):
     def __init__(self, metadata: AttentionMetadata, launcher: Launcher) -> None:
         self.metadata, self._launcher = metadata, launcher
-        self._work = planned_work(launcher.runtime, metadata, launcher.traits, launcher.sms)
+        self._work = launcher.planner.on_host(metadata)
         assert isinstance(self._work.work_list, HostWorkList)
         self._work_list = self._work.work_list
 
@@ -115,7 +112,7 @@ class _HopperImpl(AttentionImpl):
 class _HopperDeviceImpl(DeviceImpl):
     def __init__(self, metadata: DeviceMetadata, launcher: Launcher) -> None:
         self.metadata, self._launcher = metadata, launcher
-        self._work = device_work(launcher.runtime, metadata, launcher.traits, launcher.sms)
+        self._work = launcher.planner.on_device(metadata)
         assert isinstance(self._work.work_list, DeviceWorkList)
         self._work_list = self._work.work_list
 

@@ -44,11 +44,11 @@ class Struct:
             f'static_assert(sizeof({name}) == {self.size}, "the host packs another layout");\n'
         )
 
-    def pack_named(self, **values: float) -> bytes:
-        """Packs by name, which is too slow for each launch. Fields that are left out are zero."""
+    def pack_named(self, *base: bytes, **values: float) -> bytes:
+        """Packs by name, which is too slow for each step. Fields that are left out are zero."""
         if unknown := values.keys() - self.fields.keys():
             raise TypeError(f"{self.name} has no field {min(unknown)}")
-        return self.pack(*[values.get(field, 0) for field in self.fields])
+        return self.pack(*base, *[values.get(field, 0) for field in self.fields])
 
     def _add(self, member: str, code: str, size: int) -> None:
         self._members += f"  {member};\n"

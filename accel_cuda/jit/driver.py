@@ -1,13 +1,13 @@
 """The CUDA driver, through cuda-bindings.
 
-Two calls go through ctypes: the launch, which costs less that way, and the encoding of a tensor
-map, whose result cuda-bindings does not align as the driver requires.
+The launch and a plan's upload go through ctypes, which costs less at each step. So does the
+encoding of a tensor map, whose result cuda-bindings does not align as the driver requires.
 """
 
 import ctypes
 import struct
 from collections.abc import Sequence
-from ctypes import byref, c_char_p, c_void_p
+from ctypes import byref, c_char, c_char_p, c_size_t, c_void_p
 from functools import cache
 from typing import Any
 
@@ -66,7 +66,8 @@ def load_module(cubin: bytes) -> Any:
 
 def copy_to_device(address: int, values: npt.NDArray[Any], stream: int) -> None:
     """Up to 64 KiB, CUDA takes the values at once and does not wait for the stream."""
-    _call(_cuda().cuMemcpyHtoDAsync, address, values, values.nbytes, stream)
+    host, size = byref(c_char.from_buffer(values.data)), c_size_t(values.nbytes)
+    _call(_through_ctypes("cuMemcpyHtoDAsync_v2"), c_size_t(address), host, size, c_void_p(stream))
 
 
 def capture_id(stream: int) -> int:

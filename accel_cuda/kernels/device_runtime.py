@@ -1,14 +1,16 @@
 """An NVIDIA card, as the core's scheduler and Triton kernels see it."""
 
+from collections.abc import Callable
 from functools import cache
 
+import numpy as np
 import torch
 
 from accel.kernels import DeviceRuntime, Target
 from accel.plugin import Ints
 from accel_cuda.jit import driver, runtime
 
-UNPINNED_BYTES = 64 << 10  # CUDA copies this much ordinary memory without waiting
+UNPINNED_INTS = 1 << 14  # CUDA copies up to 64 KiB of ordinary memory without waiting
 # These describe a card that is not here. A real one says what it has.
 SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 107: 227, 110: 227}
 USUAL_SHARED_KIB = 99
@@ -29,11 +31,14 @@ class CudaRuntime(DeviceRuntime):
     def is_current(self) -> bool:
         return runtime.current_device() == self._index
 
-    def upload(self, values: Ints, tensor: torch.Tensor, stream: int) -> None:
-        if values.nbytes <= UNPINNED_BYTES and self.is_current():
+    def upload(
+        self, fill: Callable[[Ints], None], count: int, tensor: torch.Tensor, stream: int
+    ) -> None:
+        if count <= UNPINNED_INTS and self.is_current():
+            fill(values := np.empty(count, np.int32))
             driver.copy_to_device(tensor.data_ptr(), values, stream)
         else:
-            super().upload(values, tensor, stream)
+            super().upload(fill, count, tensor, stream)
 
 
 @cache

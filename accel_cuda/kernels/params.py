@@ -2,29 +2,34 @@
 
 from accel_cuda.jit import abi
 
-# What a dense shape or a plan fixes. It is packed once.
-PROBLEM = abi.Struct(
-    "Problem",
+# What a spec fixes.
+LAYER = abi.Struct(
+    "Layer",
     kv_heads="int",
-    batch="int",  # 1 unless dense
     window_left="int",  # a query at position p sees keys p - window_left to p + window_right
     window_right="int",
     scale="float",  # from the result of `score_mod` to a logit in base 2
     softcap_scale="float",  # from q . k to the argument of tanh
+)
+
+# What a dense shape fixes too. A plan has a batch of 1, and zeros for the rest.
+DENSE_SHAPE = abi.Struct(
+    "DenseShape", LAYER, batch="int", queries="int", keys="int", tile_tokens="int", num_splits="int"
+)
+
+# What a plan fixes too. A dense call has only the first two.
+PROBLEM = abi.Struct(
+    "Problem",
+    DENSE_SHAPE,
     num_work_tiles="int",
     swizzle_heads="int",  # 0 if the work list's header gives this and num_work_tiles
-    # These are for dense calls.
-    queries="int",
-    keys="int",
-    tile_tokens="int",
-    num_splits="int",
-    # These are for plans. The parts of the work list are counted in ints from its start.
-    work_list="const int*",
+    work_list="const int*",  # its parts are counted in ints from its start
     work_list_ints="int",
     combines_at="int",
     sequences_at="int",
     max_combines="int",
     max_sequences="int",
+    list_is_published="int",  # it and the table may be read before the previous kernel has ended
     block_table="const int*",
     block_table_stride="int",
     prefetched_lines="int",  # of each row of a block table that lies outside the work list
@@ -47,4 +52,4 @@ PARAMS = abi.Struct(
     num_tokens="int",  # the rows of q, unless dense
 )
 
-HEADERS = {"generated/params.cuh": abi.header(PROBLEM, PARAMS)}
+HEADERS = {"generated/params.cuh": abi.header(LAYER, DENSE_SHAPE, PROBLEM, PARAMS)}

@@ -1,6 +1,6 @@
 """A step's schedule on the device: one buffer of int32, sent in one copy."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -128,8 +128,12 @@ class HostWorkList(WorkList):
         assert planned.tiles.shape[1] <= self.max_tiles
         assert planned.num_partials <= self.max_partials
 
-        host = self._fill(metadata, planned, ids if isinstance(ids, np.ndarray) else offsets[:0])
-        self._runtime.upload(host, self.buffer, self._begin_fill())
+        host_ids = ids if isinstance(ids, np.ndarray) else offsets[:0]
+        fill, used = (
+            partial(self._fill, metadata, planned, host_ids),
+            self.block_table_at + len(host_ids),
+        )
+        self._runtime.upload(fill, used, self.buffer, self._begin_fill())
         self.schedule, self._is_laid_out = planned, True
         if metadata.has_device_values:
             self._add_device_values(metadata, ids)
@@ -150,8 +154,7 @@ class HostWorkList(WorkList):
         self.block_table_at = self.slots_at + metadata.num_kv_tokens * is_paged
         self._allocate(self.block_table_at + ids)
 
-    def _fill(self, metadata: AttentionMetadata, planned: Schedule, ids: Ints) -> Ints:
-        host = np.empty(self.block_table_at + len(ids), np.int32)
+    def _fill(self, metadata: AttentionMetadata, planned: Schedule, ids: Ints, host: Ints) -> None:
         tiles, combines, sequences = planned.tiles, planned.combines, planned.sequences
         count = tiles.shape[1]
         end_token = metadata.num_tokens if sequences is None else metadata.total_queries
@@ -171,7 +174,6 @@ class HostWorkList(WorkList):
             if (count := metadata.total_new_keys) and not metadata.has_device_values:
                 host[self.slots_at : self.slots_at + count] = metadata.slot_mapping_cpu
         host[self.block_table_at :] = ids
-        return host
 
     def _add_device_values(self, metadata: AttentionMetadata, ids: Ints | torch.Tensor) -> None:
         if isinstance(ids, torch.Tensor):

@@ -92,7 +92,8 @@ def schedule(
         range_tiles = _list_sequences(work, first_token, queries, keys, step, decode, T)
     tl.store(work + NUM_COMBINES, combines)
     tl.store(work + RANGE_TILES, range_tiles)
-    # A kernel that starts early (PDL) reads this count before it waits, so it must have landed.
+    # A kernel that starts early (PDL) reads the list before it waits. This release publishes it.
+    tl.debug_barrier()
     tl.atomic_xchg(work + NUM_TILES, count)
 
 

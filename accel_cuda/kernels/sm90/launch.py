@@ -13,8 +13,8 @@ from accel_cuda.kernels.params import PARAMS
 from accel_cuda.kernels.sm90.counters import counter_set
 from accel_cuda.kernels.sm90.params import DECODE_PARAMS, TILE_PARAMS
 from accel_cuda.kernels.sm90.tma import View, can_read, readable, tensor_map
-from accel_cuda.kernels.sm90.traits import CTAS_PER_SM, MAX_SMS, KernelTraits
-from accel_cuda.kernels.sm90.work import Work
+from accel_cuda.kernels.sm90.traits import CTAS_PER_SM, KernelTraits
+from accel_cuda.kernels.sm90.work import Work, WorkPlanner
 
 COMBINE_THREADS = 128  # each takes four columns
 COMBINE_CTAS_PER_SM = 16
@@ -55,7 +55,8 @@ class Launcher:
     def __init__(self, spec: AttentionSpec, traits: KernelTraits, device: torch.device) -> None:
         self.traits = traits
         self.runtime = runtime_for(device)
-        self.sms = min(self.runtime.target.sms, MAX_SMS)
+        self.planner = WorkPlanner(spec, traits, self.runtime)
+        self.sms = self.planner.sms
         self._spec, self._index = spec, device.index
         self._kernels, self._empty = _load(traits, device), runtime.tensor_factory()
         self._q_box = traits.box_tokens, traits.group

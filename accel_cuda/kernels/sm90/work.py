@@ -17,8 +17,14 @@ from accel.kernels import (
     swizzle_heads,
 )
 from accel.plugin import AttentionMetadata, BatchDescriptor, DeviceMetadata, Visibility
-from accel_cuda.kernels.params import PROBLEM
-from accel_cuda.kernels.sm90.traits import DECODE_ROWS, TILE_KEYS, KernelTraits
+from accel_cuda.kernels.params import DENSE_SHAPE, LAYER, PROBLEM
+from accel_cuda.kernels.sm90.traits import (
+    CTAS_PER_SM,
+    DECODE_ROWS,
+    MAX_SMS,
+    TILE_KEYS,
+    KernelTraits,
+)
 
 LOG2_E = math.log2(math.e)
 LINE_INTS = 32
@@ -41,146 +47,130 @@ class Work:
     ctas_per_sm: int = 0  # of the decode kernel
 
 
-def dense_work(
-    spec: AttentionSpec, traits: KernelTraits, sms: int, descriptor: BatchDescriptor
-) -> Work:
-    batch, queries, keys = descriptor.sequences, descriptor.max_query_len, descriptor.max_kv_len
-    tile_tokens, splits = best_tiling(
-        spec, _geometry(spec, traits.tile_tokens, sms), batch, queries, keys
-    )
-    batch_heads, work_tiles = batch * spec.num_kv_heads, -(-queries // tile_tokens) * splits
-    # Only where tiles differ in cost is it worth starting the long ones of several heads first.
-    is_uneven = spec.is_causal and keys <= (spec.window or keys) + tile_tokens
-    combines = batch * queries * (splits > 1)
-    heads, size = spec.num_heads, spec.value_head_size
-    return Work(
-        problem=_problem(
-            spec,
-            batch=batch,
-            num_work_tiles=work_tiles,
-            swizzle_heads=swizzle_heads(spec, batch_heads, keys) if is_uneven else 1,
-            queries=queries,
-            keys=keys,
-            tile_tokens=tile_tokens,
-            num_splits=splits,
-        ),
-        out_sizes=(queries, heads, size),
-        out_strides=(queries * heads * size, heads * size, size, 1),
-        num_jobs=batch_heads * work_tiles,
-        num_combines=combines,
-        num_partials=combines * splits,
-    )
+class WorkPlanner:
+    """Makes the `Work` for one spec on one device. A server calls it at every step."""
 
+    def __init__(self, spec: AttentionSpec, traits: KernelTraits, runtime: DeviceRuntime) -> None:
+        self._spec, self._runtime = spec, runtime
+        self.sms = sms = min(runtime.target.sms, MAX_SMS)
+        self._geometry = Geometry(traits.tile_tokens, TILE_KEYS, sms, partial_cost(spec))
+        self._decode_queries = DECODE_ROWS // traits.group if traits.has_decode else 0
+        self._cta_groups = {
+            ctas: CtaGroups(
+                tile_keys=traits.decode_warps // ctas * traits.warp_keys,
+                most=ctas * sms // spec.num_kv_heads or 1,
+            )
+            for ctas in CTAS_PER_SM
+        }
+        visibility = Visibility.of(spec)
+        self._layer = LAYER.pack_named(
+            kv_heads=spec.num_kv_heads,
+            window_left=visibility.window_left,
+            window_right=visibility.window_right,
+            scale=(spec.softcap or spec.scale) * LOG2_E,
+            softcap_scale=spec.scale / (spec.softcap or 1),
+        )
+        self._not_dense = DENSE_SHAPE.pack_named(self._layer, batch=1)
+        self._row_sizes = heads, size = spec.num_heads, spec.value_head_size
+        self._row_strides = heads * size, size, 1
 
-def planned_work(
-    runtime: DeviceRuntime, metadata: AttentionMetadata, traits: KernelTraits, sms: int
-) -> Work:
-    spec, capacity, descriptor = metadata.spec, metadata.capacity, metadata.descriptor
-    ctas_per_sm, groups = 0, None
-    if 0 < descriptor.max_query_len <= _decode_queries(traits):
-        ctas_per_sm, groups = _decode_grid(spec, descriptor, traits, sms)
-    tile_tokens = traits.tile_tokens if groups or capacity else _tile_tokens(metadata, traits, sms)
-    listed = HostWorkList(runtime, metadata, _geometry(spec, tile_tokens, sms), groups)
-    return _listed_work(
-        spec,
-        listed,
-        groups.most if capacity and groups else listed.schedule.cta_groups,
-        ctas_per_sm,
-        num_work_tiles=0 if capacity else listed.max_tiles,
-        swizzle_heads=0 if capacity else listed.schedule.swizzle_heads,
-        block_table=listed.block_table_address,
-    )
+    def dense(self, descriptor: BatchDescriptor) -> Work:
+        spec, batch = self._spec, descriptor.sequences
+        queries, keys = descriptor.max_query_len, descriptor.max_kv_len
+        tile_tokens, splits = best_tiling(spec, self._geometry, batch, queries, keys)
+        batch_heads, work_tiles = batch * spec.num_kv_heads, -(-queries // tile_tokens) * splits
+        # Only where tiles differ in cost is it worth starting the long ones of several heads first.
+        is_uneven = spec.is_causal and keys <= (spec.window or keys) + tile_tokens
+        swizzle = swizzle_heads(spec, batch_heads, keys) if is_uneven else 1
+        shape = DENSE_SHAPE.pack(self._layer, batch, queries, keys, tile_tokens, splits)
+        combines = batch * queries * (splits > 1)
+        return Work(
+            problem=PROBLEM.pack_named(shape, num_work_tiles=work_tiles, swizzle_heads=swizzle),
+            out_sizes=(queries, *self._row_sizes),
+            out_strides=(queries * self._row_strides[0], *self._row_strides),
+            num_jobs=batch_heads * work_tiles,
+            num_combines=combines,
+            num_partials=combines * splits,
+        )
 
+    def on_host(self, metadata: AttentionMetadata) -> Work:
+        descriptor, geometry = metadata.descriptor, self._geometry
+        ctas_per_sm, groups = 0, None
+        if 0 < descriptor.max_query_len <= self._decode_queries:
+            ctas_per_sm, groups = self._decode_grid(descriptor)
+        if not (groups or descriptor.has_capacity):
+            geometry = self._fitted_geometry(metadata)
+        listed = HostWorkList(self._runtime, metadata, geometry, groups)
+        table, planned = listed.block_table_address, listed.schedule
+        if descriptor.has_capacity:
+            return self._listed(listed, groups.most if groups else 0, ctas_per_sm, table)
+        return self._listed(
+            listed, planned.cta_groups, ctas_per_sm, table, listed.max_tiles, planned.swizzle_heads
+        )
 
-def device_work(
-    runtime: DeviceRuntime, metadata: DeviceMetadata, traits: KernelTraits, sms: int
-) -> Work:
-    """Whatever the capacity, a step of few queries a sequence goes to the decode kernel."""
-    spec, room, queries = metadata.spec, metadata.capacity, _decode_queries(traits)
-    ctas_per_sm, groups = (
-        _decode_grid(spec, metadata.descriptor, traits, sms) if queries else (0, None)
-    )
-    geometry = _geometry(spec, traits.tile_tokens, sms)
-    row_lines = room.max_kv_len // metadata.block_size // LINE_INTS
-    return _listed_work(
-        spec,
-        DeviceWorkList(runtime, metadata, geometry, groups, queries),
-        groups.most if groups else 0,
-        ctas_per_sm,
-        block_table=metadata.block_tables.data_ptr(),
-        block_table_stride=metadata.table_stride,
-        prefetched_lines=min(row_lines, PREFETCHED_LINES // room.sequences),
-    )
+    def on_device(self, metadata: DeviceMetadata) -> Work:
+        """Whatever the capacity, a step of few queries a sequence goes to the decode kernel."""
+        room, queries = metadata.capacity, self._decode_queries
+        ctas_per_sm, groups = self._decode_grid(metadata.descriptor) if queries else (0, None)
+        row_lines = room.max_kv_len // metadata.block_size // LINE_INTS
+        return self._listed(
+            DeviceWorkList(self._runtime, metadata, self._geometry, groups, queries),
+            groups.most if groups else 0,
+            ctas_per_sm,
+            metadata.block_tables.data_ptr(),
+            table_stride=metadata.table_stride,
+            prefetched_lines=min(row_lines, PREFETCHED_LINES // room.sequences),
+        )
 
+    def _listed(
+        self,
+        listed: WorkList,
+        cta_groups: int,
+        ctas_per_sm: int,
+        block_table: int,
+        work_tiles: int = 0,
+        swizzle: int = 0,
+        table_stride: int = 0,
+        prefetched_lines: int = 0,
+    ) -> Work:
+        problem = PROBLEM.pack(
+            self._not_dense, work_tiles, swizzle,
+            listed.address, listed.size, listed.combines_at, listed.sequences_at,
+            listed.max_combines, listed.max_sequences, isinstance(listed, DeviceWorkList),
+            block_table, table_stride, prefetched_lines,
+        )  # fmt: skip
+        return Work(
+            problem=problem,
+            out_sizes=self._row_sizes,
+            out_strides=self._row_strides,
+            num_jobs=listed.max_tiles * self._spec.num_kv_heads,
+            num_combines=listed.max_combines,
+            num_partials=listed.max_partials,
+            work_list=listed,
+            cta_groups=cta_groups,
+            ctas_per_sm=ctas_per_sm,
+        )
 
-def _listed_work(
-    spec: AttentionSpec, listed: WorkList, cta_groups: int, ctas_per_sm: int, **fields: int
-) -> Work:
-    heads, size = spec.num_heads, spec.value_head_size
-    return Work(
-        problem=_problem(
-            spec,
-            batch=1,
-            work_list=listed.address,
-            work_list_ints=listed.size,
-            combines_at=listed.combines_at,
-            sequences_at=listed.sequences_at,
-            max_combines=listed.max_combines,
-            max_sequences=listed.max_sequences,
-            **fields,
-        ),
-        out_sizes=(heads, size),
-        out_strides=(heads * size, size, 1),
-        num_jobs=listed.max_tiles * spec.num_kv_heads,
-        num_combines=listed.max_combines,
-        num_partials=listed.max_partials,
-        work_list=listed,
-        cta_groups=cta_groups,
-        ctas_per_sm=ctas_per_sm,
-    )
+    def _fitted_geometry(self, metadata: AttentionMetadata) -> Geometry:
+        """A short prefill of about equal lengths gets smaller tiles, to fill the chip."""
+        spec, largest, tokens = self._spec, self._geometry, metadata.total_queries
+        sequences, queries, keys = (
+            len(metadata.kv_lens),
+            metadata.max_query_len,
+            metadata.max_kv_len,
+        )
+        tiles = tokens * spec.num_kv_heads / largest.tile_tokens
+        is_even = queries * spec.group_size > 64 and sequences * queries < 2 * tokens
+        if not (is_even and keys and tiles < FEW_TILES * self.sms):
+            return largest
+        tile_tokens, _ = best_tiling(spec, largest, sequences, queries, keys)
+        return largest._replace(tile_tokens=tile_tokens)
 
-
-def _geometry(spec: AttentionSpec, tile_tokens: int, sms: int) -> Geometry:
-    return Geometry(tile_tokens, TILE_KEYS, sms, partial_cost(spec))
-
-
-def _problem(spec: AttentionSpec, **sizes: int) -> bytes:
-    visibility = Visibility.of(spec)
-    return PROBLEM.pack_named(
-        kv_heads=spec.num_kv_heads,
-        window_left=visibility.window_left,
-        window_right=visibility.window_right,
-        scale=(spec.softcap or spec.scale) * LOG2_E,
-        softcap_scale=spec.scale / (spec.softcap or 1),
-        **sizes,
-    )
-
-
-def _tile_tokens(metadata: AttentionMetadata, traits: KernelTraits, sms: int) -> int:
-    """A short prefill of about equal lengths gets smaller tiles, to fill the chip."""
-    spec, descriptor, largest = metadata.spec, metadata.descriptor, traits.tile_tokens
-    sequences, queries, keys = descriptor.sequences, descriptor.max_query_len, descriptor.max_kv_len
-    tiles = metadata.total_queries * spec.num_kv_heads / largest
-    is_even = queries * spec.group_size > 64 and sequences * queries < 2 * metadata.total_queries
-    if not (is_even and keys and tiles < FEW_TILES * sms):
-        return largest
-    tile_tokens, _ = best_tiling(spec, _geometry(spec, largest, sms), sequences, queries, keys)
-    return tile_tokens
-
-
-def _decode_queries(traits: KernelTraits) -> int:
-    """The most queries of a sequence that the decode kernel takes."""
-    return DECODE_ROWS // traits.group if traits.has_decode else 0
-
-
-def _decode_grid(
-    spec: AttentionSpec, sizes: BatchDescriptor, traits: KernelTraits, sms: int
-) -> tuple[int, CtaGroups | None]:
-    """The decode kernel's CTAs per SM and its CTA groups, unless its counts would overflow."""
-    heads = spec.num_kv_heads
-    # Where a CTA would have several sequences, two of half the size hide each other's combines.
-    ctas_per_sm = 2 if sizes.sequences * heads > sms else 1
-    tile_keys = traits.decode_warps // ctas_per_sm * traits.warp_keys
-    if sizes.sequences * (sizes.max_kv_len // tile_keys + 1) > MAX_KV_TILES:
-        return 0, None
-    return ctas_per_sm, CtaGroups(tile_keys, ctas_per_sm * sms // heads or 1)
+    def _decode_grid(self, sizes: BatchDescriptor) -> tuple[int, CtaGroups | None]:
+        """The decode kernel's CTAs per SM and its CTA groups, unless its counts would overflow."""
+        # Where a CTA would have several sequences, two of half the size hide each other's combines.
+        ctas_per_sm = 2 if sizes.sequences * self._spec.num_kv_heads > self.sms else 1
+        groups = self._cta_groups[ctas_per_sm]
+        if sizes.sequences * (sizes.max_kv_len // groups.tile_keys + 1) > MAX_KV_TILES:
+            return 0, None
+        return ctas_per_sm, groups

@@ -9,11 +9,13 @@ import torch
 from accel.errors import InvalidInputError
 from accel.plugin import AttentionInputs
 from accel_cuda.jit import driver, runtime
-from accel_cuda.kernels.params import PROBLEM
+from accel_cuda.kernels.params import DENSE_SHAPE, LAYER, PROBLEM
 from accel_cuda.kernels.sm90 import launch, tma
 from accel_cuda.kernels.sm90.params import DECODE_PARAMS, TILE_PARAMS
 from accel_cuda.kernels.sm90.traits import KernelTraits
-from accel_cuda.kernels.sm90.work import Work
+from accel_cuda.kernels.sm90.work import Work, WorkPlanner
+from tests.kernels.coverage import RUNTIME, padded_tables
+from tests.kernels.test_schedule import llama, metadata_of
 from tests.support import make_spec
 
 SCRATCH = 1 << 30
@@ -56,7 +58,7 @@ def test_each_value_reaches_the_field_of_its_name(mock_driver):
     )
     mask, sinks = torch.ones(3, 1, 1, 9, dtype=torch.bool), torch.zeros(4)
     counts = {"num_jobs": 200, "num_combines": 1, "num_partials": 2, "cta_groups": 1}
-    problem = PROBLEM.pack_named(keys=9)
+    problem = PROBLEM.pack_named(DENSE_SHAPE.pack_named(LAYER.pack_named(), keys=9))
     work = Work(problem=problem, out_sizes=(), out_strides=(), ctas_per_sm=1, **counts)
     _, lse = launcher.attend(work, AttentionInputs(q, k, v, mask, sinks, out))
 
@@ -86,3 +88,16 @@ def test_a_tensor_map_gets_no_stride_that_the_driver_refuses(mock_driver, stride
     assert not tma.can_read(1024, (stride, 64, 64, 1))
     with pytest.raises(InvalidInputError, match="cannot read a cache"):
         tma.tensor_map((1024, (2, 16, 1, 64), (stride, 64, 64, 1)), 16)
+
+
+def test_a_plans_values_reach_the_fields_of_their_names():
+    spec = llama(window=100, dtype=torch.float16)
+    planner = WorkPlanner(spec, KernelTraits.of(spec, 16), RUNTIME)
+    work = planner.on_host(metadata_of(spec, [70, 1], [900, 5], padded_tables([900, 5], 16)))
+    listed, problem = work.work_list, fields(PROBLEM, work.problem)
+    same = ("combines_at", "sequences_at", "max_combines", "max_sequences")
+    expected = {name: getattr(listed, name) for name in same}
+    expected |= {"work_list": listed.address, "work_list_ints": listed.size, "list_is_published": 0}
+    expected |= {"block_table": listed.block_table_address, "num_work_tiles": listed.max_tiles}
+    expected |= {"swizzle_heads": 8, "batch": 1, "kv_heads": 8, "window_left": 99}
+    assert {name: problem[name] for name in expected} == expected

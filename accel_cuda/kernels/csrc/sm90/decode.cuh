@@ -47,19 +47,17 @@ DEVICE void run_decode_kernel(const DecodeParams& p) {
   if (warp == 0) prefetch_work_list(p);
   if (warp == 1) prefetch_block_table(p);
   pdl_launch_dependents();
-  pdl_wait();
+  if (!p.list_is_published) pdl_wait();
   const int range_tiles = header_of(p).range_tiles;
   const int first_token = header_of(p).first_token, end_token = header_of(p).end_token;
   find_range(p, range_tiles, shared.range);
-  clear_padding<T>(p, first_token, end_token);
-  if (!range_tiles) return combine_splits<T>(p);  // the tile kernel took this step
-  const int end = shared.range.end;
+  const int end = range_tiles ? shared.range.end : 0;
   KvIterator<T> next;
-  next.index = shared.range.sequence - 1, next.kv_tile = shared.range.begin;
+  next.index = shared.range.sequence - 1, next.kv_tile = range_tiles ? shared.range.begin : 0;
+  if (next.kv_tile < end) next.find_sequence(p), next.find_blocks(p);
+  pdl_wait();
   if (next.kv_tile < end) {
     WarpAttention<T> attention;
-    next.find_sequence(p);
-    next.find_blocks(p);
     attention.load_q(p, next);
     load_warp_tile<T, false>(p, next, k_tile, k_full);
     load_warp_tile<T, true>(p, next, v_tile, v_full);
@@ -88,4 +86,6 @@ DEVICE void run_decode_kernel(const DecodeParams& p) {
       attention.reset();
     }
   }
+  if (!range_tiles) combine_splits<T>(p);  // the tile kernel took this step
+  clear_padding<T>(p, first_token, end_token);
 }

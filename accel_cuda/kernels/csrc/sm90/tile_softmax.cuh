@@ -12,6 +12,9 @@ struct TileSoftmax : OnlineSoftmax<T> {
   using Scores = float[SCORES];
   using Probabilities = u32[SCORES / 2];
 
+  // As `unmasked.end`, it keeps the warp off the fast path at no cost to that path.
+  static constexpr int HUGE_ROWS = -0x7fffffff;
+
   u32 row;            // the first of the thread's two
   int key_end;        // no row of the warp sees a key from here on
   KeyRange unmasked;  // every row of the warp sees these
@@ -66,14 +69,13 @@ struct TileSoftmax : OnlineSoftmax<T> {
       const float score = row_reduce_max(fmaxf(largest[2 * r], largest[2 * r + 1]));
       factor[r] = this->raise_max(r, __fmul_rn(score, p.scale));
     }
-    if (!IS_FIRST && __any_sync(FULL_WARP, factor[0] != 1.f || factor[1] != 1.f)) {
-      this->rescale(out, factor);
+    // A row turns huge only when its maximum moves.
+    if (IS_FIRST || __any_sync(FULL_WARP, factor[0] != 1.f || factor[1] != 1.f)) {
+      if (!IS_FIRST) this->rescale(out, factor);
+      if (this->has_huge_rows()) unmasked.end = HUGE_ROWS;
     }
     float scale[2] = {p.scale, p.scale};
-    if (this->has_huge_rows()) {
-      this->prescale_huge_rows(scores, scale);
-      unmasked.end = 0;  // which keeps the warp off the fast path, at no cost to that path
-    }
+    if (__builtin_expect(unmasked.end == HUGE_ROWS, 0)) this->prescale_huge_rows(scores, scale);
     if (key + T::TILE_KEYS - 32 < key_end) {
       UNROLL for (int i = 0; i < STRIPS; ++i) exponentiate(scores, probs, sums, scale, i);
     } else {
