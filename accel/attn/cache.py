@@ -134,7 +134,8 @@ class KVCache:
         self._storages = {store.untyped_storage().data_ptr() for store in stores}
         # Read once here, so that each `plan.run` compares one tuple.
         layout = tuple((store.stride(), store.requires_grad) for store in stores), self.is_aligned
-        scales = tuple(x.shape for x in (self._key_scale, self._value_scale) if x is not None)
+        given = (x for x in (self._key_scale, self._value_scale) if x is not None)
+        scales = tuple((scale.shape, scale.stride()) for scale in given)
         self._signature = self.format, blocks, layout, scales
 
     def _scale_of(self, store: str, scale: torch.Tensor | None) -> torch.Tensor | None:

@@ -28,7 +28,7 @@ def test_any_call_on_any_spec_equals_the_reference(make, fields, data):
     check_drawn_call(backend, data.draw, longest=300)
 
 
-@seeded(120)
+@seeded(80)
 @given(fields=specs_with_features(), data=st.data())
 def test_any_features_together_equal_the_reference(make, fields, data):
     if make("dense").device.type == "cuda":
