@@ -29,7 +29,7 @@ SMALL_MASK = 8192  # elements
 SHORTCUT_FEATURES = (
     *(Feature.WINDOW, Feature.TWO_SIDED_WINDOW, Feature.SOFTCAP, Feature.SINKS, Feature.LSE),
     *(Feature.MASK, Feature.GRADIENTS, Feature.LSE_GRADIENTS, Feature.OTHER_VALUE_SIZE),
-    Feature.NONPOSITIVE_SCALE,
+    *(Feature.NONPOSITIVE_SCALE, Feature.CHUNK),
 )
 
 
@@ -46,7 +46,7 @@ class CpuSdpaBackend(SdpaBackend):
             return self.attend_dense
         spec, queries, keys = self.spec, descriptor.max_query_len, descriptor.max_kv_len
         has_window = spec.window is not None and spec.window < max(queries, keys)
-        if has_window or spec.softcap or spec.scale <= 0 or spec.return_lse:
+        if has_window or spec.chunk or spec.softcap or spec.scale <= 0 or spec.return_lse:
             return self.attend_dense
         return partial(self._attend_at_once, spec.is_causal and queries > 1, queries, keys)
 

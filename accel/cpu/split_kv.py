@@ -17,7 +17,9 @@ Gather = Callable[[Group], torch.Tensor]
 def can_split(spec: AttentionSpec, group: Group) -> bool:
     queries, keys = group.queries, group.slots.shape[1]
     is_plain = spec.softcap is None and spec.scale > 0 and spec.head_size == spec.value_head_size
-    sees_all_but_a_tail = group.kv_lens is None and (queries == 1 or spec.window is None)
+    sees_all_but_a_tail = group.kv_lens is None and (
+        queries == 1 or not (spec.window or spec.chunk)
+    )
     # Parts are merged in float32.
     return (
         is_plain

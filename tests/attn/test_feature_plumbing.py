@@ -53,7 +53,7 @@ DENSE = {"has_key_indices": True, "has_alibi": True, "chunk": 70, "sparse_block"
 
 
 def backend_of(layout, *args, **fields):
-    return CPU.get_attn_backend(make_spec(layout, *args, **fields))
+    return CPU.get_attn_backend(make_spec(layout, *args, **fields), "TORCH_SDPA")
 
 
 def check(backend):
@@ -299,6 +299,12 @@ def test_top_k_and_a_chunked_decode_touch_no_more_of_a_long_context(fields):
     with LargestTensor() as largest:
         backend.plan(batch).run(q, None, None, cache, **given)
     assert 0 < largest.nbytes <= cache.key.nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_cpus_decode_shortcuts_keep_to_the_chunk(monkeypatch, dtype):
+    monkeypatch.setattr(CpuSdpaBackend, "gather_bytes", 1 << 14)
+    check_paged(backend_of("paged", chunk=200, dtype=dtype), [1, 1, 4], [390, 401, 402])
 
 
 def test_hidden_blocks_are_not_computed(monkeypatch):

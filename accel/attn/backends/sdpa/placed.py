@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from accel.attn.backends.sdpa.tile import FusedKernel, attend_tile
 from accel.attn.inputs import AttentionInputs
@@ -101,6 +102,7 @@ class PlacedAttention:
             rows = max(TILE_ELEMENTS // (batch * max(indices.shape[2], 1) * per_key), 1)
         elif block_mask is not None and block_mask.is_cpu:  # a device's could not be counted
             self._attend, rows = self._over_blocks, MAX_ROWS
+            self._head_rows = [x.flatten(0, 2) for x in (inputs.k, inputs.v)]
         else:
             masks = (x for x in (inputs.mask, block_mask) if x is not None and x.ndim == 4)
             is_per_head = not fused or inputs.alibi_slopes is not None
@@ -141,12 +143,10 @@ class PlacedAttention:
         starts = blocks[torch.where(is_seen, order, order[..., :1])] * size
         positions = (starts[..., None] + torch.arange(size, device="cpu")).flatten(2)
         batch, length, kv_heads, _ = inputs.k.shape
-        place = (
-            torch.arange(batch, device="cpu").view(-1, 1, 1),
-            positions.clamp(max=length - 1),
-            torch.arange(kv_heads, device="cpu").view(1, -1, 1),
-        )
-        k, v = (x[place].transpose(1, 2) for x in (inputs.k, inputs.v))
+        firsts = torch.arange(batch, device="cpu").view(-1, 1, 1) * length
+        heads = torch.arange(kv_heads, device="cpu").view(1, -1, 1)
+        index = (firsts + positions.clamp(max=length - 1)) * kv_heads + heads
+        k, v = (F.embedding(index, table).transpose(1, 2) for table in self._head_rows)
         positions = torch.where(is_seen.repeat_interleave(size, -1), positions, -1)
         if positions.shape[1] > 1:
             positions = positions.repeat_interleave(spec.group_size, 1)
