@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        lane: [lint, core, cuda, npu, hpu, triton, oldest, packaging]
+        lane: [lint, core, cuda, npu, hpu, triton, vllm, oldest, packaging]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -1,0 +1,99 @@
+"""Runs jobs on real vLLM, in a process of their own. A job is a folder with a `job.json`."""
+
+import collections
+import gc
+import json
+import os
+import traceback
+from pathlib import Path
+
+import torch
+
+import accel
+from accel.integrations.vllm import BACKEND_PATH, register, support
+
+seen = collections.Counter()
+
+
+class Probe:
+    """Becomes part of each of vLLM's workers, which import this module before they load a model."""
+
+    def take_counts(self):
+        counts = dict(seen)
+        seen.clear()
+        return counts
+
+
+def watch():
+    run, replay = accel.Plan.run, torch.cuda.CUDAGraph.replay
+
+    def counted_run(plan, q, *args, **kwargs):
+        result = run(plan, q, *args, **kwargs)
+        seen[f"backend {plan.backend_name}"] += 1
+        seen[f"spec {plan.spec}"] += 1
+        return result
+
+    def counted_replay(graph):
+        seen["replays"] += 1
+        replay(graph)
+
+    accel.Plan.run, torch.cuda.CUDAGraph.replay = counted_run, counted_replay
+
+
+def take_the_cpu_backends_place():
+    """On the CPU, vLLM ignores the backend that is asked for."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    register_backend(AttentionBackendEnum.CPU_ATTN, BACKEND_PATH)
+
+
+def serve(job):
+    import vllm
+
+    llm = vllm.LLM(**job["options"], worker_extension_cls=f"{__name__}.Probe")
+    at_start = llm.collective_rpc("take_counts")[0]
+    prompts = [{"prompt_token_ids": ids} for ids in job["prompts"]]
+    result = {"async": llm.llm_engine.vllm_config.scheduler_config.async_scheduling}
+    if job["options"].get("runner") == "pooling":
+        outputs = llm.embed(prompts, use_tqdm=False)
+        result["embeddings"] = [output.outputs.embedding for output in outputs]
+    else:
+        if audio := job.get("audio"):
+            clips = torch.load(audio)
+            prompts = [
+                prompt | {"multi_modal_data": {"audio": (clip.numpy(), 16000)}}
+                for prompt, clip in zip(prompts, clips, strict=True)
+            ]
+        settings = vllm.SamplingParams(
+            temperature=0, max_tokens=job["tokens"], ignore_eos=True, detokenize=False, logprobs=0
+        )
+        outputs = llm.generate(prompts, settings, use_tqdm=False)
+        texts = [output.outputs[0] for output in outputs]
+        result["tokens"] = [list(text.token_ids) for text in texts]
+        result["logprobs"] = [
+            [step[token].logprob for step, token in zip(text.logprobs, text.token_ids, strict=True)]
+            for text in texts
+        ]
+        result["cached"] = sum(output.num_cached_tokens or 0 for output in outputs)
+    result["metrics"] = {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")}
+    result["at_start"], result["served"] = at_start, llm.collective_rpc("take_counts")[0]
+    llm.llm_engine.engine_core.shutdown()
+    return result
+
+
+def main(folders):
+    register()  # a checkout that is not installed has no entry point
+    usual = support.plans_on_device
+    for folder in map(Path, folders):
+        job = json.loads((folder / "job.json").read_text())
+        support.plans_on_device = (lambda spec: True) if job.get("as_on_device") else usual
+        try:
+            (folder / "result.json").write_text(json.dumps(serve(job)))
+        except Exception:
+            (folder / "error.txt").write_text(traceback.format_exc())
+        gc.collect()
+
+
+watch()
+if os.environ.get("REPLACE_CPU_ATTN"):
+    take_the_cpu_backends_place()

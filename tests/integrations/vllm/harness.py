@@ -1,0 +1,184 @@
+"""Starts engines, and judges accel's results by those of vLLM's own backend."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.integrations.vllm import tiny
+
+ROOT = Path(__file__).parents[3]
+VARIABLES = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONFAULTHANDLER": "1",
+}
+OPTIONS = {
+    "skip_tokenizer_init": True,
+    "disable_log_stats": False,
+    "max_model_len": 2048,
+    "max_num_seqs": 32,
+    "max_num_batched_tokens": 256,  # less than a prompt, which is then cut into chunks
+    "block_size": tiny.BLOCK,
+    "kv_cache_memory_bytes": 256 << 20,
+    "gpu_memory_utilization": 0.02,
+}
+POOLING = {
+    "runner": "pooling",
+    "pooler_config": {"pooling_type": "CLS"},
+    "max_num_batched_tokens": 4096,
+    "enforce_eager": True,
+}
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 3,
+}
+NEW_TOKENS = 48
+FLOAT32_ERROR = 1e-4  # the least error that vLLM's own backend is taken to have
+
+
+class Engines:
+    """Jobs by name. `own-MODEL` is vLLM's own backend, and the yardstick for that model."""
+
+    def __init__(self, folder, device, prefix, options):
+        self.folder, self.device, self.options = folder, device, OPTIONS | options
+        self.prompts, self._models, self._logs = tiny.prompts(prefix), {}, {}
+        self._processes = []
+
+    def model_folder(self, model):
+        if not (folder := self.folder / model).exists():
+            tiny.save(model, folder)
+        return str(folder)
+
+    def add(self, name, model, fields=None, **options):
+        self._models[name] = model
+        path = self.model_folder(model) if model in tiny.CONFIGS else model
+        options = self.options | (POOLING if model == "encoder" else {}) | options
+        job = {"options": options | {"model": path}, "prompts": self.prompts, "tokens": NEW_TOKENS}
+        self._job(name).mkdir()
+        (self._job(name) / "job.json").write_text(json.dumps(job | (fields or {})))
+        return name
+
+    def start(self, *names, **variables):
+        """One process, which runs these jobs in turn."""
+        log = self._job(names[0]) / "log.txt"
+        self._logs |= dict.fromkeys(names, log)
+        code = "import sys; from tests.integrations.vllm.engine import main; main(sys.argv[1:])"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                [sys.executable, "-u", "-c", code, *(self._job(name) for name in names)],
+                cwd=ROOT,
+                env=os.environ | VARIABLES | variables,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+            )
+        self._processes.append(process)
+
+    def wait(self, seconds):
+        deadline = time.monotonic() + seconds
+        for process in self._processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+            process.kill()
+
+    def error(self, name):
+        path = self._job(name) / "error.txt"
+        return path.read_text() if path.exists() else ""
+
+    def result(self, name):
+        if not (path := self._job(name) / "result.json").exists():
+            log = self._logs[name].read_text()[-1500:]
+            cause = self.error(name)[-3000:] or "It crashed, or ran out of time."
+            pytest.fail(f"{name} gave no result. Its log ends:\n{log}\n{cause}", pytrace=False)
+        return json.loads(path.read_text())
+
+    def counted(self, name, kind):
+        """What accel ran. Under graphs, it may have run only while they were captured."""
+        result = self.result(name)
+        keys = {*result["at_start"], *result["served"]}
+        return {key.removeprefix(f"{kind} ") for key in keys if key.startswith(kind)}
+
+    def metric(self, name, metric):
+        return self.result(name)["metrics"][f"vllm:{metric}"]
+
+    def given(self, name):
+        result = self.result(name)
+        return torch.tensor(result.get("embeddings") or result["logprobs"])
+
+    def exact(self, name, prompts=None, change=None, **config):
+        """What transformers gives in float32 for the same tokens."""
+        kind, prompts = self._models[name], prompts or self.prompts
+        model = tiny.load(kind, self.model_folder(kind), self.device, **config)
+        if change:
+            change(model)
+        if kind == "encoder":
+            return tiny.embeddings(model, prompts)
+        return tiny.logprobs(model, prompts, self.result(name)["tokens"])
+
+    def own_error(self, name):
+        own = f"own-{self._models[name]}"
+        assert self.counted(own, "backend") == set()
+        return self.given(own) - self.exact(own)
+
+    def assert_agrees(self, name):
+        """It is as near to exact as vLLM's own, and the same until a near tie parts them."""
+        own, yardstick = f"own-{self._models[name]}", self.own_error(name)
+        given = self.given(name)
+        ratios = error_ratios(given - self.exact(name), yardstick)
+        print(f"{name}: {ratios[0]:.2f} of vLLM's own mean error, {ratios[1]:.2f} of its largest")
+        assert is_within(*ratios), ratios
+        difference = given - self.given(own)
+        if "tokens" in (result := self.result(name)):
+            differs = torch.tensor(result["tokens"]) != torch.tensor(self.result(own)["tokens"])
+            same_context = differs.cumsum(1) - differs.int() == 0
+            assert same_context.float().mean() > 0.2
+            difference = difference[same_context]
+        assert error_ratios(difference, yardstick)[1] <= 3
+
+    def assert_would_notice(self, name, **fault):
+        """The same check refuses results that are exact but for this fault."""
+        ratios = error_ratios(self.exact(name, **fault) - self.exact(name), self.own_error(name))
+        print(
+            f"{name} with {[*fault]}: {ratios[0]:.1f} of the mean, {ratios[1]:.1f} of the largest"
+        )
+        assert not is_within(*ratios), ratios
+
+    def _job(self, name):
+        return self.folder / f"job-{name}"
+
+
+def error_ratios(error, yardstick):
+    """The root mean square, and the largest."""
+    return [
+        float(measure(error) / max(measure(yardstick), FLOAT32_ERROR))
+        for measure in (lambda x: x.square().mean().sqrt(), lambda x: x.abs().max())
+    ]
+
+
+def is_within(mean, largest):
+    return mean <= 1.5 and largest <= 3
+
+
+def without_sinks(model):
+    for layer in model.model.layers:
+        layer.self_attn.sinks.fill_(-100)
+
+
+def assert_attention_matters(engines):
+    wrong = [tiny.with_a_wrong_block(prompt) for prompt in engines.prompts]
+    engines.assert_would_notice("own-llama", prompts=wrong)
+    engines.assert_would_notice("own-encoder", prompts=wrong)
+    engines.assert_would_notice("own-softcap", sliding_window=tiny.WINDOW + 1)
+    engines.assert_would_notice("own-softcap", attn_logit_softcapping=None)
+    engines.assert_would_notice("own-sinks", change=without_sinks)
