@@ -89,7 +89,8 @@ class Planner:
             self._captured[key] = self._recent.pop(key)
 
     def _paged_plans(self, step: Any) -> _Plans:
-        tables, tokens = step.block_table_tensor, 1 << (step.num_actual_tokens - 1).bit_length()
+        tables = step.block_table_tensor
+        tokens = 1 << (int(step.num_actual_tokens) - 1).bit_length()
         # Only what is the same at a capture and at its replays. Plans keep their tensors alive,
         # so no other tensor can come to lie at these addresses.
         addresses = step.query_start_loc.data_ptr(), step.seq_lens.data_ptr(), tables.data_ptr()

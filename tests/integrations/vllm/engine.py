@@ -47,7 +47,7 @@ def take_the_cpu_backends_place():
     register_backend(AttentionBackendEnum.CPU_ATTN, BACKEND_PATH)
 
 
-def serve(job):
+def serve(job, path):
     import vllm
 
     llm = vllm.LLM(**job["options"], worker_extension_cls=f"{__name__}.Probe")
@@ -77,8 +77,8 @@ def serve(job):
         result["cached"] = sum(output.num_cached_tokens or 0 for output in outputs)
     result["metrics"] = {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")}
     result["at_start"], result["served"] = at_start, llm.collective_rpc("take_counts")[0]
+    path.write_text(json.dumps(result))
     llm.llm_engine.engine_core.shutdown()
-    return result
 
 
 def main(folders):
@@ -88,10 +88,11 @@ def main(folders):
         job = json.loads((folder / "job.json").read_text())
         support.plans_on_device = (lambda spec: True) if job.get("as_on_device") else usual
         try:
-            (folder / "result.json").write_text(json.dumps(serve(job)))
+            serve(job, folder / "result.json")
         except Exception:
             (folder / "error.txt").write_text(traceback.format_exc())
         gc.collect()
+    os._exit(0)  # after a failure, vLLM's threads may keep the process alive
 
 
 watch()

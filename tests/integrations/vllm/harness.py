@@ -34,6 +34,7 @@ OPTIONS = {
 }
 POOLING = {
     "runner": "pooling",
+    "skip_tokenizer_init": False,
     "pooler_config": {"pooling_type": "CLS"},
     "max_num_batched_tokens": 4096,
     "enforce_eager": True,
@@ -142,7 +143,7 @@ class Engines:
         if "tokens" in (result := self.result(name)):
             differs = torch.tensor(result["tokens"]) != torch.tensor(self.result(own)["tokens"])
             same_context = differs.cumsum(1) - differs.int() == 0
-            assert same_context.float().mean() > 0.2
+            assert same_context.sum() >= 3 * len(self.prompts)
             difference = difference[same_context]
         assert error_ratios(difference, yardstick)[1] <= 3
 

@@ -18,7 +18,7 @@ from tests.integrations.vllm import harness, tiny
 
 pytestmark = pytest.mark.models
 DECODERS = ["llama", "softcap", "sinks", "preempted", "ngram", "sharded"]
-VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
 WHISPER_START = [50258, 50259, 50359, 50363]
 
 
@@ -27,7 +27,7 @@ def engines(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
     engines = harness.Engines(folder, "cpu", 320, {"dtype": "float32", "enforce_eager": True})
     add = engines.add
-    own = [add(f"own-{model}", model) for model in tiny.CONFIGS]
+    own = [add(f"own-{model}", model, block_size=32) for model in tiny.CONFIGS]
     ours = [add(model, model) for model in tiny.CONFIGS]
     own.append(add_whisper(engines, "own-whisper"))
     ours += [
@@ -58,7 +58,7 @@ def add_whisper(engines, name):
     clip = torch.frombuffer(samples, dtype=torch.int16) / 2**15
     torch.save([clip, clip[len(clip) // 2 :]], audio := engines.folder / "audio.pt")
     fields = {"prompts": [WHISPER_START] * 2, "tokens": 8, "audio": str(audio)}
-    options = {"skip_tokenizer_init": False, "max_model_len": 448, "max_num_batched_tokens": 4096}
+    options = {"skip_tokenizer_init": False, "block_size": 32, "max_model_len": 448, "max_num_batched_tokens": 4096}
     return engines.add(name, "openai/whisper-tiny", fields, **options)
 
 

@@ -37,12 +37,17 @@ def save(name, folder):
         noise = torch.randn(weight.shape, generator=generator)
         if "sinks" in path:
             weight.data = 4 + noise
+        elif path == "model.norm.weight":  # or tied embeddings would repeat the last token
+            weight.data = noise.sign() - (kind == "gemma2")  # which adds 1
         elif "embed" in path and weight.ndim == 2:
             weight.data = 0.02 * noise
         elif weight.ndim == 2:  # scores of deviation 2, so that a few keys get most of the weight
             gain = 2 if "q_proj" in path or "query" in path else 1
             weight.data = gain * noise / weight.shape[1] ** 0.5
     model.bfloat16().save_pretrained(folder)
+    if name == "encoder":  # vLLM pools only with a tokenizer, though the prompts are ids
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, VOCABULARY))]
+        transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
 
 
 def load(name, folder, device, **changes):
