@@ -41,7 +41,6 @@ class HopperBackend(AttentionBackend):
         dtypes=HALF_DTYPES,
         head_sizes=range(8, 257, 8),
         max_group_size=128,
-        block_size_multiple=8,
         features=(
             *(Feature.WINDOW, Feature.TWO_SIDED_WINDOW, Feature.SOFTCAP, Feature.SINKS),
             *(Feature.LSE, Feature.MASK, Feature.OTHER_VALUE_SIZE, Feature.DEVICE_VALUES),

@@ -47,4 +47,14 @@ PARAMS = abi.Struct(
     num_tokens="int",  # the rows of q, unless dense
 )
 
-HEADERS = {"generated/params.cuh": abi.header(PROBLEM, PARAMS)}
+# The keys or the values of a cache, for `gather_rows`. Its strides are in bytes.
+PAGED_CACHE = abi.Struct(
+    "PagedCache",
+    data="const char*",
+    block_bytes="i64",
+    token_bytes="i64",
+    head_bytes="i64",
+    blocks="int",
+)
+
+HEADERS = {"generated/params.cuh": abi.header(PROBLEM, PARAMS, PAGED_CACHE)}

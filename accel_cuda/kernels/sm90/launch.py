@@ -12,7 +12,7 @@ from accel_cuda.kernels.device_runtime import runtime_for
 from accel_cuda.kernels.params import PARAMS
 from accel_cuda.kernels.sm90.counters import counter_set
 from accel_cuda.kernels.sm90.params import DECODE_PARAMS, TILE_PARAMS
-from accel_cuda.kernels.sm90.tma import View, can_read, readable, tensor_map
+from accel_cuda.kernels.sm90.tma import View, can_read, paged_cache, readable, tensor_map
 from accel_cuda.kernels.sm90.traits import CTAS_PER_SM, MAX_SMS, KernelTraits
 from accel_cuda.kernels.sm90.work import Work
 
@@ -60,6 +60,7 @@ class Launcher:
         self._kernels, self._empty = _load(traits, device), runtime.tensor_factory()
         self._q_box = traits.box_tokens, traits.group
         self._box_keys, self._decode_box_keys = traits.box_keys, traits.decode_box_keys
+        self._small_blocks = traits.small_blocks
         self._cta_group_bytes = 2 * spec.num_kv_heads * traits.decode_partial_bytes
         self._ctas_per_combine = -(-spec.num_heads * spec.value_head_size // (4 * COMBINE_THREADS))
 
@@ -131,21 +132,24 @@ class Launcher:
             if mask.shape[3] != v_shape[1] or mask.stride(3) != 1:
                 mask = mask[:, 0, 0].expand(-1, v_shape[1]).contiguous()
             mask_at, mask_stride = mask.data_ptr(), mask.stride(0) * (mask.shape[0] > 1)
-        box = self._box_keys
         params = TILE_PARAMS.pack(
             common,
             v_at, v_strides[0], v_strides[-3], v_strides[-2], v_shape[0],
             counter_set(stream) if work.num_jobs > self.sms else 0,
             mask_at, mask_stride,
-            tensor_map(q, *self._q_box), tensor_map(k, box), tensor_map(v, box),
+            tensor_map(q, *self._q_box), *self._kv_sources(k, v, self._box_keys),
         )  # fmt: skip
         self._kernels.tile.launch(min(work.num_jobs, self.sms), 1, stream, params)
 
     def _launch_decode(
         self, work: Work, stream: int, common: bytes, k: View, v: View, scratch: int
     ) -> None:
-        box, kernel = self._decode_box_keys, self._kernels.decode[work.ctas_per_sm]
-        params = DECODE_PARAMS.pack(
-            common, scratch, counter_set(stream), tensor_map(k, box), tensor_map(v, box)
-        )
+        sources = self._kv_sources(k, v, self._decode_box_keys)
+        params = DECODE_PARAMS.pack(common, scratch, counter_set(stream), *sources)
+        kernel = self._kernels.decode[work.ctas_per_sm]
         kernel.launch(self._spec.num_kv_heads, work.cta_groups, stream, params)
+
+    def _kv_sources(self, k: View, v: View, box_keys: int) -> tuple[bytes, bytes, bytes, bytes]:
+        if self._small_blocks:
+            return b"", b"", paged_cache(k), paged_cache(v)
+        return tensor_map(k, box_keys), tensor_map(v, box_keys), b"", b""

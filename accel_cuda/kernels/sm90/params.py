@@ -3,6 +3,14 @@
 from accel_cuda.jit import abi
 from accel_cuda.kernels import params
 
+# A kernel reads the last two if its blocks are small, and else the first two.
+_KV_SOURCES: dict[str, str | abi.Struct] = {
+    "k_map": "TensorMap",
+    "v_map": "TensorMap",
+    "k_cache": params.PAGED_CACHE,
+    "v_cache": params.PAGED_CACHE,
+}
+
 TILE_PARAMS = abi.Struct(
     "TileParams",
     params.PARAMS,
@@ -15,8 +23,7 @@ TILE_PARAMS = abi.Struct(
     key_mask="const u8*",  # [batch, keys], or null
     key_mask_stride="i64",
     q_map="TensorMap",
-    k_map="TensorMap",
-    v_map="TensorMap",
+    **_KV_SOURCES,
 )
 
 DECODE_PARAMS = abi.Struct(
@@ -24,8 +31,7 @@ DECODE_PARAMS = abi.Struct(
     params.PARAMS,
     cta_partials="void*",  # [kv_heads, 2 * cta_groups] of DecodePartial
     counter_set="int",
-    k_map="TensorMap",
-    v_map="TensorMap",
+    **_KV_SOURCES,
 )
 
 HEADERS = params.HEADERS | {"generated/sm90_params.cuh": abi.header(TILE_PARAMS, DECODE_PARAMS)}

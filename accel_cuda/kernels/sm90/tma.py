@@ -1,4 +1,4 @@
-"""Which tensors TMA can read, and their tensor maps."""
+"""Which tensors TMA can read, and how the kernels are told of them."""
 
 from functools import lru_cache
 
@@ -6,6 +6,7 @@ import torch
 
 from accel import InvalidInputError
 from accel_cuda.jit import driver
+from accel_cuda.kernels.params import PAGED_CACHE
 
 View = tuple[int, tuple[int, ...], tuple[int, ...]]  # a tensor's address, shape and strides
 STRIDE_LIMIT = 1 << 39  # in 16-bit elements
@@ -42,6 +43,14 @@ def tensor_map(view: View, box_tokens: int, box_heads: int = 0) -> bytes:
         [2 * _legal_stride(sizes[axis], strides[axis], columns) for axis in order],
         [BOX_COLUMNS, *box, 1],
     )
+
+
+@lru_cache(4096)
+def paged_cache(view: View) -> bytes:
+    """What stands for the map of an aligned 16-bit cache whose blocks are too small for TMA."""
+    address, (*sizes, columns), strides = view
+    in_bytes = [2 * _legal_stride(size, strides[axis], columns) for axis, size in enumerate(sizes)]
+    return PAGED_CACHE.pack(address, *in_bytes, sizes[0])
 
 
 def _legal_stride(size: int, stride: int, columns: int) -> int:

@@ -75,8 +75,15 @@ class KernelTraits:
         return least * max(1, 32 // (least * self.group))
 
     @property
+    def small_blocks(self) -> bool:
+        """Whether `cp.async` gathers the keys, as a block is no whole number of 8-row TMA boxes."""
+        return self.paged and self.block_size % 8 != 0
+
+    @property
     def box_keys(self) -> int:
-        """The keys of one TMA load in the tile kernel."""
+        """The keys of one load in the tile kernel. A job's first key is rounded down to it."""
+        if self.small_blocks:
+            return 1
         if self.dense:
             return TILE_KEYS
         return math.gcd(TILE_KEYS, self.block_size if self.paged else 32, 32)
@@ -122,6 +129,7 @@ class KernelTraits:
             **asdict(self),
             tile_keys=TILE_KEYS,
             box_tokens=self.box_tokens,
+            small_blocks=self.small_blocks,
             box_keys=self.box_keys,
             kv_stages=self.kv_stages,
             shared_bytes=self.shared_bytes,

@@ -60,6 +60,22 @@ DEVICE void cp_async(u32 to, const void* from, bool is_valid) {
                : "memory");
 }
 
+// The same, for a warp that reads whole lines. L2 evicts lines that are read once first.
+template <bool IS_READ_ONCE>
+DEVICE void cp_async_line(u32 to, const void* from, bool is_valid) {
+#define CP_ASYNC(SETUP, HINT, POLICY)                                                            \
+  asm volatile("{.reg .pred ignored; .reg .b64 policy; setp.eq.u32 ignored, %2, 0;" SETUP        \
+               "cp.async.cg.shared.global" HINT ".L2::128B [%0], [%1], 16, ignored" POLICY ";}" \
+               ::"r"(to), "l"(from), "r"((u32)is_valid)                                          \
+               : "memory")
+  if constexpr (IS_READ_ONCE) {
+    CP_ASYNC("createpolicy.fractional.L2::evict_first.b64 policy;", ".L2::cache_hint", ", policy");
+  } else {
+    CP_ASYNC("", "", "");
+  }
+#undef CP_ASYNC
+}
+
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void prefetch_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }

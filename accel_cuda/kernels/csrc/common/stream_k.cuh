@@ -4,8 +4,8 @@
 #pragma once
 
 #include "common/combine.cuh"
+#include "common/gather.cuh"
 #include "common/mask.cuh"
-#include "common/paged_kv.cuh"
 #include "common/traits.cuh"
 
 DEVICE int num_warps() { return blockDim.x / 32; }
@@ -41,7 +41,8 @@ DEVICE void find_range(const Problem& p, int range_tiles, StreamKRange& range) {
 // Walks a range, and says where this warp's keys are in each KV tile.
 template <class T>
 struct KvIterator {
-  static constexpr int BOXES = T::WARP_KEYS / T::DECODE_BOX_KEYS;  // each lies within one block
+  // A box lies within one block. With small blocks it is one key, and each lane has its own.
+  static constexpr int BOXES = T::SMALL_BLOCKS ? 1 : T::WARP_KEYS / T::DECODE_BOX_KEYS;
 
   Sequence sequence;
   int index, tokens;         // the sequence's number, and its query tokens
@@ -65,9 +66,13 @@ struct KvIterator {
   }
 
   DEVICE void find_blocks(const Problem& p) {
-    UNROLL for (int i = 0; i < BOXES; ++i) {
-      int first = key + i * T::DECODE_BOX_KEYS;
-      blocks[i] = first < sequence.kv_len ? block_of<T>(p, sequence.kv_offset, first) : -1;
+    if constexpr (T::SMALL_BLOCKS) {
+      blocks[0] = lane_block<T, T::WARP_KEYS>(p, sequence.kv_offset, key, sequence.kv_len);
+    } else {
+      UNROLL for (int i = 0; i < BOXES; ++i) {
+        int first = key + i * T::DECODE_BOX_KEYS;
+        blocks[i] = first < sequence.kv_len ? block_of<T>(p, sequence.kv_offset, first) : -1;
+      }
     }
   }
 

@@ -1,6 +1,6 @@
 // The decode kernel, for steps whose sequences each have at most 16 query rows per KV head. It is
-// bound by memory, so it is built to start and end quickly: each warp loads its own keys by TMA,
-// and the CTAs find their work and combine their partials themselves.
+// bound by memory, so it is built to start and end quickly: each warp loads its own keys, and the
+// CTAs find their work and combine their partials themselves.
 #pragma once
 
 #include "common/warp_attention.cuh"
@@ -18,12 +18,20 @@ DEVICE void load_warp_tile(const DecodeParams& p, const KvIterator<T>& at, u32 t
                            Barrier& full) {
   constexpr int PANELS = VALUES ? T::V_PANELS : T::K_PANELS, BOXES = KvIterator<T>::BOXES;
   __syncwarp();
-  if (!elect_one()) return;
-  full.arrive_expect_tx(PANELS * WarpAttention<T>::PANEL_BYTES);
-  UNROLL for (int n = 0; n < PANELS * BOXES; ++n) {
-    const u32 token = offset_in_block<T>(at.key + n % BOXES * T::DECODE_BOX_KEYS);
-    tma_load(tile + n * T::DECODE_BOX_KEYS * 128, VALUES ? p.v_map : p.k_map, full, n / BOXES * 64,
-             token, blockIdx.x, at.blocks[n % BOXES], true);
+  if constexpr (T::SMALL_BLOCKS) {
+    const PagedCache& cache = VALUES ? p.v_cache : p.k_cache;
+    gather_rows<T, T::WARP_KEYS, VALUES ? T::VALUE_HEAD_SIZE : T::HEAD_SIZE, true>(
+        tile, WarpAttention<T>::PANEL_BYTES, cache, lane_source(cache, blockIdx.x), at.key,
+        at.blocks[0]);
+    full.arrive_after_cp_async();
+  } else {
+    if (!elect_one()) return;
+    full.arrive_expect_tx(PANELS * WarpAttention<T>::PANEL_BYTES);
+    UNROLL for (int n = 0; n < PANELS * BOXES; ++n) {
+      const u32 token = offset_in_block<T>(at.key + n % BOXES * T::DECODE_BOX_KEYS);
+      tma_load(tile + n * T::DECODE_BOX_KEYS * 128, VALUES ? p.v_map : p.k_map, full,
+               n / BOXES * 64, token, blockIdx.x, at.blocks[n % BOXES], true);
+    }
   }
 }
 
@@ -40,8 +48,8 @@ DEVICE void run_decode_kernel(const DecodeParams& p) {
   auto* partials = (DecodePartial<T>*)((char*)(&shared + 1) + num_warps() * WARP_BYTES);
   auto& [k_full, v_full] = shared.full[warp];
   if (lane_id() == 0) {
-    if (warp < 2) prefetch_tensor_map(warp ? p.v_map : p.k_map);
-    k_full.init(1), v_full.init(1);
+    if (!T::SMALL_BLOCKS && warp < 2) prefetch_tensor_map(warp ? p.v_map : p.k_map);
+    k_full.init(T::KV_ARRIVALS), v_full.init(T::KV_ARRIVALS);
     fence_proxy_async();
   }
   if (warp == 0) prefetch_work_list(p);
@@ -72,7 +80,7 @@ DEVICE void run_decode_kernel(const DecodeParams& p) {
       if (next.kv_tile < end) load_warp_tile<T, false>(p, next, k_tile, k_full);
       v_full.wait(phase);
       if (at.key < at.sequence.kv_len) {
-        if (attention.compute_logits(p, at)) {
+        if (attention.compute_logits(p, at) && !T::SMALL_BLOCKS) {  // a gather leaves zeros there
           attention.clear_unseen_values(at, v_tile);
           fence_proxy_async();  // the next TMA load must not overtake those stores
           __syncwarp();

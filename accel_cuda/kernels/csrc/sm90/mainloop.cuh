@@ -67,6 +67,7 @@ struct Consumer {
       Probabilities probs;
       int key = job.first_key;
       k.wait_full(shared.k_pipeline);
+      if (T::SMALL_BLOCKS) fence_proxy_async();  // `cp_async` wrote the tile
       wgmma_fence();
       issue_qk(scores, queries);
       wgmma_commit();
@@ -79,7 +80,8 @@ struct Consumer {
         key += T::TILE_KEYS;
         k.wait_full(shared.k_pipeline);
         v.wait_full(shared.v_pipeline);
-        if (T::PAGED && T::WINDOWED && kv_tile == 1) fence_proxy_async();  // for an edge box
+        const bool has_edge_box = T::PAGED && T::WINDOWED && kv_tile == 1;
+        if (T::SMALL_BLOCKS || has_edge_box) fence_proxy_async();
         if (takes_turns) take_turn();
         fence_operand(out);
         wgmma_fence();
@@ -98,7 +100,7 @@ struct Consumer {
         }
       }
       v.wait_full(shared.v_pipeline);
-      if (!T::DENSE) fence_proxy_async();  // for an edge box
+      if (!T::DENSE) fence_proxy_async();  // for an edge box or small blocks
       fence_operand(out);
       UNROLL for (int strip = 0; strip < Softmax::STRIPS; ++strip) {
         if (strip && key + 32 * strip >= key_end) break;

@@ -30,6 +30,11 @@ struct Barrier {
   DEVICE void expect_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
+  // One of the phase's arrivals, made when this thread's earlier `cp_async` copies have landed.
+  DEVICE void arrive_after_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
   DEVICE void wait(int phase) {
     asm volatile(
         "{.reg .pred done;\n"

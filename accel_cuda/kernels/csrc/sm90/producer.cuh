@@ -1,7 +1,7 @@
 // The three producer warps, which load Q, K and V into shared memory.
 #pragma once
 
-#include "common/paged_kv.cuh"
+#include "common/gather.cuh"
 #include "common/work_list.cuh"
 #include "sm90/params.cuh"
 #include "sm90/traits.cuh"
@@ -82,11 +82,18 @@ DEVICE void load_edge_box(const TileParams& p, const Job& job, u32 to, int key, 
   }
 }
 
+constexpr int CLAIM_AHEAD = 2;  // KV tiles, enough to hide the latency of claiming a job
+
+// Whether the job is so small that no other reads the same keys.
+template <class T>
+DEVICE bool is_read_once(const Job& job) {
+  constexpr int DECODE_TOKENS = 4;
+  return job.tokens <= DECODE_TOKENS && job.tokens < T::TILE_TOKENS;
+}
+
 // Each of the first lanes loads one box of a KV tile. `outer` is its block or its batch index.
 template <class T, bool VALUES>
-DEVICE void produce_kv(const TileParams& p, SharedStorage<T>& shared) {
-  constexpr int CLAIM_AHEAD = 2;    // KV tiles, enough to hide the latency of claiming a job
-  constexpr int DECODE_TOKENS = 4;  // up to which no other job reads the same keys
+DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
   constexpr int PANELS = VALUES ? T::V_PANELS : T::K_PANELS, BOX_BYTES = T::BOX_KEYS * 128;
   Pipeline<T::KV_STAGES>& pipeline = VALUES ? shared.v_pipeline : shared.k_pipeline;
   const TensorMap& map = VALUES ? p.v_map : p.k_map;
@@ -98,7 +105,7 @@ DEVICE void produce_kv(const TileParams& p, SharedStorage<T>& shared) {
     const Job& job = shared.jobs[jobs.stage];
     if (!job.tokens) break;
     const int end = job.keys.end, kv_offset = job.kv_offset;
-    const bool is_decode = job.tokens <= DECODE_TOKENS && job.tokens < T::TILE_TOKENS;
+    const bool is_decode = is_read_once<T>(job);
     auto outer_of = [&](int key) {
       if (!has_box || key >= end) return -1;
       if (T::PAGED) return block_of<T>(p, kv_offset, key);
@@ -140,5 +147,51 @@ DEVICE void produce_kv(const TileParams& p, SharedStorage<T>& shared) {
       __syncwarp();
     }
   }
+}
+
+// The warp gathers a KV tile in halves, whose block ids it has read a tile ahead. A job starts at
+// its very first key, so only rows past its end need zeros.
+template <class T, bool VALUES>
+DEVICE void gather_kv(const TileParams& p, SharedStorage<T>& shared) {
+  static_assert(T::TILE_KEYS == 64 && T::BOX_KEYS == 1, "two rows for each lane");
+  constexpr int SIZE = VALUES ? T::VALUE_HEAD_SIZE : T::HEAD_SIZE;
+  Pipeline<T::KV_STAGES>& pipeline = VALUES ? shared.v_pipeline : shared.k_pipeline;
+  const PagedCache& cache = VALUES ? p.v_cache : p.k_cache;
+  PipelineState<T::JOB_STAGES> jobs;
+  PipelineState<T::KV_STAGES> state;
+  for (;; jobs.release(shared.job_pipeline)) {
+    jobs.wait_full(shared.job_pipeline);
+    const Job& job = shared.jobs[jobs.stage];
+    if (!job.tokens) break;
+    const char* source = lane_source(cache, job.kv_head);
+    const bool is_decode = is_read_once<T>(job);
+    auto blocks_from = [&](int key) {
+      return int2{lane_block<T, 32>(p, job.kv_offset, key, job.keys.end),
+                  lane_block<T, 32>(p, job.kv_offset, key + 32, job.keys.end)};
+    };
+    int key = job.first_key, remaining = job.kv_tiles;
+    int2 next = blocks_from(key);
+    for (const int claim_at = min(remaining, CLAIM_AHEAD);; --remaining, state.advance()) {
+      if (!VALUES && remaining == claim_at) shared.wants_job.arrive_as_warp();
+      if (!remaining) break;
+      const int2 blocks = next;
+      next = blocks_from(key + T::TILE_KEYS);
+      u32 to = smem_address(VALUES ? shared.v[state.stage] : shared.k[state.stage]);
+      state.wait_empty(pipeline);
+      NO_UNROLL for (int half = 0; half < 2; ++half, key += 32, to += 32 * 128) {
+        const int block = half ? blocks.y : blocks.x;
+        constexpr int PANEL_BYTES = T::KV_PANEL_BYTES;
+        if (is_decode) gather_rows<T, 32, SIZE, true>(to, PANEL_BYTES, cache, source, key, block);
+        else gather_rows<T, 32, SIZE, false>(to, PANEL_BYTES, cache, source, key, block);
+      }
+      pipeline.full[state.stage].arrive_after_cp_async();
+    }
+  }
+}
+
+template <class T, bool VALUES>
+DEVICE void produce_kv(const TileParams& p, SharedStorage<T>& shared) {
+  if constexpr (T::SMALL_BLOCKS) gather_kv<T, VALUES>(p, shared);
+  else load_kv_boxes<T, VALUES>(p, shared);
   cp_async_wait_all();
 }

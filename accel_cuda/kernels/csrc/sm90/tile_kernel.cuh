@@ -6,6 +6,12 @@
 #include "sm90/tile_scheduler.cuh"
 
 template <class T>
+DEVICE void init_kv(Pipeline<T::KV_STAGES>& pipeline, const TensorMap& map) {
+  if (!T::SMALL_BLOCKS) prefetch_tensor_map(map);
+  pipeline.init(T::KV_ARRIVALS, 4 * T::WARPGROUPS);
+}
+
+template <class T>
 DEVICE void run_tile_kernel(const TileParams& p) {
   static_assert(sizeof(SharedStorage<T>) <= T::SHARED_BYTES, "traits.py sizes shared memory");
   constexpr int CONSUMER_WARPS = 4 * T::WARPGROUPS;
@@ -24,8 +30,8 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   }
   if (lane_id() == 0) {
     if (warp == 0) shared.job_pipeline.init(1, CONSUMER_WARPS + 3), shared.wants_job.init(1);
-    if (warp == 1) prefetch_tensor_map(p.k_map), shared.k_pipeline.init(1, CONSUMER_WARPS);
-    if (warp == 2) prefetch_tensor_map(p.v_map), shared.v_pipeline.init(1, CONSUMER_WARPS);
+    if (warp == 1) init_kv<T>(shared.k_pipeline, p.k_map);
+    if (warp == 2) init_kv<T>(shared.v_pipeline, p.v_map);
     if (warp == 3) prefetch_tensor_map(p.q_map), shared.q_pipeline.init(1, CONSUMER_WARPS);
     fence_proxy_async();
   }
