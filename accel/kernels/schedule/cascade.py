@@ -104,11 +104,11 @@ def _groups(metadata: AttentionMetadata, max_query_len: int) -> list[tuple[list[
     for sequence, block in enumerate(probed):
         if blocks[sequence] > probe and 0 < queries[sequence] <= max_query_len:
             alike[block].append(sequence)
-    raw, groups = ids.tobytes(), []
+    groups = []
     for members in alike.values():
         if len(members) > 1:
             most = min(map(blocks.__getitem__, members))
-            common = _common(ids, raw, [firsts[member] for member in members], most)
+            common = _common(ids, [firsts[member] for member in members], most)
             if common > probe:
                 groups.append((members, common * size))
     return groups
@@ -118,13 +118,14 @@ def _all_differ(blocks: list[int]) -> bool:
     return len(set(blocks)) == len(blocks)
 
 
-def _common(ids: Ints, raw: bytes, starts: list[int], most: int) -> int:
+def _common(ids: Ints, starts: list[int], most: int) -> int:
     """How many ids are the same from each of `starts` on. Bytes compare faster than arrays."""
     first, *others = starts
-    common, width = ids[first : first + most], ids.itemsize
+    common = ids[first : first + most]
     pattern = common.tobytes()
     for start in others:
-        if not raw.startswith(pattern, start * width):
-            common = common[: (common != ids[start : start + len(common)]).argmax()]
+        other = ids[start : start + len(common)]
+        if other.tobytes() != pattern:
+            common = common[: (common != other).argmax()]
             pattern = common.tobytes()
     return len(common)

@@ -36,15 +36,22 @@ def attention(name):
     varied = make("paged", **small, window=50, softcap=2.0, has_sinks=True, return_lse=True)
     check_paged(varied, [130, 1], [301, 77])
     check_paged(varied, [5, 1], [301, 7])
+    for size, fields in ((1, {}), (12, {"head_size": 72, "window": 50})):  # too small for TMA
+        gathered = make("paged", block_size=size, **fields)
+        check_paged(gathered, [1, 1, 0, 1], [1500, 17, 5, 1])
+        check_paged(gathered, [70, 1, 3], [333, 130, 2])
+    check_paged(make("paged", block_size=1), [1] * 30, [*range(1030, 1060)], shared_blocks=1021)
     check_packed(make("packed", "encoder", **small), [200, 1, 0, 33], [270, 3, 4, 0])
     dense = make("dense", has_mask=True)
     check_dense(dense, 2, 77, 301, torch.rand(2, 1, 1, 301, device="cuda") > 0.3)
     check_dense(dense, 1, 1, 1500, torch.arange(1500, device="cuda") < 1203)
 
 
-def wild_plans(name):
+def wild_plans(name, block_size):
     """Wrong values on the device must spoil no memory, and not the next step either."""
-    spec = make_spec("paged", num_heads=8, head_size=128, dtype=torch.bfloat16)
+    spec = make_spec(
+        "paged", num_heads=8, head_size=128, dtype=torch.bfloat16, block_size=block_size
+    )
     backend, rng = accel.get_platform("cuda").get_attn_backend(spec, name), random.Random(0)
     wild = [-(2**31), -1, 0, 1, 3, 30, 59, 61, 640, 1100, 1101, 2**31 - 1]
     for queries, sequences in ((1, 1), (1, 30), (50, 30)):
@@ -52,7 +59,11 @@ def wild_plans(name):
             sequences=sequences, tokens=90, max_query_len=queries, max_kv_len=1100
         )
         engine = Engine(backend, room)
-        step = [queries] + [1] * (sequences - 1), [*range(1030, 1030 + sequences)], 64
+        step = (
+            [queries] + [1] * (sequences - 1),
+            [*range(1030, 1030 + sequences)],
+            1024 // block_size,
+        )
         for spoilt in (*engine.tensors.values(), None):
             for is_sorted in (False, True):
                 engine.fill(*step)
@@ -84,5 +95,9 @@ def layers():
 
 if __name__ == "__main__":
     for part in sys.argv[1:]:
-        layers() if part == "layers" else (attention(part), wild_plans(part))
+        layers() if part == "layers" else (
+            attention(part),
+            wild_plans(part, 16),
+            wild_plans(part, 1),
+        )
         print(f"{part}: every result is right")

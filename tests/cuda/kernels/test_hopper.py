@@ -23,8 +23,9 @@ pytest.importorskip("cuda.bindings.nvrtc")
 EVERYTHING = {"window": 9, "softcap": 5.0, "has_sinks": True, "dtype": torch.float16}
 
 
-def traits(layout, masked=False, **fields):
-    return KernelTraits.of(make_spec(layout, **{"dtype": torch.bfloat16} | fields), 16, masked)
+def traits(layout, masked=False, block_size=16, **fields):
+    spec = make_spec(layout, **{"dtype": torch.bfloat16} | fields)
+    return KernelTraits.of(spec, block_size, masked)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,8 @@ def traits(layout, masked=False, **fields):
         traits("paged", head_size=128),
         traits("paged", head_size=64),
         traits("paged", head_size=256, **EVERYTHING),
+        traits("paged", block_size=1, head_size=128),
+        traits("paged", block_size=12, head_size=56, **EVERYTHING),
         traits("dense", masked=True),
         traits("packed", head_size=72),
     ],

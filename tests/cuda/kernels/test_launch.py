@@ -9,7 +9,7 @@ import torch
 from accel.errors import InvalidInputError
 from accel.plugin import AttentionInputs
 from accel_cuda.jit import driver, runtime
-from accel_cuda.kernels.params import PROBLEM
+from accel_cuda.kernels.params import PAGED_CACHE, PROBLEM
 from accel_cuda.kernels.sm90 import launch, tma
 from accel_cuda.kernels.sm90.params import DECODE_PARAMS, TILE_PARAMS
 from accel_cuda.kernels.sm90.traits import KernelTraits
@@ -77,6 +77,22 @@ def test_each_value_reaches_the_field_of_its_name(mock_driver):
         *[(decode, "k", k), (decode, "v", v)],
     ):
         assert params[f"{name}_map"].startswith(b"(%d," % tensor.data_ptr())
+
+
+def test_both_kernels_get_the_strides_of_a_cache_of_small_blocks(mock_driver):
+    spec = make_spec("paged", dtype=torch.float16, value_head_size=32)
+    launcher = launch.Launcher(spec, KernelTraits.of(spec, 3), torch.device("cuda", 0))
+    k, v = torch.zeros(5, 2, 3, 96).half().transpose(1, 2).split([64, 32], -1)
+    q, out = torch.zeros(1, 4, 64).half(), torch.zeros(1, 4, 32).half()
+    counts = {"num_jobs": 1, "num_combines": 0, "num_partials": 0, "cta_groups": 1}
+    work = Work(problem=b"", out_sizes=(), out_strides=(), ctas_per_sm=1, **counts)
+    launcher.attend(work, AttentionInputs(q, k, v, None, None, out))
+
+    expected = {"block_bytes": 1152, "token_bytes": 192, "head_bytes": 576, "blocks": 5}
+    for struct, kernel in ((TILE_PARAMS, "tile"), (DECODE_PARAMS, "decode")):
+        for name, tensor in (("k_cache", k), ("v_cache", v)):
+            cache = fields(PAGED_CACHE, fields(struct, mock_driver[kernel])[name])
+            assert cache == expected | {"data": tensor.data_ptr()}
 
 
 @pytest.mark.parametrize("stride", [0, 3, 2**39, 2**40 + 8])

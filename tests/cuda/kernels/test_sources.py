@@ -7,7 +7,7 @@ import torch
 
 from accel_cuda.jit import abi, nvrtc
 from accel_cuda.kernels import cache_write
-from accel_cuda.kernels.params import PARAMS, PROBLEM
+from accel_cuda.kernels.params import PAGED_CACHE, PARAMS, PROBLEM
 from accel_cuda.kernels.sm90.params import DECODE_PARAMS, HEADERS, TILE_PARAMS
 from accel_cuda.kernels.sm90.traits import KernelTraits
 from accel_cuda.kernels.sources import read_sources
@@ -27,13 +27,14 @@ def test_a_header_compiles_alone_and_may_be_included_twice(name):
 
 def test_the_common_headers_make_a_decode_kernel_for_sm_80():
     """Templates meet the assembler only when they are used."""
-    program = KernelTraits.of(make_spec("paged", dtype=torch.bfloat16, softcap=5.0), 16).program()
+    program = KernelTraits.of(make_spec("paged", dtype=torch.bfloat16, softcap=5.0), 1).program()
     source = program.source.replace("sm90/attention.cu", "common/warp_attention.cuh")
     source += """
     using T = AttentionTraits<Config>;
-    __global__ void decode(Params p, KvIterator<T> at, DecodePartial<T>* partials) {
+    __global__ void decode(Params p, KvIterator<T> at, DecodePartial<T>* partials, PagedCache k) {
       WarpAttention<T> warp;
       pdl_wait(), at.advance(p, 9), warp.load_q(p, at), warp.reset(), warp.compute_qk(0);
+      gather_rows<T, T::WARP_KEYS, 64, true>(0, 0, k, lane_source(k, 0), at.key, at.blocks[0]);
       warp.compute_logits(p, at), warp.update_softmax(), warp.accumulate_pv(0);
       warp.store(*partials, 16), combine_sequence(p, partials, at, 1, partials, counters<T>[0]);
     }"""
@@ -44,7 +45,7 @@ def test_the_common_headers_make_a_decode_kernel_for_sm_80():
 def test_the_structs_are_laid_out_as_the_host_packs_them():
     """The compiler checks the offset at which each field's bytes are found."""
     checks = ""
-    for struct in (PROBLEM, PARAMS, TILE_PARAMS, DECODE_PARAMS):
+    for struct in (PROBLEM, PARAMS, PAGED_CACHE, TILE_PARAMS, DECODE_PARAMS):
         zeros = struct.unpack(bytes(struct.size))
         ones = struct.unpack(b"\1" * struct.size)
         for i, field in enumerate(struct.fields, bool(struct.base)):

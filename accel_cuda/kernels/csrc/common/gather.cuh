@@ -26,9 +26,8 @@ DEVICE void gather_rows(u32 tile, int panel_bytes, const PagedCache& cache, cons
                         int key, int block) {
   static_assert(ROWS % 8 == 0 && ROWS <= 32, "each row has a lane that knows its block");
   const u32 quarter = (u32)lane_id() / 8, chunk = (u32)lane_id() % 8;
-  u32 blocks[ROWS / 4];  // all shuffles come first, or each would queue behind a copy
+  u32 blocks[ROWS / 4];
   UNROLL for (int i = 0; i < ROWS / 4; ++i) blocks[i] = __shfl_sync(FULL_WARP, block, i, 8);
-  __syncwarp();
   // This is `swizzled` for two rows, from which all others lie a constant away.
   const u32 first = tile + lane_id() * 16;
   const u32 to[2] = {first ^ quarter * 16, first ^ (quarter + 4) * 16};

@@ -15,6 +15,12 @@ template <class T>
 DEVICE void run_tile_kernel(const TileParams& p) {
   static_assert(sizeof(SharedStorage<T>) <= T::SHARED_BYTES, "traits.py sizes shared memory");
   constexpr int CONSUMER_WARPS = 4 * T::WARPGROUPS;
+  // A gather needs registers for its addresses, or each copy waits for the one before it to issue.
+  // Each of three consumer warpgroups can lend some. Four would spill.
+  constexpr int LENT = T::SMALL_BLOCKS && T::WARPGROUPS == 3 ? 8 : 0;
+  constexpr int PRODUCER_REGISTERS = (T::WARPGROUPS == 2 ? 40 : 32) + T::WARPGROUPS * LENT;
+  constexpr int CONSUMER_REGISTERS =
+      (T::WARPGROUPS == 2 ? 232 : T::WARPGROUPS == 3 ? 160 : 112) - LENT;
   extern __shared__ __align__(1024) char memory[];
   SharedStorage<T>& shared = *(SharedStorage<T>*)memory;
   const int warp = warp_uniform(threadIdx.x / 32);
@@ -38,14 +44,13 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   __syncthreads();
   pdl_wait();
   if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(T::WARPGROUPS == 2 ? 40 : 32));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     if (warp == 0) schedule_jobs(p, shared);
     else if (warp == 1) produce_kv<T, false>(p, shared);
     else if (warp == 2) produce_kv<T, true>(p, shared);
     else produce_q(p, shared);
   } else {
-    constexpr int REGISTERS = T::WARPGROUPS == 2 ? 232 : T::WARPGROUPS == 3 ? 160 : 112;
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     Consumer<T>{p, shared, warp / 4 - 1, warp % 4}.run();
   }
 }
