@@ -58,7 +58,12 @@ def add_whisper(engines, name):
     clip = torch.frombuffer(samples, dtype=torch.int16) / 2**15
     torch.save([clip, clip[len(clip) // 2 :]], audio := engines.folder / "audio.pt")
     fields = {"prompts": [WHISPER_START] * 2, "tokens": 8, "audio": str(audio)}
-    options = {"skip_tokenizer_init": False, "block_size": 32, "max_model_len": 448, "max_num_batched_tokens": 4096}
+    options = {
+        "skip_tokenizer_init": False,
+        "block_size": 32,
+        "max_model_len": 448,
+        "max_num_batched_tokens": 4096,
+    }
     return engines.add(name, "openai/whisper-tiny", fields, **options)
 
 
