@@ -1,14 +1,14 @@
 """Loads the kernels for one set of traits, and launches them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
-from accel.attn.spec import AttentionSpec
-from accel.utils.jit import compiling
-from accel.utils.tensors import Result
+from accel import AttentionSpec
+from accel.plugin import AttentionInputs, Result, compiling
 from accel_cuda.jit import driver, nvrtc, runtime
+from accel_cuda.kernels.device_runtime import runtime_for
 from accel_cuda.kernels.params import PARAMS
 from accel_cuda.kernels.sm90.counters import counter_set
 from accel_cuda.kernels.sm90.params import DECODE_PARAMS, TILE_PARAMS
@@ -54,7 +54,8 @@ class Launcher:
 
     def __init__(self, spec: AttentionSpec, traits: KernelTraits, device: torch.device) -> None:
         self.traits = traits
-        self.sms = min(torch.cuda.get_device_properties(device).multi_processor_count, MAX_SMS)
+        self.runtime = runtime_for(device)
+        self.sms = min(self.runtime.target.sms, MAX_SMS)
         self._spec, self._index = spec, device.index
         self._kernels, self._empty = _load(traits, device), runtime.tensor_factory()
         self._q_box = traits.box_tokens, traits.group
@@ -62,31 +63,23 @@ class Launcher:
         self._cta_group_bytes = 2 * spec.num_kv_heads * traits.decode_partial_bytes
         self._ctas_per_combine = -(-spec.num_heads * spec.value_head_size // (4 * COMBINE_THREADS))
 
-    def attend(
-        self,
-        work: Work,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        mask: torch.Tensor | None,
-        sinks: torch.Tensor | None,
-        out: torch.Tensor | None,
-    ) -> Result:
+    def attend(self, work: Work, inputs: AttentionInputs) -> Result:
         if runtime.current_device() != self._index:
             with torch.cuda.device(self._index):
-                return self.attend(work, q, k, v, mask, sinks, out)
+                return self.attend(work, inputs)
+        q, k, v, sinks, out = inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.out
         q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
         q_strides, k_strides, v_strides = q.stride(), k.stride(), v.stride()
         if not can_read(q_at, q_strides):
-            return self.attend(work, readable(q), k, v, mask, sinks, out)
+            return self.attend(work, replace(inputs, q=readable(q)))
         # A cache is never copied: an unaligned one goes to another backend.
         if not (self.traits.paged or (can_read(k_at, k_strides) and can_read(v_at, v_strides))):
-            return self.attend(work, q, readable(k), readable(v), mask, sinks, out)
+            return self.attend(work, replace(inputs, k=readable(k), v=readable(v)))
         k_view, v_view = (k_at, k.shape, k_strides), (v_at, v.shape, v_strides)
 
-        spec = self._spec
+        spec, q_shape = self._spec, q.shape
         if out is None:
-            out = self._empty(work.out_shape, work.out_strides, spec.dtype)
+            out = self._empty((q_shape[0], *work.out_sizes), work.out_strides, spec.dtype)
         lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if spec.return_lse else None
         if sinks is not None:
             sinks = (sinks if sinks.dtype is spec.dtype else sinks.float()).contiguous()
@@ -106,11 +99,11 @@ class Launcher:
                 out.data_ptr(), 0 if lse is None else lse.data_ptr(),
                 scratch + partials_at, scratch + stats_at,
                 0 if sinks is None else sinks.data_ptr(),
-                sinks is not None and sinks.dtype is torch.float32,
+                sinks is not None and sinks.dtype is torch.float32, q_shape[0],
             )  # fmt: skip
             if work.num_jobs:
-                q_view = q_at, q.shape, q_strides
-                self._launch_tile(work, stream, params, q_view, k_view, v_view, mask)
+                q_view = q_at, q_shape, q_strides
+                self._launch_tile(work, stream, params, q_view, k_view, v_view, inputs.mask)
             if work.cta_groups:
                 self._launch_decode(work, stream, params, k_view, v_view, scratch)
             elif work.num_combines:
