@@ -21,7 +21,7 @@ class AccelMetadata:
 
     Attributes:
         plans: by the layer's name.
-        refreshed_by: for each plan that schedules on the device, the layer that ran it first.
+        refreshed_by: for each plan that schedules on the device, the layer that ran it first, if any.
     """
 
     plans: LayerPlans
@@ -43,14 +43,13 @@ class AccelMetadata:
 
     def invalidate(self) -> None:
         """The lengths on the device have changed."""
-        self.refreshed_by = dict.fromkeys(self.refreshed_by)
+        self.refreshed_by = dict.fromkeys(self.plans.values())
 
 
 @dataclass(frozen=True)
 class _Plans:
+    distinct: list[accel.DevicePlan]
     by_layer: LayerPlans
-    on_device: list[accel.DevicePlan]
-    on_host: list[accel.DevicePlan]
 
 
 class Planner:
@@ -60,11 +59,10 @@ class Planner:
         self._specs, self._device = specs, device
         self._kinds = list(dict.fromkeys(specs.values()))
         self._backend = cache(self._new_backend)
-        self._plans_on_device = cache(support.plans_on_device)
         self._captured: dict[Hashable, _Plans] = {}
         self._recent: dict[Hashable, _Plans] = {}
         self.backends = [self._backend(spec, True) for spec in self._kinds]
-        self.plans_on_device = all(map(self._plans_on_device, self._kinds))
+        self.plans_on_device = all(map(support.plans_on_device, self._kinds))
 
     def plan(self, step: Any) -> AccelMetadata:
         if not isinstance(step.causal, bool):
@@ -77,11 +75,13 @@ class Planner:
             by_spec = {backend.spec: backend.plan(batch) for backend in self.backends}
             return AccelMetadata(self._by_layer(by_spec), sum(batch.query_lens), slots)
         plans = self._paged_plans(step)
-        if plans.on_host:
-            hint = None if self._device.type == "cpu" else self._hint(step)
-            for plan in plans.on_host:
-                plan.refresh(hint)
-        return AccelMetadata(plans.by_layer, tokens, slots, dict.fromkeys(plans.on_device))
+        metadata = AccelMetadata(plans.by_layer, tokens, slots)
+        for plan in plans.distinct:
+            if support.refreshes_on_device(plan):
+                metadata.refreshed_by[plan] = None
+            else:
+                plan.refresh(self._hint(step))
+        return metadata
 
     def keep(self, metadata: AccelMetadata) -> None:
         """A graph will hold this step's plans, so they are never dropped."""
@@ -116,9 +116,7 @@ class Planner:
             )
             for spec in self._kinds
         }
-        on_device = [plan for plan in by_spec.values() if self._plans_on_device(plan.spec)]
-        on_host = [plan for plan in by_spec.values() if plan not in on_device]
-        return _Plans(self._by_layer(by_spec), on_device, on_host)
+        return _Plans([*by_spec.values()], self._by_layer(by_spec))
 
     def _by_layer(self, by_spec: Mapping[accel.AttentionSpec, accel.Plan]) -> LayerPlans:
         return {layer: by_spec[spec] for layer, spec in self._specs.items()}
@@ -133,7 +131,7 @@ class Planner:
 
     def _hint(self, step: Any) -> accel.Batch | None:
         """What the host knows. With speculation, it has only bounds on the lengths."""
-        if (bounds := step.seq_lens_cpu_upper_bound) is None:
+        if self._device.type == "cpu" or (bounds := step.seq_lens_cpu_upper_bound) is None:
             return None
         count = step.num_reqs
         return accel.Batch(

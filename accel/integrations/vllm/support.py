@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 import accel
+from accel.attn.host_planned import HostPlanned
 from accel.attn.spec import Layout
 
 CACHE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -39,6 +40,11 @@ def plans_on_device(spec: accel.AttentionSpec) -> bool:
     if spec.layout is not Layout.PAGED:
         return False
     return _chosen(spec).capabilities_on(accel.current_platform.get_machine(), spec).plans_on_device
+
+
+def refreshes_on_device(plan: accel.DevicePlan) -> bool:
+    """A backend that plans on the device may still leave a plan to the host."""
+    return not any(isinstance(impl, HostPlanned) for impl in plan._impls.values())
 
 
 def _chosen(spec: accel.AttentionSpec) -> type[accel.AttentionBackend]:

@@ -31,6 +31,8 @@ def watch():
         result = run(plan, q, *args, **kwargs)
         seen[f"backend {plan.backend_name}"] += 1
         seen[f"spec {plan.spec}"] += 1
+        if isinstance(plan, accel.DevicePlan):
+            seen[f"planned on the {'device' if support.refreshes_on_device(plan) else 'host'}"] += 1
         return result
 
     def counted_replay(graph):
@@ -83,10 +85,11 @@ def serve(job, path):
 
 def main(folders):
     register()  # a checkout that is not installed has no entry point
-    usual = support.plans_on_device
+    usual = {name: getattr(support, name) for name in ("plans_on_device", "refreshes_on_device")}
     for folder in map(Path, folders):
         job = json.loads((folder / "job.json").read_text())
-        support.plans_on_device = (lambda spec: True) if job.get("as_on_device") else usual
+        for name, answer in usual.items():
+            setattr(support, name, (lambda _: True) if job.get("as_on_device") else answer)
         try:
             serve(job, folder / "result.json")
         except Exception:

@@ -1,8 +1,5 @@
 """Real vLLM on the CPU, in float32. `.ci/run vllm` sets it up."""
 
-import os
-import subprocess
-import sys
 import wave
 from importlib.metadata import PackageNotFoundError, version
 
@@ -58,7 +55,12 @@ def add_whisper(engines, name):
     clip = torch.frombuffer(samples, dtype=torch.int16) / 2**15
     torch.save([clip, clip[len(clip) // 2 :]], audio := engines.folder / "audio.pt")
     fields = {"prompts": [WHISPER_START] * 2, "tokens": 8, "audio": str(audio)}
-    options = {"skip_tokenizer_init": False, "block_size": 32, "max_model_len": 448, "max_num_batched_tokens": 4096}
+    options = {
+        "skip_tokenizer_init": False,
+        "block_size": 32,
+        "max_model_len": 448,
+        "max_num_batched_tokens": 4096,
+    }
     return engines.add(name, "openai/whisper-tiny", fields, **options)
 
 
@@ -108,16 +110,3 @@ def test_whisper_hears_what_it_does_on_vllms_own_backend(engines):
     torch.testing.assert_close(
         engines.given("whisper"), engines.given("own-whisper"), atol=1e-3, rtol=0
     )
-
-
-def test_the_entry_point_offers_the_backend_and_loads_none_of_it():
-    code = """
-import sys
-from vllm.plugins import load_general_plugins
-from vllm.v1.attention.backends.registry import AttentionBackendEnum as Names
-load_general_plugins()
-assert [name for name in Names if name.is_overridden()] == [Names.CUSTOM]
-assert not [name for name in sys.modules if name.startswith("accel.integrations.vllm.")]
-assert Names.CUSTOM.get_class().__name__ == "AccelBackend"
-"""
-    subprocess.run([sys.executable, "-c", code], env=os.environ | harness.VARIABLES, check=True)

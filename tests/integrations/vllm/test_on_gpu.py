@@ -62,6 +62,7 @@ def test_our_kernels_ran_in_graphs_with_prefix_hits(engines, name):
     assert backends
     if torch.cuda.get_device_capability() == (9, 0):
         assert backends == {"HOPPER_ATTN"}
+        assert engines.counted(name, "planned") == {"on the device"}
     assert result["async"]
     assert result["served"]["replays"] >= harness.NEW_TOKENS // 4
     assert result["cached"] >= 1024

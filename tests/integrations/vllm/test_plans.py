@@ -58,7 +58,7 @@ class Engine:
 
 @pytest.fixture(params=[False, True], ids=["planned on the host", "planned on the device"])
 def engine(request, monkeypatch):
-    monkeypatch.setattr(support, "plans_on_device", lambda spec: request.param)
+    monkeypatch.setattr(support, "refreshes_on_device", lambda plan: request.param)
     return Engine()
 
 
@@ -94,9 +94,8 @@ def test_each_plan_is_refreshed_once_a_step(engine, monkeypatch):
     assert len(refreshed) == 2
 
 
-def test_a_drafters_other_layer_sees_lengths_that_moved(monkeypatch):
-    monkeypatch.setattr(support, "plans_on_device", lambda spec: True)
-    engine, q = Engine(), torch.randn(1, 2, 16)
+def test_a_drafters_other_layer_sees_lengths_that_moved(engine):
+    q = torch.randn(1, 2, 16)
     metadata = engine.step([1], [20])
     before = metadata.plan_for("first").run(q, None, None, engine.cache)
     engine.lens[0] = 21

@@ -8,10 +8,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 import accel
-from accel.attn.capabilities import Capabilities
 from accel.integrations import vllm as plugin
 from accel.integrations.vllm import support
 
@@ -36,6 +34,8 @@ def pretend_version(monkeypatch, version):
     """A vLLM of that version, in which nothing is where accel expects it."""
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
     monkeypatch.setitem(sys.modules, REGISTRY, None)
+    monkeypatch.setitem(sys.modules, f"{plugin.__name__}.backend", None)
+    monkeypatch.delitem(vars(plugin), "AccelBackend", raising=False)  # kept by an earlier use
 
 
 def test_the_entry_point_registers_once_and_says_nothing(paths, caplog):
@@ -84,17 +84,10 @@ def test_an_unknown_vllm_is_announced_and_refused_if_it_has_changed(monkeypatch,
     assert f"this is {version}; compare its results" in caplog.text
 
 
-def test_a_named_backends_limits_are_the_reason(monkeypatch):
-    class Plain(accel.AttentionBackend):
-        name = "PLAIN"
-        capabilities = Capabilities(dtypes=(torch.float16,))
-
-    platform = type(accel.current_platform)
-    usual = platform.attention_order
-    monkeypatch.setattr(platform, "attention_order", classmethod(lambda _, *a: (*usual(*a), Plain)))
+def test_a_named_backends_limits_are_the_reason(plain_backend, monkeypatch):
     sinks = support.layer_spec(has_sinks=True)
     assert support.why_not(sinks) is None
-    monkeypatch.setenv("ACCEL_ATTENTION_BACKEND", "PLAIN")
+    monkeypatch.setenv("ACCEL_ATTENTION_BACKEND", plain_backend)
     assert support.why_not(support.layer_spec()) is None
     assert (
         support.why_not(sinks) == "PLAIN, named by ACCEL_ATTENTION_BACKEND, does not support sinks"

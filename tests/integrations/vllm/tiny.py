@@ -47,7 +47,9 @@ def save(name, folder):
     model.bfloat16().save_pretrained(folder)
     if name == "encoder":  # vLLM pools only with a tokenizer, though the prompts are ids
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, VOCABULARY))]
-        transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
+        transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(
+            folder
+        )
 
 
 def load(name, folder, device, **changes):
