@@ -21,7 +21,7 @@ class AccelMetadata:
 
     Attributes:
         plans: by the layer's name.
-        refreshed_by: for each plan that schedules on the device, the layer that ran it first, if any.
+        refreshed_by: for each plan that refreshes on the device, the first layer to run it.
     """
 
     plans: LayerPlans
@@ -97,7 +97,8 @@ class Planner:
         key = step.num_reqs, tokens, step.causal, addresses, tables.shape[1], tables.stride(0)
         if plans := self._captured.get(key):
             return plans
-        plans = self._recent[key] = self._recent.pop(key, None) or self._new_plans(step, tokens)
+        plans = self._recent.pop(key) if key in self._recent else self._new_plans(step, tokens)
+        self._recent[key] = plans  # last, as the first is dropped
         if len(self._recent) > RECENT_SHAPES:
             del self._recent[next(iter(self._recent))]
         return plans

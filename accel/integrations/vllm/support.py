@@ -14,7 +14,7 @@ CACHE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 def layer_spec(attn_type: str = "decoder", **fields: Any) -> accel.AttentionSpec:
     """`attn_type` is vLLM's. Fields that are not given are those of a common layer."""
     is_encoder = attn_type in ("encoder", "encoder_only")
-    common = {"num_heads": 8, "head_size": 128, "dtype": torch.float16}
+    common: dict[str, Any] = {"num_heads": 8, "head_size": 128, "dtype": torch.float16}
     return accel.AttentionSpec(
         attn_type="encoder" if is_encoder else attn_type,
         layout="packed" if is_encoder else "paged",

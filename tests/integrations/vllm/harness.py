@@ -113,6 +113,10 @@ class Engines:
     def metric(self, name, metric):
         return self.result(name)["metrics"][f"vllm:{metric}"]
 
+    def acceptance(self, name):
+        drafted = self.metric(name, "spec_decode_num_draft_tokens")
+        return self.metric(name, "spec_decode_num_accepted_tokens") / drafted
+
     def given(self, name):
         result = self.result(name)
         return torch.tensor(result.get("embeddings") or result["logprobs"])

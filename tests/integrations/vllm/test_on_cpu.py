@@ -98,8 +98,7 @@ def test_requests_were_preempted(engines):
 
 
 def test_ngram_drafts_were_accepted_and_rejected(engines):
-    drafted = engines.metric("ngram", "spec_decode_num_draft_tokens")
-    assert 0 < engines.metric("ngram", "spec_decode_num_accepted_tokens") < drafted
+    assert 0 < engines.acceptance("ngram") < 1
 
 
 def test_whisper_hears_what_it_does_on_vllms_own_backend(engines):

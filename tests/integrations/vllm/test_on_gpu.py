@@ -82,11 +82,9 @@ def test_requests_were_preempted(engines):
 
 
 def test_ngram_drafts_were_accepted_and_rejected(engines):
-    drafted = engines.metric("ngram", "spec_decode_num_draft_tokens")
-    assert 0 < engines.metric("ngram", "spec_decode_num_accepted_tokens") < drafted
+    assert 0 < engines.acceptance("ngram") < 1
 
 
 def test_a_model_that_drafts_for_itself_is_mostly_right(engines):
     """Wrong attention in the drafter changes no output, but at most a third is then accepted."""
-    drafted = engines.metric("draft", "spec_decode_num_draft_tokens")
-    assert engines.metric("draft", "spec_decode_num_accepted_tokens") > 0.6 * drafted > 0
+    assert engines.acceptance("draft") > 0.6
