@@ -38,7 +38,7 @@ def save(name, folder):
         if "sinks" in path:
             weight.data = 4 + noise
         elif path == "model.norm.weight":  # or tied embeddings would repeat the last token
-            weight.data = noise.sign() - (kind == "gemma2")  # which adds 1
+            weight.data = noise.sign() - int(kind == "gemma2")  # which adds 1
         elif "embed" in path and weight.ndim == 2:
             weight.data = 0.02 * noise
         elif weight.ndim == 2:  # scores of deviation 2, so that a few keys get most of the weight
