@@ -142,7 +142,7 @@ def test_every_field_of_a_spec_is_a_size_or_needs_a_feature():
     for field in dataclasses.fields(plain):
         if field.name not in sizes:
             changed = dataclasses.replace(plain)
-            vars(changed)[field.name] = -1 if field.name == "scale" else 128
+            vars(changed)[field.name] = {"scale": -1, "kv_dtype": torch.int8}.get(field.name, 128)
             assert needed_features(changed), field.name
 
 

@@ -209,7 +209,7 @@ def needed_features(
         Feature.KEY_INDICES: spec.has_key_indices,
         Feature.TREE_MASK: spec.has_mask and spec.layout is not Layout.DENSE,
         Feature.SPANS: spec.has_spans,
-        Feature.WINDOW_IN_SPANS: spec.window_in_spans and spec.window is not None,
+        Feature.WINDOW_IN_SPANS: spec.window_in_spans,
         Feature.CHUNK: spec.chunk is not None,
         Feature.ALIBI: spec.has_alibi,
         Feature.BLOCK_MASK: spec.sparse_block is not None,
