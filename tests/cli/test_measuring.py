@@ -224,15 +224,15 @@ def test_each_dtype_has_its_own_floor(accel_says, workloads, monkeypatch):
 
 def test_choice_follows_what_tune_stored(accel_says, monkeypatch):
     class Rival(ReferenceBackend):
-        name, limits = "RIVAL", Capabilities()
+        name, capabilities = "RIVAL", Capabilities()
 
     class Wrong(Rival):
         name = "WRONG"
 
-        def build_varlen(self, step):
-            launch = super().build_varlen(step)
-            launch.attend = lambda q, *_: (q, None)
-            return launch
+        def build_varlen(self, metadata):
+            impl = super().build_varlen(metadata)
+            impl.forward = lambda inputs: (inputs.q, None)
+            return impl
 
     order = CpuSdpaBackend, Wrong, Rival, ReferenceBackend
     monkeypatch.setattr(CpuPlatform, "attention_order", classmethod(lambda *_: order))
