@@ -31,13 +31,15 @@ DEVICE void gather_rows(u32 tile, int panel_bytes, const PagedCache& cache, cons
   // This is `swizzled` for two rows, from which all others lie a constant away.
   const u32 first = tile + lane_id() * 16;
   const u32 to[2] = {first ^ quarter * 16, first ^ (quarter + 4) * 16};
+  u32 offset = offset_in_block<T>(key + quarter);
   UNROLL for (int i = 0; i < ROWS / 4; ++i) {
-    const u32 offset = offset_in_block<T>(key + 4 * i + quarter);
     const char* from = source + blocks[i] * cache.block_bytes + offset * cache.token_bytes;
     UNROLL for (int panel = 0; 64 * panel < SIZE; ++panel) {
       const bool has_column = 64 * panel + 64 <= SIZE || 64 * panel + 8 * chunk < SIZE;
       cp_async_line<IS_READ_ONCE>(to[i % 2] + i * 512 + panel * panel_bytes, from + panel * 128,
                                   has_column && blocks[i] < cache.blocks);
     }
+    offset += 4 % T::BLOCK_SIZE;
+    if (offset >= T::BLOCK_SIZE) offset -= T::BLOCK_SIZE;
   }
 }

@@ -82,15 +82,6 @@ DEVICE void load_edge_box(const TileParams& p, const Job& job, u32 to, int key, 
   }
 }
 
-constexpr int CLAIM_AHEAD = 2;  // KV tiles, enough to hide the latency of claiming a job
-
-// Whether the job is so small that no other reads the same keys.
-template <class T>
-DEVICE bool is_read_once(const Job& job) {
-  constexpr int DECODE_TOKENS = 4;
-  return job.tokens <= DECODE_TOKENS && job.tokens < T::TILE_TOKENS;
-}
-
 // Each of the first lanes loads one box of a KV tile. `outer` is its block or its batch index.
 template <class T, bool VALUES>
 DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
@@ -105,14 +96,14 @@ DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
     const Job& job = shared.jobs[jobs.stage];
     if (!job.tokens) break;
     const int end = job.keys.end, kv_offset = job.kv_offset;
-    const bool is_decode = is_read_once<T>(job);
+    const bool is_decode = job.tokens <= T::DECODE_TOKENS && job.tokens < T::TILE_TOKENS;
     auto outer_of = [&](int key) {
       if (!has_box || key >= end) return -1;
       if (T::PAGED) return block_of<T>(p, kv_offset, key);
       return T::DENSE ? kv_offset : 0;
     };
     int key = job.first_key + lane_id() * T::BOX_KEYS, next_outer = outer_of(key);
-    int remaining = job.kv_tiles, claim_at = min(remaining, CLAIM_AHEAD);
+    int remaining = job.kv_tiles, claim_at = min(remaining, T::CLAIM_AHEAD);
     for (;; --remaining, key += T::TILE_KEYS, state.advance()) {
       if (!VALUES && remaining == claim_at) shared.wants_job.arrive_as_warp();
       if (!remaining) break;
@@ -164,14 +155,14 @@ DEVICE void gather_kv(const TileParams& p, SharedStorage<T>& shared) {
     const Job& job = shared.jobs[jobs.stage];
     if (!job.tokens) break;
     const char* source = lane_source(cache, job.kv_head);
-    const bool is_decode = is_read_once<T>(job);
+    const bool is_decode = job.tokens <= T::DECODE_TOKENS && job.tokens < T::TILE_TOKENS;
     auto blocks_from = [&](int key) {
       return int2{lane_block<T, 32>(p, job.kv_offset, key, job.keys.end),
                   lane_block<T, 32>(p, job.kv_offset, key + 32, job.keys.end)};
     };
     int key = job.first_key, remaining = job.kv_tiles;
     int2 next = blocks_from(key);
-    for (const int claim_at = min(remaining, CLAIM_AHEAD);; --remaining, state.advance()) {
+    for (const int claim_at = min(remaining, T::CLAIM_AHEAD);; --remaining, state.advance()) {
       if (!VALUES && remaining == claim_at) shared.wants_job.arrive_as_warp();
       if (!remaining) break;
       const int2 blocks = next;

@@ -15,6 +15,8 @@ struct TileTraits : AttentionTraits<Config> {
   static constexpr int Q_PANEL_BYTES = TILE_ROWS * 128, KV_PANEL_BYTES = Config::TILE_KEYS * 128;
   static constexpr int OUT_REGISTERS = Base::V_PANELS * 32;
   static constexpr int JOB_STAGES = 4;
+  static constexpr int CLAIM_AHEAD = 2;    // KV tiles, enough to hide the latency of claiming a job
+  static constexpr int DECODE_TOKENS = 4;  // up to which no other job reads the same keys
   // What fills a K or V tile: each lane's `cp_async` copies, or one lane's TMA loads.
   static constexpr int KV_ARRIVALS = Config::SMALL_BLOCKS ? 32 : 1;
 };
