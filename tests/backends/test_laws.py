@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import accel
-from tests.backends.drawn import check_drawn_call, seeded, specs
+from tests.backends.drawn import check_drawn_call, seeded, specs, specs_with_features
 from tests.backends.helpers import each_kind, each_layout
 from tests.support import assert_same, random_cache, random_inputs, shuffled_tables
 
@@ -26,6 +26,14 @@ def test_any_call_on_any_spec_equals_the_reference(make, fields, data):
     if backend.device.type == "cuda":
         pytest.skip("each spec would be a compile; the next test draws calls for a GPU")
     check_drawn_call(backend, data.draw, longest=300)
+
+
+@seeded(80)
+@given(fields=specs_with_features(), data=st.data())
+def test_any_features_together_equal_the_reference(make, fields, data):
+    if make("dense").device.type == "cuda":
+        pytest.skip("each spec would be a compile; test_features.py has fixed ones for a GPU")
+    check_drawn_call(make(**fields), data.draw, longest=300)
 
 
 @pytest.mark.gpu
