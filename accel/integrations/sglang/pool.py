@@ -38,8 +38,7 @@ class Pool:
         self._check(runner, [router.view(part.name) for part in router.sub_pools()])
         self.device = self._rows.device
         self.max_kv_len = self._rows.shape[1]
-        slots = runner.token_to_kv_pool_allocator.size_full if Table.WINDOW in self.tables else None
-        slots = (slots or self._pool.size) + runner.page_size
+        slots = self._pool.size + runner.page_size  # the first page is for padding
         self._same_blocks = torch.arange(cdiv(slots, self.block_size), device=self.device)
         self._storage = {table: self._rows.new_empty(0) for table in self.tables}
         self._caches: dict[int, tuple[KVCache, Table]] = {}
