@@ -18,6 +18,7 @@ engine_tests() {
 
   cd "$root"
   export PYTHONPATH=$root/tests/integrations/without_kernels:$venv/$name
+  export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 # the engine's pins may hide a package that has one
   python -c "import $package" # fails here, where the tests would skip
   exec python -m pytest --quiet "tests/integrations/$package" "$@"
 }

@@ -110,7 +110,9 @@ class AccelAttnBackend(base_attn_backend.AttentionBackend):
         tokens = _power_of_two(len(batch.out_cache_loc)) if queries is None else count * queries
         is_exact = batch.encoder_lens is None and not batch.forward_mode.is_target_verify()
         if is_exact and batch.seq_lens_cpu is not None:
-            longest = min(longest, _power_of_two(max(int(batch.seq_lens_cpu.max()), SHORTEST_TABLE)))
+            longest = min(
+                longest, _power_of_two(max(int(batch.seq_lens_cpu.max()), SHORTEST_TABLE))
+            )
         return Capacity(
             sequences=count, tokens=tokens, max_query_len=queries or tokens, max_kv_len=longest
         )

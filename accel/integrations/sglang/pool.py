@@ -70,7 +70,9 @@ class Pool:
         stored = router.read(layer.layer_id)  # orders the stream after a load from the host
         if (found := self._caches.get(layer.layer_id)) is None:
             is_hnd = stored.view.kv_cache_layout == "hnd"
-            cache = KVCache(*(x.transpose(1, 2) if is_hnd else self._blocks(x) for x in stored.kv()))
+            cache = KVCache(
+                *(x.transpose(1, 2) if is_hnd else self._blocks(x) for x in stored.kv())
+            )
             is_window = router.plays(layer.layer_id, IdSpaceKind.SLIDING_WINDOW)
             found = self._caches[layer.layer_id] = cache, Table.WINDOW if is_window else Table.FULL
         return (found[0], Table.CROSS) if layer.is_cross_attention else found

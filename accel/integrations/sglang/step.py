@@ -43,7 +43,9 @@ class Step:
         if batch.forward_mode.is_target_verify():  # the only lengths that leave out their queries
             self._own_lens[:count] += queries
         if Table.CROSS in self._lens:
-            self._lens[Table.CROSS][:count] = 0 if batch.encoder_lens is None else batch.encoder_lens
+            self._lens[Table.CROSS][:count] = (
+                0 if batch.encoder_lens is None else batch.encoder_lens
+            )
         for table, out in self._tables.items():
             self._pool.fill_table(table, out, batch, self._lens[table][:count])
 

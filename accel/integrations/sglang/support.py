@@ -69,7 +69,9 @@ def layer_spec(
 
 def check_arguments(arguments: Mapping[str, Any]) -> None:
     """Those of a layer's call that accel has no name for."""
-    refuse({f"the argument {name}": x is not None and x is not False for name, x in arguments.items()})
+    refuse(
+        {f"the argument {name}": x is not None and x is not False for name, x in arguments.items()}
+    )
 
 
 def check_batch(batch: Any) -> None:

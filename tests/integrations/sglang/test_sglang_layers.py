@@ -218,9 +218,9 @@ class Graph:
         rows, padded = len(tensors[0]), len(self.static.input_ids)
         with pytest.MonkeyPatch.context() as patch:
             patch.delattr(accel.AttentionBackend, "plan_on_device")
-            return self.captured([torch.cat([x, x[:1].expand(padded - rows, -1)]) for x in tensors])[
-                :rows
-            ]
+            return self.captured(
+                [torch.cat([x, x[:1].expand(padded - rows, -1)]) for x in tensors]
+            )[:rows]
 
 
 @pytest.mark.parametrize("window_layers", [(), (0,)], ids=["one pool", "hybrid"])
@@ -278,7 +278,7 @@ def test_a_layer_or_a_setting_is_refused_at_start():
         backend_of(model)
     model = runner([layer()])
     with (
-        get_parallel().override(tp_size=2, attn_dcp_size=2),
+        get_parallel().override(tp_size=2, attn_tp_size=2, moe_tp_size=2, attn_dcp_size=2),
         pytest.raises(accel.UnsupportedError, match="context parallelism"),
     ):
         backend_of(model)
