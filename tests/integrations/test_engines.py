@@ -56,7 +56,7 @@ def test_an_older_engine_is_refused_and_a_newer_one_gets_a_warning(monkeypatch, 
         engine.load("tomllib")
 
 
-def sglang_spec(attn_type="decoder", **changes):
+def sglang_spec(attn_type="decoder", has_tree=False, **changes):
     usual = {
         "tp_q_head_num": 8,
         "tp_k_head_num": 2,
@@ -74,7 +74,8 @@ def sglang_spec(attn_type="decoder", **changes):
         "window_anchor_at_start": False,
         "rope_output_dtype": None,
     }
-    return layer_spec(SimpleNamespace(**usual | changes), torch.bfloat16, 1, chunk=64)
+    layer = SimpleNamespace(**usual | changes)
+    return layer_spec(layer, dtype=torch.bfloat16, block_size=1, chunk=64, has_tree=has_tree)
 
 
 def test_an_sglang_layer_becomes_a_spec():
@@ -82,6 +83,7 @@ def test_an_sglang_layer_becomes_a_spec():
     assert str(sglang_spec()) == f"paged decoder {shape} block_size=1"
     gemma = sglang_spec(sliding_window_size=4095, logit_cap=50.0)
     assert (gemma.window, gemma.softcap) == (4096, 50.0)
+    assert sglang_spec(use_irope=True).chunk == 64
     assert sglang_spec("encoder_only").attn_type == "encoder"
     assert sglang_spec(is_cross_attention=True).is_cross
 
@@ -93,6 +95,8 @@ def test_an_sglang_layer_becomes_a_spec():
         ({"pos_encoding_mode": "ALIBI"}, "pos_encoding_mode='ALIBI'"),
         ({"xai_temperature_len": 1024}, "xai_temperature_len"),
         ({"rope_output_dtype": torch.float32}, "float32 queries"),
+        ({"has_tree": True, "sliding_window_size": 127}, "trees of drafts with a window"),
+        ({"has_tree": True, "use_irope": True}, "or local chunks"),
         ({"attn_type": "prefix"}, "attn_type='prefix'"),
     ],
 )

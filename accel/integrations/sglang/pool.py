@@ -35,13 +35,14 @@ class Pool:
             self.tables.append(Table.CROSS)
         # The decoder's tokens follow the encoder's, so they may start in the middle of a page.
         self.block_size = 1 if Table.CROSS in self.tables else runner.page_size
+        self.kv_dtype = self._pool.dtype if self._pool.dtype is torch.float8_e4m3fn else None
         self._check(runner, [router.view(part.name) for part in router.sub_pools()])
         self.device = self._rows.device
         self.max_kv_len = self._rows.shape[1]
         slots = self._pool.size + runner.page_size  # the first page is for padding
         self._same_blocks = torch.arange(cdiv(slots, self.block_size), device=self.device)
         self._storage = {table: self._rows.new_empty(0) for table in self.tables}
-        self._caches: dict[int, tuple[KVCache, Table]] = {}
+        self._caches: dict[tuple[int, bool], tuple[KVCache, Table]] = {}
 
     def _check(self, runner: Any, views: list[Any]) -> None:
         is_hybrid = Table.WINDOW in self.tables
@@ -52,11 +53,12 @@ class Pool:
                 **{f"a {type(x).__name__}": type(x) is not MHATokenToKVPool for x in views},
             }
         )
+        stored = self.kv_dtype or runner.dtype
         for view in views:
             layout = view.kv_cache_layout
             refuse(
                 {
-                    f"a {view.dtype} cache in a {runner.dtype} model": view.dtype != runner.dtype,
+                    f"a {view.dtype} cache in a {runner.dtype} model": view.dtype != stored,
                     "a cache with scales for each block": view.is_quantized_kv_cache,
                     f"the cache layout {layout!r}": layout not in ("nhd", "hnd"),
                     "an encoder's keys in pages of layout 'hnd'": layout == "hnd"
@@ -65,17 +67,27 @@ class Pool:
             )
 
     def cache_of(self, layer: Any) -> tuple[KVCache, Table]:
-        """Layers that share keys have one `layer_id`, and so do self- and cross-attention."""
-        router = self._pool.layer_router
-        stored = router.read(layer.layer_id)  # orders the stream after a load from the host
-        if (found := self._caches.get(layer.layer_id)) is None:
+        """Layers that share keys have one `layer_id`, and so the scales of the first of them."""
+        stored = self._pool.layer_router.read(layer.layer_id)  # waits for a load from the host
+        key = layer.layer_id, layer.is_cross_attention
+        if key not in self._caches:
             is_hnd = stored.view.kv_cache_layout == "hnd"
-            cache = KVCache(
-                *(x.transpose(1, 2) if is_hnd else self._blocks(x) for x in stored.kv())
-            )
-            is_window = router.plays(layer.layer_id, IdSpaceKind.SLIDING_WINDOW)
-            found = self._caches[layer.layer_id] = cache, Table.WINDOW if is_window else Table.FULL
-        return (found[0], Table.CROSS) if layer.is_cross_attention else found
+            keys, values = (x.transpose(1, 2) if is_hnd else self._blocks(x) for x in stored.kv())
+            cache = KVCache(keys, values, self._scale(layer.k_scale), self._scale(layer.v_scale))
+            self._caches[key] = cache, self._table_of(layer)
+        return self._caches[key]
+
+    def _table_of(self, layer: Any) -> Table:
+        if layer.is_cross_attention:
+            return Table.CROSS
+        is_window = self._pool.layer_router.plays(layer.layer_id, IdSpaceKind.SLIDING_WINDOW)
+        return Table.WINDOW if is_window else Table.FULL
+
+    def _scale(self, scale: torch.Tensor | float | None) -> torch.Tensor | None:
+        """A checkpoint may bring scales to a cache of 16 bits, where they mean nothing."""
+        if self.kv_dtype is None or scale is None:
+            return None
+        return torch.as_tensor(scale, dtype=torch.float32, device=self.device).detach()
 
     def _blocks(self, slots: torch.Tensor) -> torch.Tensor:
         count = len(slots) // self.block_size

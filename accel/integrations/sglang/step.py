@@ -14,7 +14,7 @@ class Step:
     """A graph holds its tensors' addresses, so each batch is copied into them."""
 
     @torch.inference_mode(False)  # they are written both inside that mode and outside
-    def __init__(self, pool: Pool, capacity: Capacity) -> None:
+    def __init__(self, pool: Pool, capacity: Capacity, has_tree: bool) -> None:
         self._pool, self.capacity = pool, capacity
         count = capacity.sequences
         self._starts = torch.zeros(count + 1, dtype=torch.int32, device=pool.device)
@@ -25,6 +25,8 @@ class Step:
         self._filled: tuple[int, int | None] | None = None
         self._hints: dict[Table, Batch] = {}
         self._window_slots: Any = None
+        shape = capacity.tokens, capacity.max_query_len
+        self.tree = self._starts.new_ones(shape, dtype=torch.bool) if has_tree else None
 
     def fill(self, batch: Any, queries: int | None) -> None:
         """`queries` is each sequence's count, if the batch's mode fixes it."""
@@ -40,7 +42,7 @@ class Step:
             torch.cumsum(batch.extend_seq_lens, 0, dtype=torch.int32, out=starts[1 : count + 1])
             starts[count + 1 :] = starts[count]
         self._own_lens[:count] = batch.seq_lens
-        if batch.forward_mode.is_target_verify():  # the only lengths that leave out their queries
+        if queries and batch.forward_mode.is_target_verify():  # its lengths leave out the drafts
             self._own_lens[:count] += queries
         if Table.CROSS in self._lens:
             self._lens[Table.CROSS][:count] = (
@@ -48,6 +50,21 @@ class Step:
             )
         for table, out in self._tables.items():
             self._pool.fill_table(table, out, batch, self._lens[table][:count])
+
+    def fill_tree(self, masks: torch.Tensor | None, is_square: bool) -> None:
+        """`masks` is flat: each sequence's drafts by its drafts, or else by all its keys."""
+        if (tree := self.tree) is None:
+            return
+        if masks is None or not len(masks):  # at capture, and on an idle rank
+            tree.fill_(True)
+        elif is_square:
+            count = min(tree.numel(), len(masks))
+            tree.view(-1)[:count] = masks[:count]
+        else:
+            drafts = tree.shape[1]
+            row_ends = self._own_lens.repeat_interleave(drafts).cumsum(0)
+            cells = row_ends[:, None] + torch.arange(-drafts, 0, device=tree.device)
+            tree.copy_(masks[cells.clamp(0, len(masks) - 1)])  # padding has no mask
 
     def refresh(self, batch: Any, plans_on_host: bool) -> None:
         """Only launches, unless `plans_on_host`."""

@@ -27,16 +27,27 @@ def refuse(unserved: Mapping[str, object]) -> None:
 
 
 def layer_spec(
-    layer: Any, dtype: torch.dtype, block_size: int, chunk: int | None, has_sinks: bool = False
+    layer: Any,
+    *,
+    dtype: torch.dtype,
+    block_size: int,
+    chunk: int | None = None,
+    kv_dtype: torch.dtype | None = None,
+    has_sinks: bool = False,
+    has_tree: bool = False,
 ) -> AttentionSpec:
     """Of a `RadixAttention`. `chunk` is the model's `attention_chunk_size`."""
     has_cap, method = layer.logit_cap > 0, layer.logit_capping_method
+    earlier_keys = layer.sliding_window_size  # accel's window counts the query's own key too
+    window = None if earlier_keys is None or earlier_keys < 0 else earlier_keys + 1
+    chunk = chunk if layer.use_irope else None
     refuse(
         {
             f"logit_capping_method={method!r}": has_cap and method != "tanh",
             f"pos_encoding_mode={layer.pos_encoding_mode!r}": layer.pos_encoding_mode != "NONE",
             "a temperature by position (xai_temperature_len)": layer.xai_temperature_len > 0,
-            "chunked local attention (use_irope)": layer.use_irope and chunk,
+            # A draft's position is its depth in the tree, and accel counts its row.
+            "trees of drafts with a window or local chunks": has_tree and (window or chunk),
             "window_anchor_at_start": layer.window_anchor_at_start,
             f"{layer.rope_output_dtype} queries in a {dtype} model": layer.rope_output_dtype
             not in (None, dtype),
@@ -50,7 +61,6 @@ def layer_spec(
         is_known = layer.attn_type.value in ("encoder_only", "decoder_bidirectional")
         refuse({f"attn_type={layer.attn_type.value!r}": not is_known})
         attn_type = AttentionType.ENCODER
-    earlier_keys = layer.sliding_window_size  # accel's window counts the query's own key too
     return AttentionSpec(
         attn_type=attn_type,
         layout=Layout.PAGED,
@@ -60,7 +70,10 @@ def layer_spec(
         value_head_size=layer.v_head_dim,
         dtype=dtype,
         scale=layer.scaling,
-        window=None if earlier_keys is None or earlier_keys < 0 else earlier_keys + 1,
+        kv_dtype=kv_dtype,
+        window=window,
+        chunk=chunk,
+        has_mask=has_tree and not layer.is_cross_attention,
         softcap=layer.logit_cap if has_cap else None,
         has_sinks=has_sinks,
         block_size=block_size,

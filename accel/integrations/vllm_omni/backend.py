@@ -95,8 +95,8 @@ class AccelImpl(AttentionImpl):
             return attend(query, key, value, metadata, False, scale)  # it spells out the spans
         if hides_keys(metadata):
             raise UnsupportedError(
-                f"{NAME} cannot join full_attn_spans or causal query_ranges with padding; "
-                "give the spans with one attn_mask of four axes that holds both"
+                f"{NAME} cannot join full_attn_spans or causal query_ranges with padding or a "
+                "block_mask; give the spans with an attn_mask of four axes that holds them"
             )
         return piecewise_attn(query, key, value, spans, scale, _attend_piece, ranges)
 

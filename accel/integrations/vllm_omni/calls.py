@@ -21,19 +21,22 @@ def attend(
     if mask is not None and mask.shape == (q.shape[0], keys):
         mask = mask.bool()[:, None, None]  # of padding, whatever its dtype
     valid = _valid_keys(metadata, keys)
+    block_mask, block = metadata.extra.get("block_mask"), metadata.extra.get("sparse_block")
     if mask is None:
         _check_one_document(metadata, valid)
     if valid is not None and valid < keys:
-        if causal:  # cutting the keys would move the diagonal
+        if causal or block_mask is not None:  # which are laid out over all the keys
             mask = restrict(mask, torch.arange(keys, device=k.device) < valid)
         else:
             k, v, mask = k[:, :valid], v[:, :valid], None if mask is None else mask[..., :valid]
-    return attention(q, k, v, causal=causal, mask=mask, scale=scale)
+    return attention(
+        q, k, v, causal=causal, mask=mask, scale=scale, block_mask=block_mask, sparse_block=block
+    )
 
 
 def hides_keys(metadata: Any) -> bool:
     """Whether anything but spans and causality says which keys a query sees."""
-    extra = (metadata.extra.get(name) for name in ("valid_kv_length", "cu_seqlens_k"))
+    extra = (metadata.extra.get(name) for name in ("valid_kv_length", "cu_seqlens_k", "block_mask"))
     return any(x is not None for x in (metadata.attn_mask, metadata.packed_padding, *extra))
 
 

@@ -11,6 +11,7 @@ import accel
 
 pytest.importorskip("sglang", reason="runs in the lane: .ci/run sglang")
 
+from sglang.kernels.ops.speculative.spec_tree import TreeMaskMode
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import build_replay_fb_view
 from sglang.srt.plugins import load_plugins
@@ -21,6 +22,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from tests.integrations.sglang.harness import (
     DRAFTS,
     HEADS,
+    KV_HEADS,
     Judge,
     Requests,
     backend_of,
@@ -254,6 +256,96 @@ def test_a_chain_of_drafts_is_verified():
     assert_close(call(backend, attention, batch, *tensors), wanted)
     graph.load(batch)
     assert_close(graph.replay(tensors), wanted)
+
+
+def random_trees(count):
+    """Each draft sees itself and its ancestors."""
+    trees = torch.eye(DRAFTS).bool().repeat(count, 1, 1)
+    for tree in trees:
+        for node in range(1, DRAFTS):
+            tree[node] |= tree[torch.randint(node, ())]
+    return trees
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "usual_mode", "has_earlier_keys"),
+    [("EAGLE", "FULL_MASK", False), ("NGRAM", "QLEN_ONLY", False), ("NGRAM", "FULL_MASK", True)],
+)
+def test_trees_of_drafts_are_verified(algorithm, usual_mode, has_earlier_keys, monkeypatch):
+    """SGLang's usual layout of masks is `FULL_MASK` on a GPU, and `QLEN_ONLY` on the CPU."""
+    usual = "accel.integrations.sglang.backend.default_tree_mask_mode"
+    monkeypatch.setattr(usual, lambda: TreeMaskMode[usual_mode])
+    context, fields = speculating(algorithm, topk=2)
+    with context:
+        backend, requests, judge = prefilled(runner([attention := layer()], **fields), attention)
+    graph = Graph(backend, attention, requests, "TARGET_VERIFY", DRAFTS)
+
+    def drafted(trees):
+        if has_earlier_keys:
+            pairs = zip(trees, requests.lens, strict=False)
+            trees = [torch.cat([torch.ones(DRAFTS, n).bool(), tree], 1) for tree, n in pairs]
+        masks = torch.cat([tree.flatten() for tree in trees])
+        if algorithm == "EAGLE":  # it writes into the backend's buffer, and passes all of it
+            assert (
+                backend.verify_mask.mode == TreeMaskMode.QLEN_ONLY and backend.verify_mask.is_read
+            )
+            backend.verify_mask.buffer[: len(masks)] = masks
+            masks = backend.verify_mask.buffer
+        return SimpleNamespace(num_tokens_per_req=DRAFTS, custom_mask=masks)
+
+    for count in (4, 3, 1):
+        queries, trees, tensors = [DRAFTS] * count, random_trees(count), qkv(count * DRAFTS)
+        batch = requests.batch("TARGET_VERIFY", queries, spec_info=drafted(trees))
+        backend.init_forward_metadata(batch)
+        wanted = judge(queries, *tensors, trees=trees)
+        assert_close(call(backend, attention, batch, *tensors), wanted)
+        graph.load(batch)
+        assert_close(graph.replay(tensors), wanted)
+        later = random_trees(count)
+        backend.update_verify_buffers_to_fill_after_draft(drafted(later), 4)
+        assert_close(graph.replay(tensors), judge(queries, *tensors, trees=later))
+
+
+def test_local_chunks_hold_only_in_the_layers_that_ask():
+    layers = layer(0, use_irope=True), layer(1)
+    model = runner(layers, 4, window_layers=(0,), attention_chunk_size=16)
+    backend, requests = backend_of(model), Requests(model, TOTALS)
+    judges = Judge(layers[0], chunk=16), Judge(layers[1])
+    for mode, queries in STEPS:
+        backend.init_forward_metadata(batch := requests.batch(mode, queries))
+        for attention, judge in zip(layers, judges, strict=True):
+            tensors = qkv(sum(queries))
+            assert_close(call(backend, attention, batch, *tensors), judge(queries, *tensors))
+
+
+@pytest.mark.parametrize("scales", [None, (0.03, 0.5), "parameters"])
+def test_an_fp8_cache_holds_what_sglang_would_store(scales):
+    attention, fp8 = layer(), {"dtype": torch.float8_e4m3fn}
+    if scales == "parameters":
+        scales = [torch.nn.Parameter(torch.tensor(x), requires_grad=False) for x in (0.03, 0.5)]
+    attention.k_scale, attention.v_scale = scales or (None, None)
+    model = runner([attention], 4, pool_options=fp8)
+    own_pool = runner([attention], 4, pool_options=fp8).token_to_kv_pool
+    backend, requests, judge = backend_of(model), Requests(model, TOTALS), Judge(attention)
+    for mode, queries in STEPS:
+        backend.init_forward_metadata(batch := requests.batch(mode, queries))
+        q, *new = qkv(sum(queries))
+        found = call(backend, attention, batch, q, *new)
+        rows = [x.unflatten(1, (KV_HEADS, -1)).clone() for x in new]
+        own_pool.set_kv_buffer(attention, batch.out_cache_loc, *rows, *scales or ())
+        stored = zip(own_pool.get_kv_buffer(0), scales or (1, 1), strict=True)
+        k, v = (x.float()[batch.out_cache_loc].flatten(1) * scale for x, scale in stored)
+        assert_close(found, judge(queries, q, k, v))
+    pool = model.token_to_kv_pool
+    assert_close(pool.k_buffer + pool.v_buffer, own_pool.k_buffer + own_pool.v_buffer)  # as bytes
+
+
+def test_scales_mean_nothing_to_a_cache_that_is_not_quantised():
+    attention = layer()
+    attention.k_scale = attention.v_scale = 0.5
+    backend, requests, judge = prefilled(runner([attention]), attention)
+    backend.init_forward_metadata(batch := requests.batch("DECODE", [1]))
+    assert_close(call(backend, attention, batch, *(tensors := qkv(1))), judge([1], *tensors))
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,19 @@ def test_spans_and_ranges_of_queries_agree_with_their_mask(spans):
         attention(q[:, rows], k, v, shard)
 
 
+@pytest.mark.parametrize("valid", [TOKENS, 140])
+@pytest.mark.parametrize("block", [64, 128])
+def test_a_block_mask_agrees_with_sdpa_on_the_same_tokens(block, valid):
+    tensors, count = qkv(), -(-TOKENS // block)
+    blocks = (torch.rand(BATCH, HEADS, count, count) < 0.4) | torch.eye(count).bool()
+    seen = blocks.repeat_interleave(block, 2).repeat_interleave(block, 3)[..., :TOKENS, :TOKENS]
+    extra = {"block_mask": blocks, "sparse_block": block, "valid_kv_length": valid}
+    found = layer()(*tensors, AttentionMetadata(extra=extra))
+    assert_close(found, sdpa(tensors, seen & (torch.arange(TOKENS) < valid)))
+    with pytest.raises(accel.InvalidInputError, match="sparse_block"):
+        layer()(*tensors, AttentionMetadata(extra={"block_mask": blocks}))
+
+
 def test_it_compiles_whole():
     tensors, mask = qkv(), MASKS["padding"](TOKENS)
     compiled = torch.compile(layer().attention.forward, backend="aot_eager", fullgraph=True)
