@@ -4,6 +4,7 @@ from accel import settings
 from accel.attn.backends.reference import HostReferenceBackend, ReferenceBackend
 from accel.attn.backends.sdpa import SdpaBackend
 from accel.attn.backends.sdpa.dense import attend_dense
+from accel.attn.backends.sdpa.placed import Placement
 from accel.attn.backends.sdpa.varlen import PagedImpl
 from accel.attn.backends.varlen.backend import VarlenBackend, capture_refusal
 from accel.attn.backends.varlen.capture import Uncapturable
@@ -17,6 +18,7 @@ from accel.attn.capabilities import (
     ChipFamily,
     Feature,
     machine_reasons,
+    needs_only,
     release,
     unsupported_reasons,
 )
@@ -28,6 +30,7 @@ from accel.attn.inputs import AttentionInputs
 from accel.attn.mask import Visibility, restrict, to_bias
 from accel.attn.merge import add_sinks
 from accel.attn.metadata import AttentionMetadata
+from accel.attn.quantize import dequantize, quantize
 from accel.attn.results import empty_result
 from accel.attn.spec import Layout
 from accel.bench.portable import Bench, Peer
@@ -79,6 +82,7 @@ __all__ = [
     "Package",
     "PagedImpl",
     "Peer",
+    "Placement",
     "Problem",
     "ReferenceBackend",
     "Report",
@@ -97,15 +101,18 @@ __all__ = [
     "cdiv",
     "compiling",
     "dense_as_packed",
+    "dequantize",
     "empty_result",
     "files",
     "indptr",
     "is_aligned",
     "machine_reasons",
+    "needs_only",
     "one_line",
     "padded_table",
     "printable",
     "probe_package",
+    "quantize",
     "ragged_arange",
     "register_cache_writer",
     "release",
