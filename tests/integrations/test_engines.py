@@ -35,6 +35,7 @@ def pretend(monkeypatch, package, version):
 def test_an_entry_point_never_stops_an_unknown_engine(group, package, monkeypatch, caplog):
     pretend(monkeypatch, package, "7.0.1")
     module, name = PROJECT["entry-points"][group]["accel"].split(":")
+    monkeypatch.delitem(sys.modules, f"{module}.backend", raising=False)
     getattr(importlib.import_module(module), name)()
     assert "and this is 7.0.1, so it offers no backend" in caplog.text
     assert f"{module}.backend" not in sys.modules
