@@ -7,8 +7,10 @@ from accel.attn.backends.sdpa.dense import attend_dense
 from accel.attn.backends.sdpa.varlen import PagedImpl
 from accel.attn.backends.varlen.backend import VarlenBackend, capture_refusal
 from accel.attn.backends.varlen.capture import Uncapturable
+from accel.attn.backends.varlen.device import DeviceVarlenBackend
 from accel.attn.backends.varlen.impl import VarlenImpl, dense_as_packed, skip_fully_masked_rows
 from accel.attn.backends.varlen.segments import Segments, padded_table
+from accel.attn.backends.varlen.tables import VarlenTables
 from accel.attn.batch import MAX_TOKENS
 from accel.attn.cache import CacheWriter, register_cache_writer, reshape_and_cache
 from accel.attn.capabilities import (
@@ -70,6 +72,7 @@ __all__ = [
     "DeviceEvent",
     "DeviceImpl",
     "DeviceMetadata",
+    "DeviceVarlenBackend",
     "Feature",
     "HostReferenceBackend",
     "Ints",
@@ -89,6 +92,7 @@ __all__ = [
     "Uncapturable",
     "VarlenBackend",
     "VarlenImpl",
+    "VarlenTables",
     "Visibility",
     "add_sinks",
     "aligned",

@@ -42,8 +42,9 @@ def _suits(
 ) -> bool:
     """A backend that serves a call right, but wastefully, goes behind torch's."""
     if backend is FlashBackend and spec.layout is Layout.PAGED and not spec.block_size:
-        # Version 2 would impose its large blocks on the whole cache.
-        return FlashBackend.capabilities_on(machine, spec).block_size_multiple == 1
+        # The authors' version 2 would impose its large blocks on the whole cache.
+        multiple = FlashBackend.capabilities_on(machine, spec).block_size_multiple
+        return multiple <= FlashBackend.default_block_size
     if backend is TrtllmBackend:
         return spec.layout is Layout.PAGED or spec.head_size == 128
     if backend is CudnnBackend:

@@ -92,7 +92,7 @@ class CudaPlatform(OmniPlatform):
         return capability >= (7, 0) and triton is not None and not triton.fault
 
     def has_flash_attn_package(self) -> bool:
-        return any(map(self._has_flash, flash.MODULES))
+        return any(map(self._has_flash, flash.VERSIONS))
 
     def has_flash_attn_4(self) -> bool:
         return self._has_flash("flash-attn-4")

@@ -1,4 +1,4 @@
-"""`FLASH_ATTN`: FlashAttention 2, 3 or 4, whichever is best of those with kernels for the card."""
+"""`FLASH_ATTN`: the best build of FlashAttention 2, 3 or 4 that has kernels for the card."""
 
 import dataclasses
 import importlib
@@ -14,15 +14,15 @@ from accel.plugin import (
     AttentionInputs,
     Capabilities,
     DenseKernel,
+    DeviceVarlenBackend,
     Feature,
-    Ints,
     Layout,
     Machine,
     Result,
-    Segments,
+    VarlenTables,
     Visibility,
-    indptr,
 )
+from accel_cuda.backends import flash_vllm
 from accel_cuda.backends.sdpa import forgets_window, length_bounds
 from accel_cuda.backends.support import BLACKWELL_MAJORS, MultiArchBackend, on_cards
 from accel_cuda.backends.varlen import MAX_GRID, CudaVarlenBackend
@@ -31,14 +31,25 @@ MODULES = {
     "flash-attn-2": "flash_attn",
     "flash-attn-3": "flash_attn_interface",
     "flash-attn-4": "flash_attn.cute",
+    "fa3-fwd": "fa3_fwd_interface",
 }
+VLLM_BUILDS = {"vllm-flash-attn-2": 2, "vllm-flash-attn-3": 3}
+VERSIONS = {"flash-attn-2": 2, "flash-attn-3": 3, "flash-attn-4": 4, "fa3-fwd": 3, **VLLM_BUILDS}
+LEAST_TMA_BLOCK = 64  # version 3 loads smaller blocks row by row, and stops at the last key
 DENSE_AND_PACKED = ("flash_attn_func", "flash_attn_varlen_func")
 FUNCTIONS = {
     2: DENSE_AND_PACKED,
     3: (*DENSE_AND_PACKED, "flash_attn_with_kvcache"),
     4: DENSE_AND_PACKED,
 }
-FORWARD = (Feature.WINDOW, Feature.TWO_SIDED_WINDOW, Feature.SOFTCAP, Feature.SINKS, Feature.LSE)
+FORWARD = (
+    Feature.WINDOW,
+    Feature.TWO_SIDED_WINDOW,
+    Feature.SOFTCAP,
+    Feature.SINKS,
+    Feature.LSE,
+    Feature.DEVICE_VALUES,
+)
 
 VERSION_3 = Capabilities(
     packages=("flash-attn-3",),
@@ -46,12 +57,22 @@ VERSION_3 = Capabilities(
     head_sizes=range(8, 257, 8),
     max_heads=MAX_GRID,
     features=(*FORWARD, Feature.GRADIENTS),
+    plans_on_device=True,
 )
 VERSION_2 = dataclasses.replace(VERSION_3, packages=("flash-attn-2",), block_size_multiple=256)
 # Version 4's backward pass takes fewer cards, head sizes and options than its forward pass.
 VERSION_4 = dataclasses.replace(VERSION_3, packages=("flash-attn-4",), features=FORWARD)
 VERSION_4_NARROW = dataclasses.replace(VERSION_4, head_sizes=range(8, 129, 8))
 VERSION_4_WITH_256 = dataclasses.replace(VERSION_4, head_sizes=(*range(8, 129, 8), 256))
+VLLM_3 = dataclasses.replace(VERSION_3, packages=("vllm-flash-attn-3",), features=FORWARD)
+VLLM_2 = dataclasses.replace(VLLM_3, packages=("vllm-flash-attn-2",), block_size_multiple=16)
+FA3_FWD = dataclasses.replace(
+    VERSION_3,
+    packages=("fa3-fwd",),
+    layouts=(Layout.DENSE, Layout.PACKED),
+    dtypes=(torch.bfloat16,),
+    features=(Feature.SOFTCAP, Feature.SINKS, Feature.LSE),
+)
 
 
 def _by_layout(row: Capabilities) -> tuple[Capabilities, Capabilities]:
@@ -64,57 +85,65 @@ def _by_layout(row: Capabilities) -> tuple[Capabilities, Capabilities]:
     )
 
 
-class FlashBackend(MultiArchBackend, CudaVarlenBackend):
+class FlashBackend(MultiArchBackend, CudaVarlenBackend, DeviceVarlenBackend):
     name = "FLASH_ATTN"
     support: ClassVar[tuple[Capabilities, ...]] = (
         on_cards(VERSION_3, "9.x"),
+        on_cards(VLLM_3, "9.x"),
+        on_cards(FA3_FWD, "9.x"),
         *_by_layout(on_cards(VERSION_4, "9.x")),
+        on_cards(VLLM_2, "8.x", "9.x"),
         on_cards(VERSION_2, "8.x", "9.x", since="2.7"),
         *_by_layout(on_cards(VERSION_4_WITH_256, "10.x", "11.x")),
         on_cards(VERSION_4_NARROW, "8.x", "12.x"),
+        on_cards(VLLM_2, "10.x", "12.x"),
         on_cards(VERSION_2, "10.x", "12.x", since="2.8"),
     )
     max_sequences = MAX_GRID
+    takes_empty_sequences = True
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
         super().__init__(spec, device, machine)
         self._version, self._library = self._load()
-        self.reads_tails = self._version > 2  # they load whole blocks where they can
+        # Where they can, they load whole blocks.
+        is_large = self.block_size >= LEAST_TMA_BLOCK
+        self.reads_tails = self._version == 4 or (self._version == 3 and is_large)
         # Version 4 compiles. Version 3 may have been built without some options or head sizes,
-        # and version 2 without Blackwell.
+        # and version 2 without Blackwell. vLLM's libraries are loaded by their first call.
         is_blackwell = (machine.capability or (0, 0))[0] in BLACKWELL_MAJORS
-        self.builds_in_first_call = self._version > 2 or is_blackwell
+        self.builds_in_first_call = self._version > 2 or is_blackwell or self._library is None
 
-    def _load(self) -> tuple[int, ModuleType]:
+    def _load(self) -> tuple[int, ModuleType | None]:
+        """The version, and its module unless the build is vLLM's."""
         package = self.capabilities.packages[0]
-        return int(package[-1]), importlib.import_module(MODULES[package])
+        module = None if package in VLLM_BUILDS else importlib.import_module(MODULES[package])
+        return VERSIONS[package], module
 
     def dense_kernel(self, queries: int, keys: int) -> DenseKernel | None:
+        if self._library is None:  # vLLM builds only the variable-length kernels
+            return None
         if self._version == 2 and forgets_window(self.spec, queries, keys):
             return None
         return self._bound(self._library.flash_attn_func)
 
-    def varlen_kernel(self, segments: Segments, page_ids: Ints | None) -> DenseKernel:
-        version = self._version
-        queries, keys = length_bounds(segments, 2 if version == 2 and self.needs_lse else 1)
-        lengths: dict[str, Any] = {"cu_seqlens_q": self.int32(indptr(segments.query_lens))}
-        table = None if page_ids is None else self.page_table(page_ids, segments.kv_lens)
+    def table_kernel(self, tables: VarlenTables) -> DenseKernel:
+        version, table = self._version, tables.page_table
+        least_queries = 2 if version == 2 and self.needs_lse else 1
+        queries, keys = length_bounds(tables.max_query_len, tables.max_kv_len, least_queries)
+        if self._library is None:
+            tables = tables._replace(max_query_len=queries, max_kv_len=keys)
+            return flash_vllm.kernel(version, self.spec, tables, self.needs_lse)
+        lengths: dict[str, Any] = {"cu_seqlens_q": tables.cu_seqlens_q, "max_seqlen_q": queries}
         if table is not None and version == 3:
-            return self._bound(
-                self._library.flash_attn_with_kvcache,
-                "return_softmax_lse",
-                page_table=table,
-                cache_seqlens=self.int32(segments.kv_lens),
-                max_seqlen_q=queries,
-                **lengths,
-            )
+            lengths |= {"page_table": table, "cache_seqlens": tables.kv_lens}
+            function = self._library.flash_attn_with_kvcache
+            return self._bound(function, "return_softmax_lse", **lengths)
         if table is not None and version == 4:
-            lengths |= {"page_table": table, "seqused_k": self.int32(segments.kv_lens)}
+            lengths |= {"page_table": table, "seqused_k": tables.kv_lens}
         else:
-            lengths["cu_seqlens_k"] = self.int32(indptr(segments.kv_lens))
+            lengths["cu_seqlens_k"] = tables.cu_seqlens_k
             lengths |= {} if table is None else {"block_table": table}
-        function = self._library.flash_attn_varlen_func
-        return self._bound(function, max_seqlen_q=queries, max_seqlen_k=keys, **lengths)
+        return self._bound(self._library.flash_attn_varlen_func, max_seqlen_k=keys, **lengths)
 
     def _bound(
         self, function: Callable[..., Any], lse_flag: str | None = None, **lengths: Any

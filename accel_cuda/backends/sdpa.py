@@ -152,7 +152,8 @@ class _Flash(CudaVarlenBackend):
 
     def varlen_kernel(self, segments: Segments, page_ids: Ints | None) -> DenseKernel:
         starts = (self.int32(indptr(lens)) for lens in (segments.query_lens, segments.kv_lens))
-        return self._kernel(*starts, *length_bounds(segments, least_queries=2))
+        longest = int(segments.query_lens.max()), int(segments.kv_lens.max())
+        return self._kernel(*starts, *length_bounds(*longest, least_queries=2))
 
     def dense_kernel(self, queries: int, keys: int) -> DenseKernel:
         return self._kernel(None, None, queries, keys)
@@ -176,14 +177,14 @@ def forgets_window(spec: AttentionSpec, queries: int, keys: int) -> bool:
     return not spec.is_causal and keys <= Visibility.of(spec).window_right < queries - 1
 
 
-def length_bounds(segments: Segments, least_queries: int) -> tuple[int, int]:
+def length_bounds(queries: int, keys: int, least_queries: int) -> tuple[int, int]:
     """FlashAttention 2's `max_seqlen_q` and `max_seqlen_k`.
 
     Told of one query, it regroups the heads and leaves the lse in that order. The second bound
     is never under the first; see `forgets_window`.
     """
-    queries = max(int(segments.query_lens.max()), least_queries)
-    return queries, max(int(segments.kv_lens.max()), queries)
+    queries = max(queries, least_queries)
+    return queries, max(keys, queries)
 
 
 def _padded_heads(x: torch.Tensor) -> torch.Tensor:

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from accel import AttentionType, KVCache
+from accel import AttentionSpec, AttentionType, KVCache
 from accel.plugin import (
     AttentionInputs,
     DenseKernel,
+    DeviceVarlenBackend,
     Feature,
-    Ints,
     Layout,
+    Machine,
     Result,
-    Segments,
+    VarlenTables,
     Visibility,
-    indptr,
 )
 from accel_cuda.backends.flashinfer import SINCE_AMPERE, from_base_2
 from accel_cuda.backends.support import MultiArchBackend, on_cards
@@ -39,7 +39,8 @@ PAGED = dataclasses.replace(
     SINCE_AMPERE,
     layouts=(Layout.PAGED,),
     block_size_multiple=PAGE_SIZES[0],
-    features=(Feature.WINDOW, Feature.SINKS, Feature.LSE),
+    features=(Feature.WINDOW, Feature.SINKS, Feature.LSE, Feature.DEVICE_VALUES),
+    plans_on_device=True,
 )
 # Far fewer kernels are published for keys outside a cache.
 UNPAGED = dataclasses.replace(
@@ -56,12 +57,17 @@ UNPAGED_FP16 = dataclasses.replace(
 )
 
 
-class TrtllmBackend(MultiArchBackend, CudaVarlenBackend):
+class TrtllmBackend(MultiArchBackend, CudaVarlenBackend, DeviceVarlenBackend):
     name = "TRTLLM_ATTN"
     support = tuple(on_cards(row, "10.x") for row in (PAGED, UNPAGED, UNPAGED_FP16))
     part = PART
     max_sequences = MAX_GRID
     reads_tails = builds_in_first_call = True
+
+    def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
+        super().__init__(spec, device, machine)
+        # The library does not say whether its lse counts the sinks.
+        self.adds_sinks = spec.layout is Layout.PAGED and not spec.return_lse
 
     @property
     def page_size(self) -> int:
@@ -73,32 +79,32 @@ class TrtllmBackend(MultiArchBackend, CudaVarlenBackend):
         is_even = self.block_size in PAGE_SIZES or strides[0] == self.block_size * strides[1]
         return is_even and strides == cache.value.stride()
 
-    def varlen_kernel(self, segments: Segments, page_ids: Ints | None) -> DenseKernel:
-        spec, count = self.spec, len(segments)
-        queries, keys = int(segments.query_lens.max()), int(segments.kv_lens.max())
+    def table_kernel(self, tables: VarlenTables) -> DenseKernel:
+        spec, count, queries = self.spec, len(tables.kv_lens), tables.max_query_len
         statistics = 8 * spec.num_heads * count * (queries + 256) if self.needs_lse else 0
         call = partial(self._call, SCRATCH_BYTES + statistics)
-        options: dict[str, Any] = {"seq_lens": self.int32(segments.kv_lens)}
-        if page_ids is not None:
-            options |= {
-                "block_tables": self.page_table(page_ids, segments.kv_lens),
-                "kv_layout": "NHD",
-            }
+        options: dict[str, Any] = {"seq_lens": tables.kv_lens}
+        if tables.page_table is not None:
+            options |= {"block_tables": tables.page_table, "kv_layout": "NHD"}
             if queries == 1 and spec.group_size <= MAX_DECODE_GROUP:  # causal or not, it sees all
-                decode = partial(call, DECODE, max_seq_len=keys, backend="trtllm-gen", **options)
-                return partial(_paged, decode)
+                options |= {"max_seq_len": tables.max_kv_len, "backend": "trtllm-gen"}
+                return partial(self._paged, partial(call, DECODE, **options))
         options |= {
             "batch_size": count,
             "max_q_len": queries,
-            "max_kv_len": keys,
-            "cum_seq_lens_q": self.int32(indptr(segments.query_lens)),
-            "cum_seq_lens_kv": self.int32(indptr(segments.kv_lens)),
+            "max_kv_len": tables.max_kv_len,
+            "cum_seq_lens_q": tables.cu_seqlens_q,
+            "cum_seq_lens_kv": tables.cu_seqlens_k,
         }
-        if page_ids is not None:
-            context = partial(call, CONTEXT, causal=spec.is_causal, **options)
-            return partial(_paged, context)
+        if tables.page_table is not None:
+            return partial(self._paged, partial(call, CONTEXT, causal=spec.is_causal, **options))
         options |= {"is_causal": spec.is_causal, "o_sf_scale": -1.0, "enable_pdl": None}
         return partial(_ragged, partial(call, RAGGED, **options))
+
+    def _paged(self, call: Callable[..., Result], inputs: AttentionInputs) -> Result:
+        sinks = inputs.sinks if self.adds_sinks else None
+        sinks = None if sinks is None else sinks.float().contiguous()
+        return call(inputs.q.contiguous(), (inputs.k, inputs.v), out=inputs.out, sinks=sinks)
 
     def _call(
         self, scratch_bytes: int, symbol: tuple[str, str], *tensors: object, **options: object
@@ -114,10 +120,6 @@ class TrtllmBackend(MultiArchBackend, CudaVarlenBackend):
             **options,
         )
         return from_base_2(result)
-
-
-def _paged(call: Callable[..., Result], inputs: AttentionInputs) -> Result:
-    return call(inputs.q.contiguous(), (inputs.k, inputs.v), out=inputs.out)
 
 
 def _ragged(call: Callable[..., Result], inputs: AttentionInputs) -> Result:

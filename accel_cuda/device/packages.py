@@ -15,7 +15,7 @@ import torch
 
 from accel import DeviceCapability
 from accel.plugin import Package, one_line, probe_package, release
-from accel_cuda.backends import flash, trtllm
+from accel_cuda.backends import flash, flash_vllm, trtllm
 from accel_cuda.order import ADAPTERS
 
 NVRTC_SINCE = (12, 3)
@@ -30,7 +30,7 @@ class Probe(NamedTuple):
 
 
 def installed(capability: DeviceCapability) -> tuple[Package, ...]:
-    found = [_cudnn(), *(find(name, capability) for name in PROBES)]
+    found = [_cudnn(), *(find(name, capability) for name in (*PROBES, *flash.VLLM_BUILDS))]
     if trtllm.TrtllmBackend.capabilities.takes_capability(capability) and _is_present("flashinfer"):
         found.append(_trtllm_fault())
     return tuple(package for package in found if package)
@@ -38,6 +38,9 @@ def installed(capability: DeviceCapability) -> tuple[Package, ...]:
 
 def find(name: str, capability: DeviceCapability) -> Package | None:
     """A package with no kernels for the card is not imported: some die of it."""
+    if name in flash.VLLM_BUILDS:  # not loaded either, as that takes long and may never be needed
+        is_here = flash_vllm.library(flash.VLLM_BUILDS[name])
+        return Package(name, _recorded_version("vllm") or Package.version) if is_here else None
     if not _is_present(PROBES[name].module):
         return None
     rows = [row for backend in ADAPTERS for row in backend.support if name in row.packages]
@@ -152,6 +155,7 @@ PROBES = {
         flash.MODULES["flash-attn-3"], _functions(*flash.FUNCTIONS[3]), "flash-attn-3"
     ),
     "flash-attn-4": Probe(flash.MODULES["flash-attn-4"], _check_flash_4, "flash-attn-4"),
+    "fa3-fwd": Probe(flash.MODULES["fa3-fwd"], _functions(*flash.DENSE_AND_PACKED), "fa3-fwd"),
     "kernels": Probe("kernels", _functions("get_kernel")),
     "sageattention": Probe("sageattention", _functions("sageattn"), "sageattention"),
     "sageattn3": Probe("sageattn3", _functions("sageattn3_blackwell"), "sageattn3"),

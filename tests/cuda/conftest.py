@@ -1,6 +1,7 @@
 """`nvidia(...)` gives the real platform on a made-up machine, with its tensors on the CPU."""
 
 import sys
+from contextlib import ExitStack
 from types import ModuleType
 
 import pytest
@@ -9,11 +10,11 @@ import torch
 from accel.attn.backends.varlen import backend as varlen
 from accel.platform import base, detection
 from accel_cuda import platform
+from accel_cuda.backends import flash_vllm, hub
 from accel_cuda.backends import flashinfer_wrappers as wrappers
-from accel_cuda.backends import hub
 from accel_cuda.device import cards, nvml, packages
 from accel_cuda.device.visibility import DEVICE_ORDER, VISIBLE_DEVICES
-from tests.cuda.standins import flash, flashinfer, sage
+from tests.cuda.standins import flash, flashinfer, sage, vllm
 from tests.cuda.standins.nvml import Gpu, Nvml
 from tests.cuda.standins.runtime import Runtime
 
@@ -22,6 +23,7 @@ STANDINS = {
     "flash-attn-2": flash.version_2,
     "flash-attn-3": flash.version_3,
     "flash-attn-4": flash.version_4,
+    "fa3-fwd": flash.forward_only,
     "kernels": flash.hub,
     "sageattention": sage.version_1,
     "sageattn3": sage.version_3,
@@ -39,6 +41,7 @@ class PlatformOnCpu(platform.CudaPlatform):
 def forget_the_machine():
     for function in (
         *(cards._cards_under, packages._probe, platform._packages_for, hub._fetch),
+        flash_vllm.operator,
         *(detection.find, detection._detect, detection._load, base._log_once),
     ):
         function.cache_clear()
@@ -70,8 +73,8 @@ def plug_in(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def nvidia(monkeypatch, plug_in):
-    with torch.library._scoped_library("aten", "IMPL") as library:
+def nvidia(monkeypatch, plug_in, tmp_path):
+    with torch.library._scoped_library("aten", "IMPL") as library, ExitStack() as stack:
         runtime = Runtime()
         runtime.install(monkeypatch, library)
 
@@ -80,7 +83,11 @@ def nvidia(monkeypatch, plug_in):
             runtime.capability, runtime.cudnn = capability, cudnn
             for probe in packages.PROBES.values():
                 monkeypatch.setitem(sys.modules, probe.module, None)
+            monkeypatch.setitem(sys.modules, "vllm", None)
             for package in installed:
+                if package in vllm.BUILDS:
+                    vllm.install(runtime, package, monkeypatch, tmp_path, stack)
+                    continue
                 for path, members in STANDINS[package](runtime).items():
                     monkeypatch.setitem(sys.modules, path, ModuleType(path))
                     vars(sys.modules[path]).update(members)

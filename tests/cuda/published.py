@@ -23,6 +23,7 @@ SOURCES = {
     "flash-attn-2": ("flash_attn/flash_attn_interface.py", "flash-attn==2.8.3.post2"),
     "flash-attn-3": ("flash_attn_interface.py", None),
     "flash-attn-4": ("flash_attn/cute/interface.py", "flash-attn-4==4.0.0b43"),
+    "fa3-fwd": ("fa3_fwd_interface.py", "fa3-fwd==0.0.3"),
     "kernels": ("kernels/_internals/load.py", "kernels==0.19.3"),
     "sageattention": ("sageattention/core.py", "sageattention==1.0.6"),
     "sageattn3": ("sageattn3/api.py", None),

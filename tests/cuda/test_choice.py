@@ -62,7 +62,7 @@ PAGED = spec_of("paged", "decoder")
         ("h100", spec_of(requires_grad=True), "FLASH CUDNN TORCH_SDPA"),
         ("a100", spec_of(), "FLASH FLASHINFER CUDNN TRITON TORCH_SDPA"),
         ("a100", spec_of(head_size=256), "FLASH FLASHINFER TRITON TORCH_SDPA"),
-        ("l40s", PAGED, "FLASHINFER TRITON TORCH_SDPA FLASH"),
+        ("l40s", PAGED, "FLASHINFER FLASH TRITON TORCH_SDPA"),
         ("l40s", dataclasses.replace(PAGED, block_size=16), "FLASHINFER FLASH TRITON TORCH_SDPA"),
         ("l40s", dataclasses.replace(PAGED, block_size=256), "FLASHINFER FLASH TRITON TORCH_SDPA"),
         ("t4", WHISPER, "FLASHINFER TRITON TORCH_SDPA"),

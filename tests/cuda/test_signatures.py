@@ -14,9 +14,11 @@ EVERYTHING = {"window": 8, "softcap": 2.0, "return_lse": True}
 USERS = [
     ("flashinfer", (9, 0), "FLASHINFER_ATTN", EVERYTHING),
     ("flashinfer", (10, 0), "TRTLLM_ATTN", {"return_lse": True}),
+    ("flashinfer", (10, 3), "TRTLLM_ATTN", {"has_sinks": True}),
     ("flash-attn-2", (8, 0), "FLASH_ATTN", EVERYTHING),
     ("flash-attn-3", (9, 0), "FLASH_ATTN", EVERYTHING),
     ("flash-attn-4", (10, 0), "FLASH_ATTN", EVERYTHING),
+    ("fa3-fwd", (9, 0), "FLASH_ATTN", {"softcap": 2.0, "return_lse": True}),
     ("kernels", (9, 0), "FLASH_ATTN_HUB", {}),
     ("sageattention", (9, 0), "SAGE_ATTN", {}),
     ("sageattn3", (12, 0), "SAGE_ATTN_3", {}),
@@ -43,8 +45,9 @@ def test_calls_bind(nvidia, monkeypatch, package, capability, name, fields):
             accel.Capacity(sequences=2, tokens=4, max_query_len=3, max_kv_len=20),
         ):
             check_packed(backend("packed"), [3, 1], [20, 9], capacity)
-            check_paged(backend("paged"), [3, 1], [20, 9], capacity=capacity)
-        check_paged(backend("paged"), [1, 1], [20, 9])
+            if package != "fa3-fwd":
+                check_paged(backend("paged"), [3, 1], [20, 9], capacity=capacity)
+                check_paged(backend("paged"), [1, 1], [20, 9], capacity=capacity)
 
 
 def test_flashinfer_still_reads_the_scratch_that_we_swap():

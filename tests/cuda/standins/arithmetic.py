@@ -8,7 +8,7 @@ import torch
 GRID_LIMIT = 65535
 
 
-def attend(q, k, v, scale, left=None, right=None, softcap=None, bias=None):
+def attend(q, k, v, scale, left=None, right=None, softcap=None, bias=None, sinks=None):
     """`[..., tokens, heads, size]`, aligned at the end. The lse is `[..., queries, heads]`."""
     queries, keys = q.shape[-3], k.shape[-3]
     k, v = (x.float().repeat_interleave(q.shape[-2] // x.shape[-2], -2) for x in (k, v))
@@ -22,25 +22,40 @@ def attend(q, k, v, scale, left=None, right=None, softcap=None, bias=None):
         if reach is not None and reach >= 0:
             scores = scores.masked_fill(distance > reach, -math.inf)
     # A row that sees no key comes out as NaN, so it shows wherever an adapter lets one through.
-    out = torch.einsum("...hij,...jhd->...ihd", scores.softmax(-1), v)
-    return out.to(q.dtype), scores.logsumexp(-1).mT
+    lse = scores.logsumexp(-1)
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights, lse = weights * torch.sigmoid(lse - sinks[:, None])[..., None], lse * math.nan
+    return torch.einsum("...hij,...jhd->...ihd", weights, v).to(q.dtype), lse.mT
 
 
 def attend_each(q, query_starts, keys, **options):
-    """`keys` holds a pair of tensors per sequence."""
-    parts = split(q, query_starts)
-    assert sum(map(len, parts)) == len(q), "some rows belong to no sequence"
-    results = [attend(own, *pair, **options) for own, pair in zip(parts, keys, strict=True)]
-    return tuple(map(torch.cat, zip(*results, strict=True)))
+    """`keys` holds a pair of tensors per sequence. Rows that none owns are left unwritten."""
+    out, lse = torch.full_like(q, math.nan), torch.full(q.shape[:2], math.nan)
+    split(q, query_starts)
+    for (first, end), (k, v) in zip(pairwise(query_starts.tolist()), keys, strict=True):
+        if first < end:
+            out[first:end], lse[first:end] = attend(q[first:end], k, v, **options)
+    return out, lse
+
+
+def within_grid(result, starts, max_queries):
+    """No CTA is launched for a sequence's rows past the stated bound."""
+    for first, end in pairwise(starts.tolist()):
+        for x in result:
+            x[first + max_queries : end] = math.nan
+    return result
 
 
 def split(rows, starts):
     check_indices(starts)
-    assert starts[0] == 0 and starts[-1] <= len(rows)
+    assert starts[0] >= 0 and (starts.diff() >= 0).all() and starts[-1] <= len(rows)
     return [rows[a:b] for a, b in pairwise(starts.tolist())]
 
 
-def packed_keys(k, v, starts):
+def packed_keys(k, v, starts, reads_ahead=False):
+    if reads_ahead:  # it multiplies the rows after the last sequence by zero
+        v = v + 0 * v[starts[-1] :].sum(0)
     return list(zip(split(k, starts), split(v, starts), strict=True))
 
 
@@ -50,7 +65,7 @@ def paged_keys(k, v, tables, lens, reads_tails=False):
         check_indices(table)
         assert ((table >= 0) & (table < len(k))).all(), "a block id lies outside the cache"
         keys, values = (x[table[: -(-length // k.shape[1])]].flatten(0, 1) for x in (k, v))
-        assert len(keys) >= length
+        assert 0 <= length <= len(keys)
         tail = 0 * values[length:].sum(0) if reads_tails else 0
         pairs.append((keys[:length], values[:length] + tail))
     return pairs

@@ -2,13 +2,15 @@
 
 from types import SimpleNamespace
 
+import torch
+
 from tests.cuda.standins.arithmetic import (
     attend,
     attend_each,
-    check_no_empty_sequence,
     check_rows,
     packed_keys,
     paged_keys,
+    within_grid,
 )
 from tests.cuda.standins.runtime import flash_2
 from tests.cuda.standins.signatures import as_published
@@ -41,7 +43,7 @@ def version_2(runtime):
     return {"flash_attn": {"__version__": "2.8.3", **functions}}
 
 
-def version_3(runtime):
+def version_3(runtime, package="flash-attn-3"):
     def call(q, k, v, with_lse, **options):
         started(runtime, 3)
         out, lse = newer(q, k, v, **options)
@@ -59,7 +61,22 @@ def version_3(runtime):
         return call(q, k_cache, v_cache, return_softmax_lse, seqused_k=cache_seqlens, **options)
 
     functions = flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-    return {"flash_attn_interface": published("flash-attn-3", *functions)}
+    return {"flash_attn_interface": published(package, *functions)}
+
+
+def forward_only(runtime):
+    def limited(function):
+        def call(q, *tensors, **options):
+            assert (
+                q.dtype is torch.bfloat16 and "window_size" not in options and not q.requires_grad
+            )
+            return function(q, *tensors, **options)
+
+        return call
+
+    functions = version_3(runtime, "fa3-fwd")["flash_attn_interface"]
+    del functions["flash_attn_with_kvcache"]  # it was built without pages
+    return {"fa3_fwd_interface": {name: limited(f) for name, f in functions.items()}}
 
 
 def version_4(runtime):
@@ -70,7 +87,7 @@ def version_4(runtime):
         assert size <= 128 or major == 9 or (size == 256 and major in (10, 11))
         if "page_table" in options and major in (9, 10, 11):
             assert size % 16 == 0, "Paged KV does not support irregular head dim"
-        out, lse = newer(q, k, v, **options)
+        out, lse = newer(q, k, v, least_tma=1, **options)
         return out, lse if return_lse else None
 
     def flash_attn_varlen_func(q, k, v, **options):
@@ -106,6 +123,7 @@ def newer(
     max_seqlen_k=None,
     page_table=None,
     seqused_k=None,
+    least_tma=64,
 ):
     check_rows(q, k, v)
     left, right = window_size
@@ -113,15 +131,14 @@ def newer(
     if cu_seqlens_q is None:
         out, lse = attend(q, k, v, softcap=softcap, **options)
     else:
-        check_no_empty_sequence(cu_seqlens_q)
         if page_table is None:
-            keys = packed_keys(k, v, cu_seqlens_k)
+            keys = packed_keys(k, v, cu_seqlens_k, reads_ahead=True)
         else:
             assert cu_seqlens_k is None
-            keys = paged_keys(k, v, page_table, seqused_k, reads_tails=True)
-        assert cu_seqlens_q.diff().max() <= max_seqlen_q
+            keys = paged_keys(k, v, page_table, seqused_k, reads_tails=k.shape[1] >= least_tma)
         assert max_seqlen_k is None or all(len(own) <= max_seqlen_k for own, _ in keys)
-        out, lse = attend_each(q, cu_seqlens_q, keys, softcap=softcap, **options)
+        result = attend_each(q, cu_seqlens_q, keys, softcap=softcap, **options)
+        out, lse = within_grid(result, cu_seqlens_q, max_seqlen_q)
     return out, lse.mT.contiguous().detach()
 
 

@@ -73,6 +73,7 @@ def modules(runtime):
             given, starts = self.given, self.arrays["qo_indptr"]
             assert (*q.shape[1:], q.dtype) == self.form and out.shape == q.shape
             assert self.scratch_bytes <= self._float_workspace_buffer.nbytes
+            assert starts[0] == 0 and starts[-1] == len(q), "some rows belong to no sequence"
             options = {"scale": given["sm_scale"], "softcap": given["logits_soft_cap"]}
             result = attend_each(q, starts, keys, **options, **edges(given["causal"], **given))
             for (k, _), rows in zip(keys, split(q, starts), strict=True):
@@ -113,9 +114,14 @@ def modules(runtime):
         assert query.is_contiguous() and (out is None or out.is_contiguous())
         assert workspace_buffer.nbytes >= 128 << 20 and all(len(k) for k, _ in keys)
         check_no_empty_sequence(starts)
-        result = attend_each(
-            query, starts, keys, scale=given["bmm1_scale"], **edges(causal, **given)
-        )
+        assert starts[0] == 0
+        for (k, _), count in zip(keys, starts.diff(), strict=True):
+            assert len(k) >= count or not causal, "a fully masked row"
+        sinks = given.get("sinks")
+        assert sinks is None or (sinks.dtype is torch.float32 and sinks.is_contiguous())
+        runtime.sinks_given += sinks is not None
+        options = {"scale": given["bmm1_scale"], "sinks": sinks, **edges(causal, **given)}
+        result = attend_each(query, starts, keys, **options)
         return deliver(result, out, given["return_lse"])
 
     def cached(kv_cache, kv_layout, block_tables, seq_lens, longest):
@@ -136,7 +142,7 @@ def modules(runtime):
         starts, key_starts = given["cum_seq_lens_q"], given["cum_seq_lens_kv"]
         assert torch.equal(given["seq_lens"], key_starts.diff())
         assert given["batch_size"] == len(starts) - 1 and starts.diff().max() <= given["max_q_len"]
-        keys = packed_keys(key, value, key_starts)
+        keys = packed_keys(key, value, key_starts, reads_ahead=True)
         return trtllm("ragged", query, starts, keys, is_causal, **given)
 
     def trtllm_batch_context_with_kv_cache(

@@ -6,7 +6,14 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.cuda.standins.arithmetic import attend, attend_each, check_grid, check_rows, packed_keys
+from tests.cuda.standins.arithmetic import (
+    attend,
+    attend_each,
+    check_grid,
+    check_rows,
+    packed_keys,
+    within_grid,
+)
 
 
 @dataclass(eq=False)
@@ -25,6 +32,7 @@ class Runtime:
     def __init__(self):
         self.capability, self.cudnn = (9, 0), (9, 19, 0)
         self.stream, self.is_capturing, self.is_busy, self.calls = Stream(), False, False, []
+        self.sinks_given = 0
 
     def compile(self):
         """Stands for a vendor's compiler, which a test may make slow or broken."""
@@ -104,9 +112,12 @@ def flash_2(q, k, v, starts, is_causal, window, scale, softcap=None, keys=None):
     if starts is None:
         out, lse = attend(q, k, v, scale, **options)
     else:
-        assert starts_q.diff().max() <= max_q and starts_k.diff().max() <= max_k
         keys = keys or packed_keys(k, v, starts_k)
-        out, lse = attend_each(q, starts_q, keys, scale=scale, **options)
+        assert all(len(own) <= max_k for own, _ in keys)
+        out, lse = within_grid(
+            attend_each(q, starts_q, keys, scale=scale, **options), starts_q, max_q
+        )
         if max_q == 1 and q.shape[1] > k.shape[-2]:  # it comes in the order of regrouped heads
+            assert starts_q.tolist() == list(range(len(q) + 1)), "it reshapes q by the sequences"
             lse = lse * math.nan
     return out, lse.mT.contiguous().detach()

@@ -25,7 +25,7 @@ from accel.attn.spec import Layout
 from accel.errors import UnsupportedError
 from accel.utils.index import Ints, cdiv
 from accel.utils.jit import compiling
-from accel.utils.tensors import Result, aligned
+from accel.utils.tensors import Result, aligned, to_device
 
 TRIAL_LENGTHS = ((1, 2048), (256, 256))  # decode, and prefill
 TRIAL_WINDOW = 64
@@ -39,11 +39,13 @@ class VarlenBackend(AttentionBackend):
     Attributes:
         reads_tails: the kernel multiplies a block's unused slots by zero, so they must be finite.
         builds_in_first_call: a small trial then pays for the build, and shows if it fails.
+        adds_sinks: the kernel takes `inputs.sinks` itself. Else they are added through the lse.
         max_sequences: in one call, if the kernel's grid limits them.
     """
 
     reads_tails = False
     builds_in_first_call = False
+    adds_sinks = False
     max_sequences: int | None = None
     _is_tried = False
 
@@ -83,7 +85,10 @@ class VarlenBackend(AttentionBackend):
     @property
     def needs_lse(self) -> bool:
         """Whether kernels must give the log-sum-exp."""
-        return self.spec.return_lse or self.spec.has_sinks
+        return self.spec.return_lse or (self.spec.has_sinks and not self.adds_sinks)
+
+    def int32(self, values: Ints) -> torch.Tensor:
+        return to_device(values.astype(np.int32), self.device)
 
     def call(self, kernel: Kernel, inputs: AttentionInputs) -> Result:
         """Runs a kernel on aligned tensors and on the right device, and adds the sinks."""
@@ -95,7 +100,7 @@ class VarlenBackend(AttentionBackend):
             inputs = dataclasses.replace(inputs, k=k, v=v)
         with self.device_guard():
             out, lse = kernel(inputs)
-        if inputs.sinks is None:
+        if inputs.sinks is None or self.adds_sinks:
             return out, lse
         assert lse is not None
         return add_sinks(out, lse, inputs.sinks)
