@@ -378,7 +378,7 @@ def _load_job(job: tl.tensor, exists: tl.tensor) -> tl.tuple:
     """The fields of a work tile, for the whole job, and then its splits."""
     fields = ()
     for i in tl.static_range(JOB_INTS):
-        fields += (tl.load(job + i, exists, 1),)
+        fields += (tl.load(job + i, exists, 1),)  # type: ignore[assignment]
     return fields
 
 
