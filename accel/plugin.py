@@ -37,7 +37,8 @@ from accel.bench.problem import Contender, Problem
 from accel.cpu.platform import CpuPlatform
 from accel.errors import BuildError, one_line
 from accel.machine import Machine, Package, probe_package
-from accel.platform.base import Device, DeviceEvent
+from accel.platform.devices import Device, DeviceEvent, listed_index
+from accel.platform.torch_device import GuardedSdpaBackend, TorchDevicePlatform
 from accel.utils import files
 from accel.utils.index import Ints, cdiv, indptr, ragged_arange
 from accel.utils.jit import compiling
@@ -74,6 +75,7 @@ __all__ = [
     "DeviceMetadata",
     "DeviceVarlenBackend",
     "Feature",
+    "GuardedSdpaBackend",
     "HostReferenceBackend",
     "Ints",
     "Layout",
@@ -89,6 +91,7 @@ __all__ = [
     "Rows",
     "SdpaBackend",
     "Segments",
+    "TorchDevicePlatform",
     "Uncapturable",
     "VarlenBackend",
     "VarlenImpl",
@@ -105,6 +108,7 @@ __all__ = [
     "files",
     "indptr",
     "is_aligned",
+    "listed_index",
     "machine_reasons",
     "one_line",
     "padded_table",

@@ -31,7 +31,8 @@ def why_absent() -> str:
     if _is_hidden():
         reasons.append(f"{VISIBLE_DEVICES}={os.environ[VISIBLE_DEVICES]!r} leaves no GPU visible")
     if not torch.version.cuda:
-        reasons.append(f"torch {torch.__version__} is a CPU build, without CUDA")
+        kind = "a ROCm" if torch.version.hip else "an XPU" if torch.version.xpu else "a CPU"
+        reasons.append(f"torch {torch.__version__} is {kind} build, without CUDA")
     found = "an NVIDIA GPU is present, but " if nvml.has_gpu() else "no NVIDIA GPU was found; "
     return (found + " and ".join(reasons)).removesuffix("; ")
 

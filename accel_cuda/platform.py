@@ -6,14 +6,14 @@ from typing import ClassVar
 
 import torch
 
-from accel import AttentionSpec, DeviceCapability, OmniPlatform
+from accel import AttentionSpec, DeviceCapability
 from accel.plugin import (
     BackendClass,
     BatchDescriptor,
     Device,
-    DeviceEvent,
     Machine,
     Package,
+    TorchDevicePlatform,
     machine_reasons,
     register_cache_writer,
     release,
@@ -28,8 +28,8 @@ KNOWN_BLACKWELLS = ((10, 0), (10, 3), (10, 7), (12, 0), (12, 1))
 logger = logging.getLogger("accel")
 
 
-class CudaPlatform(OmniPlatform):
-    name = "cuda"
+class CudaPlatform(TorchDevicePlatform):
+    name = device_type = "cuda"
     dist_backend = "nccl"
     op_providers: ClassVar[Mapping[str, str]] = {"triton": "accel_cuda.ops"}
     bench_class = "accel_cuda.bench.CudaBench"
@@ -40,12 +40,6 @@ class CudaPlatform(OmniPlatform):
         register_cache_writer("cuda", cache_write.writer_for)
 
     # Devices
-
-    def get_torch_device(self, device: Device = None) -> torch.device:
-        return torch.device("cuda", self.device_index(device))
-
-    def set_device(self, device: Device) -> None:
-        torch.cuda.set_device(self.device_index(device))
 
     def get_device_count(self) -> int:
         return cards.count()
@@ -67,27 +61,31 @@ class CudaPlatform(OmniPlatform):
     def _card(self, device: Device) -> nvml.Card:
         return cards.card(self.device_index(device))
 
-    def current_device_index(self) -> int:
-        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    def get_device_uuid(self, device: Device = None) -> str:
+        return self._card(device).uuid
 
-    # Memory and order
-
-    def get_device_memory(self, device: Device = None) -> tuple[int, int]:
-        return torch.cuda.mem_get_info(self.device_index(device))
+    def device_id_to_physical_device_id(self, device_id: Device) -> int:
+        """As `nvidia-smi` numbers them. A slice has its card's."""
+        uuid = self._card(device_id).uuid
+        for index, card in enumerate(nvml.list_cards() or ()):
+            if any(part.uuid[4:] == uuid[4:] for part in (card, *(card.slices or ()))):
+                return index
+        return super().device_id_to_physical_device_id(device_id)
 
     def get_device_total_memory(self, device: Device = None) -> int:
         return self._card(device).total_memory
 
-    def empty_cache(self) -> None:
-        torch.cuda.empty_cache()
-
-    def synchronize(self, device: Device = None) -> None:
-        torch.cuda.synchronize(self.device_index(device))
-
-    def record_device_event(self, device: Device = None) -> DeviceEvent:
-        return torch.cuda.current_stream(self.device_index(device)).record_event()
-
     # Capabilities
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16] * self.has_device_capability(80) + [torch.float16, torch.float32]
+
+    def supports_fp8(self) -> bool:
+        return self.has_device_capability(89)
+
+    def is_current_stream_capturing(self) -> bool:
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
     def supports_torch_inductor(self) -> bool:
         capability = self.get_device_capability()

@@ -25,6 +25,7 @@ from accel_hpu.device import bridge, cards
 class HpuPlatform(OmniPlatform):
     name = "hpu"
     dist_backend = "hccl"
+    fp8_chips = "GAUDI[23]"
     op_providers: ClassVar[Mapping[str, str]] = {"habana": "accel_hpu.ops"}
 
     def __init__(

@@ -22,7 +22,7 @@ from accel_npu.backends.fallback import AscendReferenceBackend, AscendSdpaBacken
 from accel_npu.backends.fia import FiaBackend
 from accel_npu.backends.fusion import FusionBackend
 from accel_npu.device import nodes, vendor
-from accel_npu.device.machine import UNKNOWN_CANN, chip_family, described, packages
+from accel_npu.device.machine import A5, UNKNOWN_CANN, chip_family, described, packages
 
 logger = logging.getLogger("accel")
 
@@ -30,6 +30,9 @@ logger = logging.getLogger("accel")
 class NpuPlatform(OmniPlatform):
     name = "npu"
     dist_backend = "hccl"
+    fp8_chips = A5.pattern
+    compute_units_field = "cube_core_num"
+    profiler_class = "torch_npu.profiler.profile"
     op_providers: ClassVar[Mapping[str, str]] = {"ascend": "accel_npu.ops"}
 
     def __init__(self) -> None:

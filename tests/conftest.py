@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-VENDORS = ("cuda", "npu", "hpu")
+VENDORS = ("cuda", "npu", "hpu", "rocm", "xpu", "mps")
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)

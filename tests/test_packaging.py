@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ("accel", "accel_cuda", "accel_npu", "accel_hpu")
+PACKAGES = ("accel", "accel_cuda", "accel_npu", "accel_hpu", "accel_rocm", "accel_xpu", "accel_mps")
 
 
 @pytest.fixture(scope="module")

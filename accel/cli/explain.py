@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=names,
         action="extend",
         metavar="PACKAGES",
-        help="all the kernel packages that the described machine has, such as flashinfer,triton",
+        help="the described machine's kernel packages, such as flashinfer,triton, or all",
     )
 
 
@@ -68,12 +68,14 @@ def _on_described(
         raise InvalidInputError(f"unknown --device {device!r}; use one of {', '.join(owners)}")
     platform = owners[name]
     machine, offered = platform.described_machines()[name], platform.described_packages()
-    added = []
-    for package in packages:
+    added = list(offered.values()) if "all" in packages else []
+    for package in (typed for typed in packages if typed != "all"):
         if (known := offered.get(package.replace("_", "-"))) is None:
             raise InvalidInputError(
                 f"unknown --with package {package!r}; {name} takes {', '.join(offered) or 'none'}"
             )
         added.append(known)
-    machine = dataclasses.replace(machine, packages=(*machine.packages, *added))
+    machine = dataclasses.replace(
+        machine, packages=tuple(dict.fromkeys((*machine.packages, *added)))
+    )
     return machine.device_name, platform._explain_on(machine, spec, on_device=on_device)

@@ -42,6 +42,11 @@ class CpuPlatform(OmniPlatform):
         self.device_index(device)
         return _processor_name()
 
+    def num_compute_units(self, device: Device = None) -> int:
+        """The threads that torch runs."""
+        self.device_index(device)
+        return torch.get_num_threads()
+
     def get_device_memory(self, device: Device = None) -> tuple[int, int]:
         self.device_index(device)
         return host_memory()

@@ -6,7 +6,7 @@ from accel.kernels.schedule.split_kv import best_tiling, partial_cost
 from accel.kernels.schedule.stream_k import MAX_KV_TILES, CtaGroups
 from accel.kernels.schedule.tiles import Geometry, swizzle_heads
 from accel.kernels.schedule.worklist import HostWorkList, WorkList
-from accel.kernels.triton.backend import TritonBackend
+from accel.kernels.triton.backend import TritonBackend, probe_triton
 
 __all__ = [
     "MAX_DEVICE_SEQUENCES",
@@ -22,5 +22,6 @@ __all__ = [
     "WorkList",
     "best_tiling",
     "partial_cost",
+    "probe_triton",
     "swizzle_heads",
 ]

@@ -12,19 +12,25 @@ class Target(NamedTuple):
     """The chip, as Triton's compiler and the tile tables see it."""
 
     backend: str  # Triton's name for the vendor
-    arch: Any  # in that backend's terms, such as a compute capability times ten
+    arch: Any  # hashable, and in that backend's terms, such as a compute capability times ten
     warp_size: int
     sms: int
     shared_bytes: int  # that one CTA may use
     has_tensor_cores: bool = True
     multiplies_from_shared: bool = False  # so a tile of keys stays there during its product
+    max_stages: int | None = None  # of the software pipeline, where deeper ones do not pay
 
 
 class DeviceRuntime:
     """One device's streams, through `torch.<device>`. A vendor overrides what it can do faster.
 
     A stream is its raw handle.
+
+    Attributes:
+        has_private_launcher: Triton's launcher for this vendor takes the arguments that we know.
     """
+
+    has_private_launcher = False
 
     def __init__(self, device: torch.device, target: Target) -> None:
         self.device, self.target = device, target
@@ -36,6 +42,10 @@ class DeviceRuntime:
     def current_stream(self) -> int:
         stream = self._module.current_stream(self.device)
         return int(stream.native_handle)
+
+    def stream_of(self, handle: int) -> Any:
+        module, device = self._module, self.device
+        return module.ExternalStream(handle, device) if handle else module.default_stream(device)
 
     def is_capturing(self) -> bool:
         return bool(self._module.is_current_stream_capturing())
@@ -49,10 +59,8 @@ class DeviceRuntime:
 
     def wait_for(self, stream: int, tensor: torch.Tensor) -> None:
         """Orders the current stream after another, and keeps `tensor` alive for its work."""
-        module, device = self._module, self.device
-        other = module.ExternalStream(stream, device) if stream else module.default_stream(device)
-        current = module.current_stream(device)
-        current.wait_stream(other)
+        current = self._module.current_stream(self.device)
+        current.wait_stream(self.stream_of(stream))
         tensor.record_stream(current)
 
     def upload(self, values: Ints, tensor: torch.Tensor, stream: int) -> None:

@@ -50,7 +50,16 @@ def platform_of(device: torch.device) -> OmniPlatform:
         raise InvalidInputError(
             f"no platform serves tensors on '{device}'; there are {', '.join(platform_names())}"
         )
-    return _load(device.type)
+    return _load(_owner(device.type))
+
+
+def _owner(device_type: str) -> str:
+    """Two vendors' builds of torch may share a device type. The one that is here has it."""
+    if find(device_type).class_path:
+        return device_type
+    declared = plugins.declared_by_all("DEVICE_TYPE")
+    others = (name for name in declared if declared[name] == device_type and find(name).class_path)
+    return next(others, device_type)
 
 
 def platform_names() -> list[str]:

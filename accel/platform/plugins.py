@@ -5,6 +5,7 @@ of a platform class, or `None` if its device is not here. Its module may also de
 
     why_absent()     the reason for `None`, for messages
     PLATFORM_CLASS   the class's dotted path, for `accel explain --device`
+    DEVICE_TYPE      of its tensors, if that is not the platform's name
     BACKEND_NAMES    its backends, so that another platform does not take them for typos
     VARIABLES        the `ACCEL_` variables that it reads, so that misspellings are reported
     COMMANDS         each `accel` command's module, with `add_arguments(parser)` and `run(args)`

@@ -14,6 +14,7 @@ from accel.utils.index import Ints, ragged_arange
 Result = tuple[torch.Tensor, torch.Tensor | None]  # the output, and its log-sum-exp if computed
 Rows = slice | torch.Tensor
 Returned = TypeVar("Returned")
+UNPINNED_DEVICES = ("mps",)  # they share the host's memory, and torch pins none for them
 ALIGNMENT = 16  # bytes: the widest load of today's accelerators
 
 
@@ -22,6 +23,8 @@ def to_device(values: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(values)
     if device.type == "cpu":
         return tensor
+    if device.type in UNPINNED_DEVICES:
+        return tensor.to(device)
     return tensor.pin_memory().to(device, non_blocking=True)
 
 

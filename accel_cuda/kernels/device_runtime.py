@@ -16,6 +16,8 @@ DESCRIBED_SMS = 8
 
 
 class CudaRuntime(DeviceRuntime):
+    has_private_launcher = True
+
     def __init__(self, device: torch.device, target: Target) -> None:
         super().__init__(device, target)
         self._index = device.index

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from accel.attn.backends.varlen import backend as varlen
-from accel.platform import base, detection
+from accel.platform import attention, detection
 from accel_cuda import platform
 from accel_cuda.backends import flash_vllm, hub
 from accel_cuda.backends import flashinfer_wrappers as wrappers
@@ -42,7 +42,7 @@ def forget_the_machine():
     for function in (
         *(cards._cards_under, packages._probe, platform._packages_for, hub._fetch),
         flash_vllm.operator,
-        *(detection.find, detection._detect, detection._load, base._log_once),
+        *(detection.find, detection._detect, detection._load, attention._log_once),
     ):
         function.cache_clear()
     wrappers._idle.clear()

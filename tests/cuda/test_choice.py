@@ -15,6 +15,7 @@ from accel.attn.dispatch.select import choose
 from accel.errors import BuildError
 from accel.utils import jit
 from accel_cuda import BACKEND_NAMES
+from accel_cuda.backends.flash import VLLM_BUILDS
 from accel_cuda.device.packages import PROBES
 from accel_cuda.platform import CudaPlatform
 from tests.cuda.standins.nvml import Gpu
@@ -121,7 +122,9 @@ def test_a_call_past_flashattentions_grid_goes_elsewhere(nvidia, batch, heads):
 
 def test_a_capacity_goes_to_a_backend_that_can_be_captured():
     shape = BatchDescriptor(4, 1, 2048, has_capacity=True)
-    assert verdict_on("b200", WHISPER, shape=shape).chosen == "FLASHINFER_ATTN"
+    assert verdict_on("b200", WHISPER, shape=shape).chosen == "TRTLLM_ATTN"
+    packed = spec_of("packed", head_size=72)
+    assert verdict_on("b200", packed, ["triton"], shape).chosen == "TRITON_ATTN"
 
 
 @pytest.mark.parametrize("device", MACHINES)
@@ -140,7 +143,7 @@ def test_every_machine_lists_every_backend_and_serves_every_spec(device):
 
 
 def test_the_packages_that_can_be_described_are_those_that_are_probed():
-    assert PACKAGES.keys() == {*PROBES, "cudnn"}
+    assert PACKAGES.keys() == {*PROBES, *VLLM_BUILDS, "cudnn"}
 
 
 @pytest.mark.parametrize(

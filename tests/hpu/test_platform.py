@@ -261,7 +261,7 @@ def test_bucketing_needs_only_the_standard_library():
 @pytest.mark.parametrize(("layout", "wanted"), [("packed", "HPU_ATTN"), ("dense", "TORCH_SDPA")])
 def test_explain_follows_measurements_only_where_choice_does(platform, monkeypatch, layout, wanted):
     timings = mock.Mock(get=lambda _: {"TORCH_SDPA": 1.0, "HPU_ATTN": 2.0})
-    monkeypatch.setattr("accel.platform.base.load_timings", lambda *_: timings)
+    monkeypatch.setattr("accel.platform.attention.load_timings", lambda *_: timings)
     spec, batch = make_spec(layout), accel.Batch(query_lens=[4])
     assert platform.explain(spec, batch).chosen == wanted
     if layout == "packed":

@@ -1,6 +1,8 @@
 """`TRITON_ATTN`: our own kernels, for every layout, on any chip that Triton serves."""
 
+import importlib
 from functools import cached_property
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,9 +15,21 @@ from accel.attn.impl import AttentionImpl, DenseKernel, DeviceImpl
 from accel.attn.metadata import AttentionMetadata
 from accel.kernels.runtime import DeviceRuntime
 from accel.kernels.schedule.device import MAX_DEVICE_SEQUENCES
+from accel.machine import Package, probe_package
 
 if TYPE_CHECKING:
     from accel.kernels.triton.builder import KernelBuilder
+
+
+def probe_triton(backend: str) -> Package | None:
+    """Triton, which counts as broken if it was built without this vendor's backend."""
+
+    def check(triton: ModuleType) -> str:
+        if backend not in importlib.import_module("triton.backends").backends:
+            raise ImportError(f"it has no {backend} backend; install the one that torch asks for")
+        return str(triton.__version__)
+
+    return probe_package("triton", "triton", check)
 
 
 class TritonBackend(AttentionBackend):

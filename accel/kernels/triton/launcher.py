@@ -48,7 +48,8 @@ def compile_kernel(build: KernelBuild, target: Target) -> CompiledKernel:
         paths = [(i, axis) for axis in range(3)] if name.endswith("_strides") else [(i,)]
         promises |= {path: [["tt.divisibility", divisor]] for path in paths if divisor > 1}
     source = ASTSource(kernel, signature, {"T": traits}, promises)
-    options = {"num_warps": build.warps, "num_stages": build.stages, "maxnreg": build.registers}
+    stages = min(build.stages, target.max_stages or build.stages)
+    options = {"num_warps": build.warps, "num_stages": stages, "maxnreg": build.registers}
     options["enable_fp_fusion"] = True  # the default only until Triton 3.10
     return triton.compile(source, GPUTarget(target.backend, target.arch, target.warp_size), options)
 
@@ -107,7 +108,7 @@ def _load(build: KernelBuild, runtime: DeviceRuntime) -> Launcher:
     # A compiled kernel keeps the handle of the first device that loads it, so each gets a copy.
     own = CompiledKernel(compiled.src, compiled.metadata_group, compiled.hash)
     with runtime.as_current():
-        start = _starter(own)
+        start = _starter(own) if runtime.has_private_launcher else _public_starter(own)
     is_current = runtime.is_current
 
     def launch(
@@ -122,12 +123,17 @@ def _load(build: KernelBuild, runtime: DeviceRuntime) -> Launcher:
     return launch
 
 
+def _public_starter(compiled: CompiledKernel) -> Callable[..., None]:
+    compiled[1, 1, 1]  # loads the kernel now, while its device is current
+    return lambda programs, stream, *args: compiled[programs, 1, 1](*args, stream=stream)
+
+
 def _starter(compiled: CompiledKernel) -> Callable[..., None]:
     runner = compiled.run  # loads the kernel, and builds its launcher with the C compiler
     version = release(triton.__version__)
     if version not in KNOWN_TRITONS:
         _warn_of_slow_launches(triton.__version__)
-        return lambda programs, stream, *args: compiled[programs, 1, 1](*args, stream=stream)
+        return _public_starter(compiled)
     launch = runner.launch
     # No cooperative or dependent launch, scratch memory, profiler's record or hooks.
     if version == (3, 6):

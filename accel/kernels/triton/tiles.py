@@ -49,6 +49,7 @@ def choose_tile(traits: KernelTraits, target: Target, phase: Phase) -> Tile:
     table = TENSOR_CORE_TILES if traits.itemsize == 2 and target.has_tensor_cores else SCALAR_TILES
     widest = max(traits.head_size, traits.value_size)
     tile = next(tiles[phase] for width, tiles in table.items() if widest <= width)
+    tile = tile._replace(stages=min(tile.stages, target.max_stages or tile.stages))
     while _shared_bytes(traits, target, tile) > target.shared_bytes and (less := smaller(tile)):
         tile = less
     fitting = target.shared_bytes // _shared_bytes(traits, target, tile)
