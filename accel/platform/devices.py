@@ -57,7 +57,7 @@ class DeviceQueries(ABC):
             if inspect.isfunction(method) and getattr(method, "_taker", None) is not method:
                 setattr(cls, name, _taking(keyword, method))
 
-    @property
+    @functools.cached_property  # unlike a property, a plugin may assign to it
     def device_module(self) -> Any:
         """The platform's `torch.cuda`. The defaults here ask it, where it has the function."""
         return getattr(torch, self.name, None) or torch.get_device_module(self.get_torch_device())
@@ -121,7 +121,7 @@ class DeviceQueries(ABC):
 
     # Visibility
 
-    @property
+    @functools.cached_property
     def device_control_env_var(self) -> str | None:
         """The variable that selects the visible devices, if there is one."""
         is_listed = self.name in plugins.installed()
@@ -208,7 +208,7 @@ class DeviceQueries(ABC):
     def supports_float64(self) -> bool:
         return True
 
-    @property
+    @functools.cached_property
     def supported_dtypes(self) -> list[torch.dtype]:
         """For a model's weights, the usual one first."""
         has_bfloat16 = getattr(self.device_module, "is_bf16_supported", lambda: True)()

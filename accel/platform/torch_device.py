@@ -1,6 +1,7 @@
 """A platform for any device that has a module like `torch.cuda`."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import permutations
 from typing import Any, ClassVar
 
@@ -42,7 +43,7 @@ class TorchDevicePlatform(OmniPlatform):
 
     device_type: ClassVar[str]
 
-    @property
+    @cached_property
     def device_module(self) -> Any:
         return getattr(torch, self.device_type)
 

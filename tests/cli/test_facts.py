@@ -53,6 +53,11 @@ def test_explain_here(accel_says):
         ("t4 --with flash-attn-2", "TORCH_SDPA"),
         ("ascend-a2", "ASCEND_FIA"),
         ("gaudi3", "HPU_ATTN"),
+        ("h100 --with all", "HOPPER_ATTN"),
+        ("mi300x --with all", "TRITON_ATTN"),
+        ("mi355x", "TORCH_SDPA"),
+        ("arc-b580 --with triton", "TRITON_ATTN"),
+        ("apple-m4 --with all", "TORCH_SDPA"),
     ],
 )
 def test_explain_on_a_described_machine(accel_says, machine, chosen):

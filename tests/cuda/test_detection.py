@@ -226,3 +226,16 @@ print([probe.module for probe in PROBES.values() if probe.module in sys.modules]
 """
     root = Path(accel.__file__).parents[1]
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True) == "[]\n"
+
+
+def test_vllms_queries_start_no_cuda(plug_in, monkeypatch):
+    old = Gpu("Tesla T4", (7, 5), "GPU-ffff0000-0000-4000-8000-000000000000")
+    plug_in(new := Gpu(), old)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"GPU-ffff,{new.uuid}")
+    platform = accel.get_platform()
+    assert [platform.device_id_to_physical_device_id(index) for index in (0, 1)] == [1, 0]
+    assert platform.get_device_uuid(device_id=1) == new.uuid
+    assert platform.has_device_capability(90, device_id=1) and not platform.supports_fp8()
+    assert platform.supported_dtypes == [torch.float16, torch.float32]
+    assert not platform.is_current_stream_capturing()
+    assert platform.device_control_env_var == "CUDA_VISIBLE_DEVICES"

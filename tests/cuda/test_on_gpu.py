@@ -104,6 +104,18 @@ def test_memory_and_events_follow_the_device():
     assert event.query()
 
 
+def test_vllms_queries_agree_with_torch():
+    platform, real = accel.get_platform("cuda"), torch.cuda.get_device_properties(0)
+    assert platform.num_compute_units(device_id=0) == real.multi_processor_count
+    assert platform.get_device_uuid()[4:] == str(real.uuid)
+    assert platform.get_graph_wrapper_cls() is torch.cuda.CUDAGraph
+    held = torch.empty(1 << 20, dtype=torch.uint8, device=platform.get_torch_device(local_rank=0))
+    assert len(held) <= platform.get_current_memory_usage() <= platform.memory_reserved()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        held.zero_()
+        assert platform.is_current_stream_capturing()
+
+
 def decode_batch(length):
     tables = [range(-(-length // 16))]
     return accel.Batch(query_lens=[1], kv_lens=[length], new_kv_lens=[0], block_tables=tables)

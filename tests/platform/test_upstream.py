@@ -106,10 +106,10 @@ def test_backends_for_vision_and_diffusion_are_checked(cpu):
 
 
 @pytest.mark.parametrize(
-    ("name", "variable", "has_fp8"),
-    [("npu", "ASCEND_RT_VISIBLE_DEVICES", False), ("hpu", "HABANA_VISIBLE_MODULES", True)],
+    ("name", "variable", "index", "has_fp8"),
+    [("npu", "ASCEND_RT_VISIBLE_DEVICES", 0, False), ("hpu", "HABANA_VISIBLE_MODULES", 1, True)],
 )
-def test_the_defaults_answer_for_other_vendors(name, variable, has_fp8):
+def test_the_defaults_answer_for_other_vendors(name, variable, index, has_fp8):
     program = """
 import json, os, accel
 p = accel.get_platform()
@@ -121,6 +121,6 @@ facts += [p.is_current_stream_capturing(), p.is_integrated_gpu()]
 facts += [os.environ[p.device_control_env_var]]
 print(json.dumps(facts))
 """
-    variables = os.environ | {"ACCEL_SIMULATE": name, variable: "1"}
+    variables = os.environ | {"ACCEL_SIMULATE": name, variable: str(index)}
     printed = subprocess.check_output([sys.executable, "-c", program], env=variables)
-    assert json.loads(printed) == [1, has_fp8, 3, False, False, "3"]
+    assert json.loads(printed) == [index, has_fp8, 3, False, False, "3"]

@@ -9,10 +9,12 @@ from triton.compiler import CompiledKernel
 import accel
 from accel.kernels import InterpreterRuntime
 from accel.kernels.triton import launcher
+from accel.plugin import Machine, Package
 from accel_rocm.triton import RocmTritonBackend, target_for
 from tests.support import make_spec
 
 CPU = torch.device("cpu")
+MI300X = Machine(platform="rocm", device_name="MI300X", packages=(Package("triton"),))
 each_chip = pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 
 
@@ -35,7 +37,7 @@ def backend_for(arch, layout, **fields):
             return InterpreterRuntime(CPU, target_for(arch, 304))
 
     spec = make_spec(layout, **{"dtype": torch.bfloat16, "head_size": 128} | fields)
-    return Backend(spec, CPU, accel.get_platform("cpu").get_machine())
+    return Backend(spec, CPU, MI300X)
 
 
 def assert_built(kernels, arch, names):

@@ -10,6 +10,7 @@ import accel
 import accel_rocm
 from accel.kernels import InterpreterRuntime
 from accel.platform.detection import find, platform_of
+from accel.plugin import Machine, Package
 from accel_rocm import triton
 from tests.kernels.interpreter import LAUNCHED, interpreted, stop_child  # noqa: F401
 from tests.support import check_dense, check_paged, make_spec, random_inputs
@@ -23,6 +24,7 @@ from tests.torch_devices import (  # noqa: F401
 )
 
 CPU = torch.device("cpu")
+MI300X = Machine(platform="rocm", device_name="MI300X", packages=(Package("triton"),))
 PAGED = make_spec("paged", dtype=torch.bfloat16, head_size=128)
 
 
@@ -167,7 +169,7 @@ def test_the_kernels_are_right_with_an_mi300s_tiles():
 
     def make(layout):
         spec = make_spec(layout, dtype=torch.float16, head_size=16)
-        return Backend(spec, CPU, accel.get_platform("cpu").get_machine())
+        return Backend(spec, CPU, MI300X)
 
     check_dense(make("dense"), 1, 9, 40)
     check_paged(make("paged"), [1, 5], [90, 5])
