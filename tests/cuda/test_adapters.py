@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import accel
+from tests.backends.test_features import FORMS
 from tests.cuda.extremes import check_gradients_of_low_scores, check_many_heads, each_many_heads
 from tests.support import (
     assert_same,
@@ -247,6 +248,18 @@ def test_masks(make, queries):
         bias.double(),
     ):
         check_dense(backend, 2, queries, 21, mask)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_fallback_serves_every_feature_and_keeps_flash_from_them(nvidia, form):
+    platform, (layout, fields) = nvidia((8, 0)), FORMS[form]
+    spec = make_spec(layout, dtype=torch.bfloat16, **fields)
+    backend = platform.get_attn_backend(spec, "TORCH_SDPA")
+    if layout == "dense":
+        check_dense(backend, 2, 70, 150)
+    else:
+        (check_paged if layout == "paged" else check_packed)(backend, [1, 30, 5], [45, 90, 5])
+    assert "flash" not in platform.runtime.calls
 
 
 @each(["cudnn"])
