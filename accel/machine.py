@@ -19,11 +19,17 @@ class DeviceCapability(NamedTuple):
 
 @dataclass(frozen=True)
 class Package:
-    """An installed library. `fault` says why it does not work, if it does not."""
+    """An installed library.
+
+    Attributes:
+        fault: why it does not work, if it does not.
+        may_be_unrecorded: an earlier accel did not look for it, so tuning results without it hold.
+    """
 
     name: str
     version: str = "unknown"
     fault: str | None = None
+    may_be_unrecorded: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Finding out which kernel packages are installed, and whether they work."""
 
+import dataclasses
 import importlib
 import importlib.metadata
 import importlib.util
@@ -19,6 +20,7 @@ from accel_cuda.backends import flash, flash_vllm, trtllm
 from accel_cuda.order import ADAPTERS
 
 NVRTC_SINCE = (12, 3)
+UNKNOWN_TO_0_1 = ("fa3-fwd", *flash.VLLM_BUILDS)
 
 
 class Probe(NamedTuple):
@@ -33,7 +35,11 @@ def installed(capability: DeviceCapability) -> tuple[Package, ...]:
     found = [_cudnn(), *(find(name, capability) for name in (*PROBES, *flash.VLLM_BUILDS))]
     if trtllm.TrtllmBackend.capabilities.takes_capability(capability) and _is_present("flashinfer"):
         found.append(_trtllm_fault())
-    return tuple(package for package in found if package)
+    return tuple(
+        dataclasses.replace(package, may_be_unrecorded=package.name in UNKNOWN_TO_0_1)
+        for package in found
+        if package
+    )
 
 
 def find(name: str, capability: DeviceCapability) -> Package | None:

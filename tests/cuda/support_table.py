@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from accel.attn.capabilities import Feature, either_card
+from accel.attn.capabilities import PERMISSIONS, Feature, either_card
 from accel.attn.dispatch.select import choose
 from accel.attn.spec import DTYPES, AttentionSpec
 from accel_cuda import order
@@ -37,9 +37,10 @@ def support():
 
 def features():
     yield "Backend", "Supports", "Graphs follow `plan.update`"
+    features = [x for x in Feature if x not in PERMISSIONS]
     for backend in BACKENDS:
         rows = rows_of(backend)
-        having = {x: [row for row in rows if row.supports(x)] for x in Feature}
+        having = {x: [row for row in rows if row.supports(x)] for x in features}
         words = ", ".join(f"`{x.name}`{where(own, rows)}" for x, own in having.items() if own)
         words = "all" if all(own == rows for own in having.values()) else words or "none"
         yield f"`{backend.name}`", words, "yes" if backend.supports_capture else "no"
@@ -48,6 +49,8 @@ def features():
 def where(having, rows):
     for field in ("packages", "layouts"):
         some, every = ({x for row in each for x in getattr(row, field)} for each in (having, rows))
+        if 0 < len(every - some) < len(some):
+            return f" (not in {', '.join(sorted(every - some))})"
         if some != every:
             return f" (in {', '.join(sorted(some))})"
     return ""

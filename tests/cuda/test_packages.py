@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import accel
+from accel.attn.dispatch.tuning import load_timings, save_timings
 from accel_cuda.device.packages import PROBES
 from tests.support import check_dense, make_spec
 
@@ -188,3 +189,14 @@ def test_a_hub_loaders_failure_is_reported(nvidia):
         platform.get_attn_backend(SPEC, "FLASH_ATTN_HUB")
     with pytest.raises(accel.UnsupportedError, match=cause):
         platform.get_diffusion_attn_backend_cls("FLASH_ATTN_HUB", 64)
+
+
+def test_tuning_results_outlive_finding_a_package_that_was_always_there(
+    nvidia, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("ACCEL_CACHE_DIR", str(tmp_path / "cache"))
+    timings = {"some shape": {"CUDNN_ATTN": 5.0}}
+    save_timings(nvidia((9, 0)).get_machine(), {SPEC: timings})
+    machine = nvidia((9, 0), "fa3-fwd", "vllm-flash-attn-3").get_machine()
+    assert machine.package("vllm-flash-attn-3") and load_timings(machine, SPEC) == timings
+    assert not load_timings(nvidia((9, 0), "flashinfer").get_machine(), SPEC)

@@ -1,5 +1,6 @@
 """The file in which `accel tune` keeps its measurements."""
 
+import dataclasses
 import json
 import logging
 import math
@@ -107,8 +108,12 @@ def _identity(machine: Machine) -> dict[str, Any]:
 
 
 def _record_of(machine: Machine, records: list[dict[str, Any]]) -> dict[str, Any] | None:
-    identity = _identity(machine)
-    return next((r for r in records if all(r[key] == identity[key] for key in identity)), None)
+    known = tuple(package for package in machine.packages if not package.may_be_unrecorded)
+    identities = map(_identity, (machine, dataclasses.replace(machine, packages=known)))
+    matches = (
+        r for each in identities for r in records if all(r[key] == each[key] for key in each)
+    )
+    return next(matches, None)
 
 
 def _read(path: Path) -> list[dict[str, Any]]:
