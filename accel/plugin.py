@@ -8,8 +8,10 @@ from accel.attn.backends.sdpa.placed import Placement
 from accel.attn.backends.sdpa.varlen import PagedImpl
 from accel.attn.backends.varlen.backend import VarlenBackend, capture_refusal
 from accel.attn.backends.varlen.capture import Uncapturable
+from accel.attn.backends.varlen.device import DeviceVarlenBackend
 from accel.attn.backends.varlen.impl import VarlenImpl, dense_as_packed, skip_fully_masked_rows
 from accel.attn.backends.varlen.segments import Segments, padded_table
+from accel.attn.backends.varlen.tables import VarlenTables
 from accel.attn.batch import MAX_TOKENS
 from accel.attn.cache import CacheWriter, register_cache_writer, reshape_and_cache
 from accel.attn.capabilities import (
@@ -38,7 +40,8 @@ from accel.bench.problem import Contender, Problem
 from accel.cpu.platform import CpuPlatform
 from accel.errors import BuildError, one_line
 from accel.machine import Machine, Package, probe_package
-from accel.platform.base import Device, DeviceEvent
+from accel.platform.devices import Device, DeviceEvent, listed_index
+from accel.platform.torch_device import GuardedSdpaBackend, TorchDevicePlatform
 from accel.utils import files
 from accel.utils.index import Ints, cdiv, indptr, ragged_arange
 from accel.utils.jit import compiling
@@ -73,7 +76,9 @@ __all__ = [
     "DeviceEvent",
     "DeviceImpl",
     "DeviceMetadata",
+    "DeviceVarlenBackend",
     "Feature",
+    "GuardedSdpaBackend",
     "HostReferenceBackend",
     "Ints",
     "Layout",
@@ -90,9 +95,11 @@ __all__ = [
     "Rows",
     "SdpaBackend",
     "Segments",
+    "TorchDevicePlatform",
     "Uncapturable",
     "VarlenBackend",
     "VarlenImpl",
+    "VarlenTables",
     "Visibility",
     "add_sinks",
     "aligned",
@@ -106,6 +113,7 @@ __all__ = [
     "files",
     "indptr",
     "is_aligned",
+    "listed_index",
     "machine_reasons",
     "needs_only",
     "one_line",
