@@ -14,6 +14,8 @@ from accel_npu.standin.operator import Operator
 
 VERSION = "stand-in"
 MODULES = ("torch_npu", "torch_npu.npu", "torch_npu.npu.utils")
+_PLAIN: list[Any] = [*atb.KERNELS, *cache.KERNELS, *layers.KERNELS, fusion.npu_fusion_attention]
+KERNELS = {kernel.__name__: kernel for kernel in _PLAIN} | fia.KERNELS
 
 
 def install(
@@ -52,13 +54,7 @@ def remove() -> None:
 
 
 def _operators(machine: device.Device) -> dict[str, Any]:
-    kernels: list[Any] = [
-        *atb.KERNELS,
-        *cache.KERNELS,
-        *layers.KERNELS,
-        fusion.npu_fusion_attention,
-    ]
-    operators = {kernel.__name__: Operator(kernel.__name__, kernel) for kernel in kernels}
+    operators = {name: Operator(name, x) for name, x in KERNELS.items() if name not in fia.KERNELS}
     for name, kernel in fia.KERNELS.items():
         if machine.has_cann(8, 3) or not name.endswith("_v2"):
             operators |= fia.with_companions(name, kernel)

@@ -86,7 +86,7 @@ def assert_rows(out, values):
     """Every element of row `i` is `values[i]`, to the last bit or two. Zeros are exact."""
     wanted = torch.tensor(values, dtype=torch.float64).view(-1, *[1] * (out.ndim - 1))
     tolerance = 2 * max(torch.finfo(out.dtype).eps, 1e-6)
-    torch.testing.assert_close(out.double().cpu(), wanted.expand(out.shape), atol=0, rtol=tolerance)
+    torch.testing.assert_close(out.cpu().double(), wanted.expand(out.shape), atol=0, rtol=tolerance)
 
 
 def assert_padding(result, rows):
