@@ -1,5 +1,6 @@
 """Huawei Ascend. This module only detects: it imports neither the platform nor torch_npu."""
 
+import importlib.metadata
 import importlib.util
 import os
 
@@ -32,12 +33,18 @@ def why_hidden() -> str:
 def why_absent() -> str:
     if nodes.count():
         return why_hidden() or (
-            'an Ascend device is present, but torch-npu is not installed; pip install ".[npu]"'
+            f"an Ascend device is present, but torch-npu is not installed; {install_command()}"
         )
     reason = f"there is no device node {nodes.FOLDER}/davinci<n>"
     if _has_torch_npu() and not os.environ.get("ASCEND_HOME_PATH"):
         return f"{reason}, and torch-npu is installed without CANN; {_INSTALL_CANN}"
     return reason
+
+
+def install_command() -> str:
+    """It names this torch's release, since pip would replace torch to suit a newer torch-npu."""
+    version = importlib.metadata.version("torch").partition("+")[0]
+    return f'pip install "torch-npu=={version}.*"'
 
 
 def _has_torch_npu() -> bool:

@@ -7,16 +7,19 @@ from typing import ClassVar
 
 import torch
 
-from accel import AttentionSpec, DeviceCapability, OmniPlatform, PlatformError
+from accel import AttentionSpec, DeviceCapability, KVCache, OmniPlatform, PlatformError
 from accel.plugin import (
     BackendClass,
     BatchDescriptor,
+    CacheWriter,
     Device,
     DeviceEvent,
     Layout,
     Machine,
     Package,
+    register_cache_writer,
 )
+from accel_npu.backends import writes
 from accel_npu.backends.atb import AtbBackend
 from accel_npu.backends.fallback import AscendReferenceBackend, AscendSdpaBackend
 from accel_npu.backends.fia import FiaBackend
@@ -46,9 +49,10 @@ class NpuPlatform(OmniPlatform):
         )
         if self._cann == UNKNOWN_CANN:
             logger.warning(
-                "the CANN version is not known, so accel assumes one before 8.3 and passes over "
-                "ASCEND_FIA; point ASCEND_HOME_PATH at the CANN installation"
+                "the CANN version is not known, so accel assumes 9.1, the oldest that the vendor "
+                "pairs with this torch; point ASCEND_HOME_PATH at the CANN installation"
             )
+        register_cache_writer("npu", self._find_writer, writes.FEATURES)
 
     # Devices
 
@@ -65,7 +69,7 @@ class NpuPlatform(OmniPlatform):
         return str(self._npu.get_device_name(self._any_index(device)))
 
     def get_chip_family(self, device: Device = None) -> str | None:
-        """`A2`, `A3`, `A5` or `310P`; `None` for any other chip."""
+        """`A2`, `A3`, `A5`, `A6` or `310P`; `None` for any other chip."""
         return chip_family(self.get_device_name(device))
 
     def get_device_capability(self, device: Device = None) -> DeviceCapability | None:
@@ -117,7 +121,7 @@ class NpuPlatform(OmniPlatform):
         descriptor: BatchDescriptor | None = None,
     ) -> Sequence[BackendClass]:
         fused: tuple[BackendClass, ...]
-        if spec is None or spec.is_causal or spec.layout is Layout.PAGED:
+        if spec is None or spec.is_causal or spec.window or spec.layout is Layout.PAGED:
             fused = FiaBackend, AtbBackend, FusionBackend
         else:  # users report wrong results from FIA when it has neither a mask nor a table
             fused = FusionBackend, FiaBackend, AtbBackend
@@ -137,6 +141,9 @@ class NpuPlatform(OmniPlatform):
 
     def current_device_index(self) -> int:
         return int(self._npu.current_device())
+
+    def _find_writer(self, cache: KVCache) -> CacheWriter | None:
+        return writes.find_writer(self.get_machine(), cache)
 
     def _any_index(self, device: Device) -> int:
         """For facts that all devices share. Asking which is current would start the runtime."""

@@ -11,6 +11,8 @@ from accel_npu.device.vendor import torch_npu
 
 
 class NpuARWorker(GraphedARWorker):
+    non_blocking_copies = True
+
     @property
     def device_module(self) -> Any:
         return torch_npu().npu

@@ -70,6 +70,8 @@ class Capabilities:
         max_tokens: queries, or keys, in one sequence. Make it a power of two, since automatic
             choice rounds sizes up to those.
         plans_on_device: `build_on_device` never reads the tensors back, so it is preferred.
+        takes_device_tables: without `DEVICE_VALUES`, block tables may still be on the device.
+        refusals: reasons of the backend's own against the spec that `capabilities_on` was given.
     """
 
     packages: tuple[str, ...] = ()
@@ -87,6 +89,8 @@ class Capabilities:
     block_size_multiple: int = 1
     features: Collection[Feature] = ()
     plans_on_device: bool = False
+    takes_device_tables: bool = False
+    refusals: tuple[str, ...] = ()
     by_name_only: bool = False
 
     def supports(self, feature: Feature) -> bool:
@@ -183,6 +187,9 @@ def _call_reasons(
     if spec.block_size and spec.block_size % capabilities.block_size_multiple:
         multiple = capabilities.block_size_multiple
         yield f"takes a block_size that is a multiple of {multiple}, not {spec.block_size}"
+    yield from capabilities.refusals
+    if descriptor and descriptor.has_only_device_tables and capabilities.takes_device_tables:
+        descriptor = descriptor._replace(has_device_values=False)
     for feature in needed_features(spec, descriptor):
         if not capabilities.supports(feature):
             yield f"does not support {feature.value}"

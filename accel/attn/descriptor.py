@@ -20,11 +20,18 @@ class BatchDescriptor(NamedTuple):
     has_device_values: bool = False
     has_capacity: bool = False
     is_on_device: bool = False  # made by `plan_on_device`
+    has_only_device_tables: bool = False  # of the device values; the host has the exact lengths
 
     @property
-    def dispatch_key(self) -> tuple[MaskKind, bool, bool, bool]:
+    def dispatch_key(self) -> tuple[MaskKind, bool, bool, bool, bool]:
         """All but the sizes."""
-        return self.mask, self.has_device_values, self.has_capacity, self.is_on_device
+        return (
+            self.mask,
+            self.has_device_values,
+            self.has_capacity,
+            self.is_on_device,
+            self.has_only_device_tables,
+        )
 
     def rounded(self) -> "BatchDescriptor":
         """With sizes rounded up to powers of two. Batches that round alike get the same choice."""

@@ -12,6 +12,7 @@ from accel.attn.device_metadata import DeviceMetadata
 from accel.attn.impl import AttentionImpl, DeviceImpl
 from accel.attn.inputs import AttentionInputs, check_tree_width
 from accel.attn.results import empty_result
+from accel.attn.tables import BlockTables
 from accel.utils.index import cdiv
 from accel.utils.tensors import Result
 
@@ -46,7 +47,8 @@ class HostPlanned(DeviceImpl):
         step.check_blocks(blocks)
         check_tree_width(inputs.mask, step.max_query_len)
         self._fewest_blocks = min(blocks, self._fewest_blocks or blocks)
-        if rows == step.num_tokens:
+        takes_rows = not self._impl.needs_padded_rows and rows >= step.total_queries
+        if rows == step.num_tokens or takes_rows:
             return self._impl.forward(inputs)
         if rows < step.num_tokens:
             out, lse = self._impl.forward(inputs.padded(step.num_tokens))
@@ -64,10 +66,11 @@ class HostPlanned(DeviceImpl):
             return None
         tables: Any = hint.block_tables
         if tables is None:
-            tables = self.metadata.block_tables[: len(hint.query_lens)]
-        is_on_host = hint.block_tables is not None and isinstance(tables.ids, np.ndarray)
-        needs_device = hint.device_kv_lens is not None or not is_on_host
-        if needs_device and not self._backend.capabilities.supports(Feature.DEVICE_VALUES):
+            tables = BlockTables.on_device(self.metadata.block_tables[: len(hint.query_lens)])
+        capabilities = self._backend.capabilities
+        takes_tables = isinstance(tables.ids, np.ndarray) or capabilities.takes_device_tables
+        is_known = takes_tables and hint.device_kv_lens is None
+        if not (is_known or capabilities.supports(Feature.DEVICE_VALUES)):
             return None
         return Batch(
             query_lens=hint.query_lens,

@@ -19,6 +19,8 @@ DenseKernel = Callable[[AttentionInputs], Result]
 class AttentionImpl(ABC):
     """A backend's half of a plan: one step's host work, done once, and the buffers it filled."""
 
+    needs_padded_rows = True  # else `forward` may be given any number from `total_queries` up
+
     def __init__(self, metadata: AttentionMetadata) -> None:
         self.update(metadata)
 

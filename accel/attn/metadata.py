@@ -214,7 +214,10 @@ class AttentionMetadata:
             sizes = fixed.sequences, fixed.max_query_len, fixed.max_kv_len
         else:
             sizes = len(self.query_lens), self.max_query_len, self.max_kv_len
-        return BatchDescriptor(*sizes, MaskKind.NONE, self.has_device_values, fixed is not None)
+        only_tables = self.has_device_values and self.device_kv_lens is None
+        return BatchDescriptor(
+            *sizes, MaskKind.NONE, self.has_device_values, fixed is not None, False, only_tables
+        )
 
     @property
     def first_keys(self) -> Ints:

@@ -35,7 +35,7 @@ class BlockTables:
             return tables
         if isinstance(tables, torch.Tensor):
             if not tables.is_cpu:
-                return cls._padded(tables, tables.dtype in INDEX_DTYPES)
+                return cls.on_device(tables)
             if tables.is_floating_point() and tables.numel():
                 raise InvalidInputError(f"block_tables must hold integers, got {tables.dtype}")
             tables = tables.numpy()
@@ -50,6 +50,11 @@ class BlockTables:
         rows = [_packed_row(i, row) for i, row in enumerate(tables)]
         widths = np.fromiter(map(len, rows), np.int64, len(rows)) // 4
         return cls(np.frombuffer(bytearray().join(rows), np.int32), indptr(widths)[:-1], widths)
+
+    @classmethod
+    def on_device(cls, table: torch.Tensor) -> "BlockTables":
+        """Never read by the host."""
+        return cls._padded(table, table.dtype in INDEX_DTYPES)
 
     @classmethod
     def _padded(cls, table: Ints | torch.Tensor, holds_integers: bool) -> "BlockTables":

@@ -97,8 +97,11 @@ class GraphedARWorker(ARWorker, ABC):
         if not is_decode or (graph := self._graph(self._graph_size(len(group)))) is None:
             return super()._forward(group)
         batches = self._model.batches(group, self._scheduler.tables)
-        for spec, plan in graph.plans.items():
-            plan.update(batches[spec.is_cross])
+        try:
+            for spec, plan in graph.plans.items():
+                plan.update(batches[spec.is_cross])
+        except accel.UnsupportedError:  # a limit of the vendor's that holds only in graphs
+            return super()._forward(group)
         graph.ids[: len(group)] = self._input_ids(group)
         graph.captured.replay()
         return graph.logits[: len(group)]

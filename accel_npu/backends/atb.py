@@ -26,8 +26,15 @@ from accel.plugin import (
 )
 from accel_npu import masks
 from accel_npu.backends.base import MAX_HEADS, MAX_TOKENS, AscendBackend
-from accel_npu.backends.pages import PAGE_SIZE, as_pages, packed_rows, page_table, paged_segments
-from accel_npu.backends.writes import atb_reshape_and_cache
+from accel_npu.backends.pages import (
+    PAGE_SIZE,
+    as_pages,
+    inside_cache,
+    packed_rows,
+    page_table,
+    paged_segments,
+)
+from accel_npu.backends.writes import atb_write
 from accel_npu.device.machine import ATB, ATB_CHIPS
 from accel_npu.device.vendor import torch_npu
 from accel_npu.masks import Operator
@@ -49,6 +56,7 @@ class AtbBackend(AscendBackend):
         block_size_multiple=PAGE_SIZE,
         max_heads=MAX_HEADS,
         max_tokens=MAX_TOKENS,
+        takes_device_tables=True,
     )
 
     def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
@@ -76,7 +84,7 @@ class AtbImpl(AttentionImpl):
         cache.store(k, v, self._slots, self._write)
 
     def _write(self, cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
-        atb_reshape_and_cache(cache, k, v, slots)
+        atb_write(cache, k, v, slots)
         if self._fresh:
             self._new_rows = {"k": k, "v": v}
 
@@ -95,12 +103,12 @@ class _FreshImpl(VarlenImpl):
             longest = int(group.kv_lens.max())
             positions = torch.arange(longest, device=metadata.device)
             mask = masks.causal(Operator.ATB_FLASH, metadata.spec.dtype, positions, longest)
-            options = {"mask": mask, "seq_len": _on_host(group.query_lens)}
+            options = {"mask": mask, "seq_len": on_host(group.query_lens)}
             yield group, partial(self._attend, options, group.key_rows(metadata))
 
     def _attend(self, options: dict[str, Any], key_rows: Rows, inputs: AttentionInputs) -> Result:
         keys = {"key": inputs.k[key_rows].contiguous(), "value": inputs.v[key_rows].contiguous()}
-        return _call("_npu_flash_attention", self.metadata.spec, inputs.q, **keys, **options)
+        return call("_npu_flash_attention", self.metadata.spec, inputs.q, **keys, **options)
 
 
 class _PagedImpl(VarlenImpl):
@@ -127,8 +135,8 @@ class _PagedImpl(VarlenImpl):
             most_tokens = min(MAX_MASK_ELEMENTS // metadata.max_kv_len, MAX_TOKENS)
             segments, prepare = segments.chunked(most_tokens, is_causal=True), self._mixed
         for group in segments.groups(MAX_SEQUENCES, most_tokens, counts_keys=False):
-            table = to_device(page_table(metadata, group), metadata.device)
-            paging = {"block_table": table, "context_lens": _on_host(group.kv_lens)}
+            table = page_table(metadata, group)
+            paging = {"block_table": table, "context_lens": on_host(group.kv_lens)}
             yield group, partial(self._attend, paging, *prepare(group))
 
     def _decode(self, group: Segments) -> tuple[str, Callable[[], dict[str, Any]]]:
@@ -136,7 +144,7 @@ class _PagedImpl(VarlenImpl):
 
     def _prefill(self, group: Segments) -> tuple[str, Callable[[], dict[str, Any]]]:
         mask = masks.template(Operator.ATB_QLENS, self.metadata.spec.dtype, self.metadata.device)
-        options = {"mask": mask, "seq_len": _on_host(group.query_lens)}
+        options = {"mask": mask, "seq_len": on_host(group.query_lens)}
         return "_npu_flash_attention_qlens", lambda: options
 
     def _mixed(self, group: Segments) -> tuple[str, Callable[[], dict[str, Any]]]:
@@ -145,7 +153,7 @@ class _PagedImpl(VarlenImpl):
 
         def options() -> dict[str, Any]:
             mask = masks.causal(Operator.ATB_SPLITFUSE, metadata.spec.dtype, positions, keys)
-            return {"mask": mask, "seq_len": _on_host(group.query_lens)}
+            return {"mask": mask, "seq_len": on_host(group.query_lens)}
 
         # A small mask is kept for every layer. A large one only ever exists a chunk at a time.
         is_small = metadata.total_queries * metadata.max_kv_len <= MAX_MASK_ELEMENTS
@@ -159,17 +167,19 @@ class _PagedImpl(VarlenImpl):
         inputs: AttentionInputs,
     ) -> Result:
         caches = {"key_cache": inputs.k, "value_cache": inputs.v}
-        return _call(name, self.metadata.spec, inputs.q, **caches, **paging, **options())
+        table = inside_cache(self.metadata, paging["block_table"], len(inputs.k))
+        arguments = caches | paging | {"block_table": table} | options()
+        return call(name, self.metadata.spec, inputs.q, **arguments)
 
 
-def _call(name: str, spec: AttentionSpec, q: torch.Tensor, **options: Any) -> Result:
+def call(name: str, spec: AttentionSpec, q: torch.Tensor, **options: Any) -> Result:
     """By keyword, since the operators order their arguments differently."""
     q = q.contiguous()
-    out = torch.empty_like(q)
+    out = q.new_empty(*q.shape[:-1], spec.value_head_size)
     heads = {"num_heads": spec.num_heads, "num_kv_heads": spec.num_kv_heads}
     getattr(torch_npu(), name)(query=q, scale_value=spec.scale, out=out, **heads, **options)
     return out, None
 
 
-def _on_host(lengths: Ints) -> torch.Tensor:
-    return torch.from_numpy(lengths.astype(np.int32))
+def on_host(lengths: Ints | list[int]) -> torch.Tensor:
+    return torch.from_numpy(np.array(lengths, np.int32))

@@ -10,14 +10,18 @@ MAX_TOKENS = 2**20  # in one sequence, and in one call
 MAX_CACHE_ELEMENTS = 2**31 - 1
 
 
+def is_plain(cache: accel.KVCache) -> bool:
+    stores = (store for store in (cache.key, cache.value) if store is not None)
+    return all(x.is_contiguous() and x.numel() <= MAX_CACHE_ELEMENTS for x in stores)
+
+
 class AscendBackend(accel.AttentionBackend):
     default_block_size = PAGE_SIZE
 
     def refuses_cache(self, cache: accel.KVCache) -> str | None:
         if self.capabilities.supports(Feature.UNALIGNED_CACHE):
             return None
-        stores = cache.key, cache.value
-        if all(x.is_contiguous() and x.numel() <= MAX_CACHE_ELEMENTS for x in stores):
+        if is_plain(cache):
             return super().refuses_cache(cache)
         return f"reads only contiguous caches of up to {MAX_CACHE_ELEMENTS} elements"
 
@@ -28,5 +32,6 @@ class AscendBackend(accel.AttentionBackend):
     def capture_refusal(self) -> str:
         return (
             f"{self.name} cannot run this call inside a graph capture; on Ascend only ASCEND_FIA "
-            "can, for a capacity of up to 2047 sequences or 4096 tokens. Run it outside the graph"
+            "can, for a capacity of up to 2047 sequences or 4096 tokens, and with no int8 or "
+            "latent cache. Run it outside the graph"
         )

@@ -1,15 +1,18 @@
 """An Ascend machine as backend selection sees it: the chip's family and the CANN release."""
 
+import re
+
 from accel.plugin import ChipFamily, Machine, Package, release
 
-UNKNOWN_CANN = "not known"  # the vendor's words; treated as older than every release
+UNKNOWN_CANN = "not known"  # the vendor's words
+OLDEST_PAIRED_CANN = 9, 1  # with torch 2.11, the oldest that accel takes
 CANN = "CANN"
 ATB = "ATB"
 
 A2 = ChipFamily("A2", "Ascend910B[0-9]")
 A3 = ChipFamily("A3", "Ascend910_93")
 A5 = ChipFamily("A5", "Ascend950")
-FAMILIES = A2, A3, A5, ChipFamily("310P", "Ascend310P")
+FAMILIES = A2, A3, A5, ChipFamily("A6", "Ascend960"), ChipFamily("310P", "Ascend310P")
 FUSED_CHIPS = A2, A3, A5
 ATB_CHIPS = A2, A3
 
@@ -21,7 +24,16 @@ def cann_release(version: str) -> tuple[int, ...] | None:
 
 def has_cann(machine: Machine, least: tuple[int, int]) -> bool:
     cann = machine.package(CANN)
-    return cann is not None and release(cann.version) >= least
+    return cann is not None and (release(cann.version) or OLDEST_PAIRED_CANN) >= least
+
+
+def has_fused_operators(machine: Machine) -> bool:
+    return any(chip.includes(machine.device_name) for chip in FUSED_CHIPS)
+
+
+def lacks_bfloat16(device_name: str) -> bool:
+    """The 310P, and the first generation of the 910."""
+    return re.match("Ascend(310P|910(A|B$|Pr))", device_name) is not None
 
 
 def has_atb(machine: Machine) -> bool:
@@ -36,8 +48,10 @@ def chip_family(device_name: str) -> str | None:
 
 
 def packages(cann: str, atb_fault: str | None = None) -> tuple[Package, ...]:
-    return Package(CANN, cann), Package(ATB, fault=atb_fault)
+    return Package(CANN) if cann == UNKNOWN_CANN else Package(CANN, cann), Package(
+        ATB, fault=atb_fault
+    )
 
 
-def described(device_name: str, cann: str = "9.0.0") -> Machine:
+def described(device_name: str, cann: str = "9.2.0") -> Machine:
     return Machine(platform="npu", device_name=device_name, packages=packages(cann))

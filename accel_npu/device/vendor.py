@@ -7,7 +7,7 @@ import torch
 
 from accel import PlatformError
 from accel.plugin import one_line
-from accel_npu import _INSTALL_CANN
+from accel_npu import _INSTALL_CANN, install_command
 from accel_npu.device.machine import UNKNOWN_CANN, cann_release
 
 
@@ -21,8 +21,8 @@ def torch_npu() -> Any:
         if any(library in cause for library in ("libhccl", "libascend", "libacl")):
             raise PlatformError(f"torch-npu cannot find CANN; {_INSTALL_CANN} ({cause})") from error
         raise PlatformError(
-            f"torch-npu does not load; install the release made for torch {torch.__version__} "
-            f"and this CANN, beside a CPU build of torch ({cause})"
+            f"torch-npu does not load; it needs a CPU build of torch, and the release made for "
+            f"torch {torch.__version__} and this CANN: {install_command()} ({cause})"
         ) from error
 
 

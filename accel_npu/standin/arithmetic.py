@@ -42,6 +42,28 @@ def attend(
     return out, top, total
 
 
+def with_rope(
+    query: torch.Tensor,
+    query_rope: torch.Tensor | None,
+    key: torch.Tensor,
+    key_rope: torch.Tensor | None,
+    heads: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The whole queries and keys of absorbed latent attention, each given in two parts."""
+    require(heads in [2**n for n in range(8)], "the heads must be a power of two, up to 128")
+    wholes = []
+    for latent, rope in ((query, query_rope), (key, key_rope)):
+        require(rope is not None, "query_rope and key_rope go together")
+        assert rope is not None
+        require(
+            latent.shape[-1] == 512, "with rope, the head size is 512, and there is one KV head"
+        )
+        require(rope.shape == (*latent.shape[:-1], 64), "rope has 64 columns for each row")
+        require(rope.dtype is latent.dtype and rope.is_contiguous(), "rope must be contiguous")
+        wholes.append(torch.cat([latent, rope], -1))
+    return wholes[0], wholes[1]
+
+
 def hiding(hidden: torch.Tensor) -> torch.Tensor:
     return torch.where(hidden, -math.inf, 0.0)
 
@@ -104,4 +126,4 @@ def read_blocks(cache: torch.Tensor, ids: torch.Tensor, length: int) -> torch.Te
 def check_heads(q: torch.Tensor, heads: int, kv_heads: int) -> None:
     require(q.shape[-2] == heads, f"the query has {q.shape[-2]} heads, not {heads}")
     require(heads <= 256, "there may be at most 256 heads")
-    require(kv_heads > 0 and heads % kv_heads == 0, "the heads must be a multiple of the key heads")
+    require(kv_heads > 0 and heads % kv_heads == 0, "the heads must be a multiple of the KV heads")

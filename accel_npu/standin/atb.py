@@ -1,4 +1,4 @@
-"""The four ATB attention operators. Each reads its mask's values in its own way."""
+"""The ATB attention operators. Each reads its mask's values in its own way."""
 
 import math
 from collections.abc import Callable
@@ -119,11 +119,34 @@ def _npu_paged_attention(
     _attend(query, key_cache, value_cache, rows, read, [None] * len(rows), scale_value, out)
 
 
+@needs_nnal
+def _npu_paged_attention_mla(
+    query: Tensor,
+    key_cache: Tensor,
+    num_kv_heads: int,
+    num_heads: int,
+    scale_value: float,
+    block_table: Tensor,
+    context_lens: Tensor,
+    mla_vheadsize: int,
+    out: Tensor,
+) -> None:
+    _check(query, key_cache, key_cache, None, num_heads, num_kv_heads, query)
+    sizes = num_kv_heads, query.shape[-1], mla_vheadsize
+    require(sizes == (1, 576, 512), "the vendor tests only one KV head of 576, with values of 512")
+    require(out.shape == (*query.shape[:2], mla_vheadsize), "out must be (T, N, mla_vheadsize)")
+    require(out.dtype is query.dtype and out.is_contiguous(), "out must be like the query")
+    rows = [slice(i, i + 1) for i in range(len(query))]
+    read, values = _reader(key_cache, block_table, context_lens, len(rows)), key_cache[..., :512]
+    _attend(query, key_cache, values, rows, read, [None] * len(rows), scale_value, out)
+
+
 KERNELS = (
     _npu_flash_attention,
     _npu_flash_attention_qlens,
     _npu_paged_attention_splitfuse,
     _npu_paged_attention,
+    _npu_paged_attention_mla,
 )
 
 

@@ -1,4 +1,4 @@
-"""The two operators that write to a cache."""
+"""The operators that write to a cache."""
 
 import torch
 
@@ -32,7 +32,12 @@ def _npu_reshape_and_cache(
     _write(key, value, key_cache, value_cache, slot_indices)
 
 
-KERNELS = npu_scatter_pa_kv_cache, _npu_reshape_and_cache
+@needs_nnal
+def _npu_reshape_and_cache_siso(key: Tensor, key_cache: Tensor, slot_indices: Tensor) -> None:
+    _npu_reshape_and_cache(key, key, key_cache, key_cache, slot_indices)
+
+
+KERNELS = npu_scatter_pa_kv_cache, _npu_reshape_and_cache, _npu_reshape_and_cache_siso
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""`npu_fused_infer_attention_score` and its `_v2`, in the TND layout."""
+"""`npu_fused_infer_attention_score` and its `_v2`, in TND and, for int8 decode, in BSND."""
 
 import math
 from collections.abc import Callable
@@ -22,6 +22,10 @@ def first_version(
     actual_seq_lengths: list[int] | None = None,
     actual_seq_lengths_kv: list[int] | None = None,
     block_table: torch.Tensor | None = None,
+    query_rope: torch.Tensor | None = None,
+    key_rope: torch.Tensor | None = None,
+    key_antiquant_scale: torch.Tensor | None = None,
+    value_antiquant_scale: torch.Tensor | None = None,
     num_heads: int = 1,
     scale: float = 1.0,
     pre_tokens: int = arithmetic.UNBOUNDED,
@@ -35,17 +39,34 @@ def first_version(
 ) -> Outputs:
     require_unused(others)
     require(device.current().has_cann(8, 3), "TND attention needs CANN 8.3 (error 561002)")
-    require(input_layout == "TND", f"the stand-in models only TND, not {input_layout}")
-    require(query.ndim == 3 and len(query) <= 2**20, "the query must be (T, N, D), T to 1048576")
+    require(input_layout in ("TND", "BSND"), f"the stand-in does not model {input_layout}")
     require(query.dtype in arithmetic.HALF, f"the query must be half precision, not {query.dtype}")
-    require(key.dtype is value.dtype is query.dtype, "query, key and value need one dtype")
     require(key.shape == value.shape and key.ndim == 3, "key and value need one 3-D shape")
     require_contiguous(query=query, key=key, value=value, mask=atten_mask, table=block_table)
-    size = query.shape[-1]
-    require(size in (64, 128, 192), f"the head size must be 64, 128 or 192, not {size}")
+    size, scales = query.shape[-1], (key_antiquant_scale, value_antiquant_scale)
+    if is_padded := input_layout == "BSND":
+        require(query.ndim == 4 and query.shape[1] == 1, "a paged int8 cache takes one query each")
+        require(block_table is not None and query_rope is None, "the stand-in models only paging")
+        require(not sparse_mode, "one-token queries ignore sparse_mode")
+        require(max(actual_seq_lengths_kv or [0]) <= 2**18, "decode takes up to 262144 keys")
+        require(size % 32 == 0, "an int8 cache needs a head size that is a multiple of 32")
+        key, value = (
+            _dequantised(x, s, query.dtype) for x, s in zip((key, value), scales, strict=True)
+        )
+        query, actual_seq_lengths = query[:, 0], list(range(1, len(query) + 1))
+    else:
+        require(all(x is None for x in scales), "TND takes no quantised cache")
+    require(query.ndim == 3 and len(query) <= 2**20, "the query must be (T, N, D), T to 1048576")
+    require(key.dtype is value.dtype is query.dtype, "query, key and value need one dtype")
     kv_heads = num_key_value_heads or (num_heads if block_table is None else 0)
     arithmetic.check_heads(query, num_heads, kv_heads)
-    require(num_heads // kv_heads <= 64, "at most 64 heads may share a key head")
+    if query_rope is not None or key_rope is not None:
+        require(kv_heads == 1 and device.current().has_cann(9, 0), "rope needs one KV head")
+        query, key = arithmetic.with_rope(query, query_rope, key, key_rope, num_heads)
+    else:
+        sizes = range(16, 257, 16) if device.current().has_cann(9, 0) else (64, 128, 192)
+        require(size in sizes, f"the head size must be in {sizes}, not {size}")
+        require(num_heads // kv_heads <= 64, "at most 64 heads may share a KV head")
     require(sparse_mode in (0, 3, 4), f"TND takes sparse_mode 0, 3 or 4, not {sparse_mode}")
     require(sparse_mode or atten_mask is None, "TND takes no mask in sparse_mode 0")
     require(
@@ -54,7 +75,9 @@ def first_version(
     )
     rows = arithmetic.spans("actual_seq_lengths", actual_seq_lengths, len(query))
     require(len(rows) <= 4096, "there may be at most 4096 sequences")
-    read = _reader(key, (kv_heads, size), actual_seq_lengths_kv, len(rows), block_table, block_size)
+    read = _reader(
+        key, (kv_heads, query.shape[-1]), actual_seq_lengths_kv, len(rows), block_table, block_size
+    )
 
     parts = []
     for i, own in enumerate(rows):
@@ -66,7 +89,19 @@ def first_version(
         parts.append(arithmetic.attend(q, k, v, scale, bias))
     out, top, total = (torch.cat(part) for part in zip(*parts, strict=True))
     lse = (top + total.log()).nan_to_num(math.inf, math.inf, math.inf)[..., None]
+    if is_padded:
+        out, lse = out[:, None], lse[..., None]
     return out.to(query.dtype).contiguous(), lse if softmax_lse_flag else torch.empty(0)
+
+
+def _dequantised(
+    store: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    require(store.dtype is torch.int8, "the stand-in models BSND only for an int8 cache")
+    require(scale is not None and scale.shape == (1,), "the stand-in models one scale a tensor")
+    assert scale is not None
+    require(scale.dtype is dtype, "a scale must have the query's dtype")
+    return store.to(dtype) * scale
 
 
 def second_version(
@@ -154,4 +189,8 @@ def _reader(
     require(key.shape[1:] == (128, math.prod(row)), "the cache must be (blocks, 128, Nkv * D)")
     require(key.shape[2] <= 65535 and key.numel() < 2**31, "the cache is too large")
     arithmetic.check_table(table, lengths, block_size)
-    return lambda store, i: arithmetic.read_blocks(store, table[i], lengths[i]).unflatten(1, row)
+    listed = sum(math.ceil(length / block_size) for length in lengths)
+    require(listed <= len(key), f"the tables list {listed} blocks, but the cache has {len(key)}")
+    return lambda store, i: arithmetic.read_blocks(store, table[i], lengths[i]).unflatten(
+        1, (row[0], store.shape[2] // row[0])
+    )

@@ -25,10 +25,12 @@ class NPUGraph:
     @logged
     def replay(self) -> None:
         require(self._steps is not None, "the graph has not been captured")
+        machine = device.current()
+        require(machine.racing is None, "an event was still set, so this could overtake the update")
         with torch.inference_mode():
             for step in self._steps or ():
                 step()
-        device.current().is_replaying = True
+        machine.replaying, machine.after_replay = runtime.current_stream(), []
 
 
 class ExternalEvent:
@@ -40,6 +42,8 @@ class ExternalEvent:
 
     @logged
     def record(self, stream: Stream | None = None) -> None:
+        if self._is_set:
+            device.current().racing = stream or runtime.current_stream()
         _enqueue(lambda: setattr(self, "_is_set", True))
 
     @logged
@@ -104,7 +108,8 @@ def graph_task_update_begin(stream: Stream, handle: list[Task]) -> None:
     require(machine.capture is None and machine.updated_task is None, "it is not time to update")
     require(stream is not handle[0].stream, "an update needs another stream than the capture's")
     require(stream is runtime.current_stream(), "the update's stream must be the current one")
-    require(not machine.is_replaying, "the update could overtake the last replay; synchronise")
+    is_ordered = machine.replaying is None or stream in machine.after_replay
+    require(is_ordered, "the update could overtake the last replay")
     machine.updated_task = handle[0]
 
 

@@ -8,13 +8,19 @@ from typing import Any
 
 import torch
 
-from accel_npu.standin import atb, cache, device, fia, fusion, graphs, layers, runtime
+from accel_npu.standin import atb, cache, device, fia, fusion, graphs, layers, runtime, sparse
 from accel_npu.standin.meter import logged
 from accel_npu.standin.operator import Operator
 
 VERSION = "stand-in"
 MODULES = ("torch_npu", "torch_npu.npu", "torch_npu.npu.utils")
-_PLAIN: list[Any] = [*atb.KERNELS, *cache.KERNELS, *layers.KERNELS, fusion.npu_fusion_attention]
+_PLAIN: list[Any] = [
+    *atb.KERNELS,
+    *cache.KERNELS,
+    *layers.KERNELS,
+    fusion.npu_fusion_attention,
+    sparse.npu_sparse_flash_attention,
+]
 KERNELS = {kernel.__name__: kernel for kernel in _PLAIN} | fia.KERNELS
 
 

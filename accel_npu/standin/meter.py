@@ -42,6 +42,12 @@ class Usage:
         """The calls that compute, without those of the runtime."""
         return [call for call in self.calls if call.name.startswith(("npu_", "_npu_"))]
 
+    @property
+    def host_waits(self) -> int:
+        """Reads by the host, and waits for a stream or the device, but not for one event."""
+        waits = "synchronize", "Stream.synchronize"
+        return self.host_reads + sum(call.name in waits for call in self.calls)
+
 
 _watching: list[Usage] = []
 

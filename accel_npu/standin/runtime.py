@@ -22,6 +22,14 @@ class Stream:
     def synchronize(self) -> None:
         synchronize()
 
+    @logged
+    def wait_stream(self, stream: "Stream") -> None:
+        machine = simulated.current()
+        if stream is machine.replaying:
+            machine.after_replay.append(self)
+        if stream is machine.racing and self is current_stream():
+            machine.racing = None
+
 
 class Event:
     """Work on the CPU is done when its call returns."""
@@ -95,7 +103,7 @@ def empty_cache() -> None:
 def synchronize(device: Any = None) -> None:
     machine = _started(device)
     require(machine.capture is None, "a capture cannot wait for the device")
-    machine.is_replaying = False
+    machine.replaying = machine.racing = None
 
 
 def current_stream(device: Any = None) -> Stream:

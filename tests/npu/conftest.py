@@ -5,10 +5,13 @@ from contextlib import ExitStack
 import pytest
 
 import accel_npu
+from tests.npu.cann.library import is_loaded
 from tests.npu.machines import HAS_DEVICE, RELEASES, simulated, under_test
 
 
 def pytest_report_header():
+    if is_loaded():
+        return "Ascend: the real torch_npu, on a mock of CANN"
     return "Ascend: " + ("the device" if HAS_DEVICE else f"the stand-in ({accel_npu.why_absent()})")
 
 

@@ -17,7 +17,8 @@ from accel_npu.standin.platform import StandInPlatform
 from tests.support import make_spec
 
 HAS_DEVICE = bool(nodes.visible_count(nodes.count())) and accel_npu._has_torch_npu()
-RELEASES = ("device",) if HAS_DEVICE else ("8.2.RC1", "8.3.RC1", "9.0.0")
+RELEASES = ("device",) if HAS_DEVICE else ("8.2.RC1", "8.3.RC1", "9.2.0")
+LATENT = {"latent": True, "num_kv_heads": 1, "head_size": 576, "value_head_size": 512}
 
 each_release = pytest.mark.parametrize("npu", RELEASES, indirect=True)
 
@@ -28,7 +29,7 @@ def forget_detection():
 
 
 @contextmanager
-def simulated(cann="9.0.0", **machine):
+def simulated(cann="9.2.0", **machine):
     """The platform that ACCEL_SIMULATE gives, or one on a stand-in for another `machine`."""
     if HAS_DEVICE:
         pytest.skip("it needs the stand-in, which cannot replace the real torch_npu")

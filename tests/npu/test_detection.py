@@ -1,6 +1,7 @@
 """Finding Ascend devices, and the messages when the software for them is incomplete."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -108,10 +109,11 @@ def test_one_hidden_device_names_the_variable(machine, monkeypatch):
         accel.get_platform().set_device(1)
 
 
-def test_a_device_without_torch_npu_says_what_to_install(machine):
+def test_a_device_without_torch_npu_says_what_to_install_and_leaves_torch_alone(machine):
+    version = torch.__version__.partition("+")[0]
     machine([0])
     assert accel_npu.detect() is None
-    with pytest.raises(accel.PlatformError, match=r'pip install "\.\[npu\]"'):
+    with pytest.raises(accel.PlatformError, match=re.escape(f'"torch-npu=={version}.*"')):
         accel.get_platform("npu")
 
 
@@ -136,7 +138,7 @@ def test_a_torch_npu_for_another_torch_gives_its_cause(machine):
 
 @pytest.mark.parametrize(
     ("value", "version"),
-    [("npu", "9.0.0"), (" NPU: 8.2.RC1 ", "8.2.RC1"), ("npu:", "9.0.0"), ("npu:not known", None)],
+    [("npu", "9.2.0"), (" NPU: 8.2.RC1 ", "8.2.RC1"), ("npu:", "9.2.0"), ("npu:not known", None)],
 )
 def test_the_variable_turns_the_stand_in_on(machine, monkeypatch, value, version):
     monkeypatch.setenv("ACCEL_SIMULATE", value)

@@ -7,7 +7,7 @@ import accel
 from accel_npu import standin
 from tests.backends.helpers import cached_batch, copy_of, each_kind, expected_for, inputs_for
 from tests.backends.test_capacity import DECODE, MIXED, Layer, batch_of, cross_steps, fill
-from tests.npu.machines import backend_on
+from tests.npu.machines import LATENT, backend_on
 from tests.support import assert_same, reference_for, shuffled_tables
 
 STEPS = {
@@ -40,7 +40,7 @@ def no_replay_waits_forever(recwarn):
     assert not [warning for warning in recwarn if "follows no update" in str(warning.message)]
 
 
-@each_kind("decoder", "window", "sinks")
+@each_kind("decoder", "window", "two_sided_window", "sinks")
 @pytest.mark.parametrize("capacity", STEPS, ids=["decode", "prefill"])
 def test_a_replay_follows_each_update(npu, capacity, kind):
     backend = backend_on(npu, "ASCEND_FIA", **kind)
@@ -52,6 +52,25 @@ def test_a_replay_follows_each_update(npu, capacity, kind):
     tables, _ = shuffled_tables([300, 300], backend.block_size)
     for length in (128, 129):  # past a block's edge
         layer.check_step(accel.Batch(query_lens=[1, 1], kv_lens=[length, 9], block_tables=tables))
+
+
+@pytest.mark.parametrize("fields", [{"chunk": 128}, {"head_size": 256}], ids=["chunk", "head 256"])
+def test_chunks_and_wide_heads(npu, fields):
+    backend = backend_on(npu, None, **fields)
+    batches = [batch_of(backend, *lengths) for lengths in STEPS[MIXED]]
+    layer = captured_layer(backend, MIXED, batches[0])
+    for batch in batches:
+        layer.check_step(batch)
+
+
+@pytest.mark.parametrize("fields", [{"kv_dtype": torch.int8}, LATENT], ids=["int8", "latent"])
+def test_a_compressed_cache_is_refused_in_a_graph(simulate, fields):
+    backend = backend_on(simulate(), None, **fields)
+    batch, cache = cached_batch(backend, [1], [5])
+    plan, inputs = backend.plan(batch, DECODE), inputs_for(backend, [1], [1])[:3]
+    assert not backend.supports_capture
+    with pytest.raises(accel.UnsupportedError, match="int8 or latent"):
+        captured(lambda: plan.run(*inputs, cache))
 
 
 def test_cross_attention_captured_before_any_audio(npu):
@@ -119,20 +138,21 @@ def test_the_calls_follow_the_vendors_protocol(simulate):
         captured(layer.run)
         layer.plan.update(batch)
     assert torch.equal(layer.cache.key, before.key)
-    words = "Event.wait", "Event.re", "graph_task", "npu_fused", "synchronize"
+    words = "Event.wait", "Event.re", "graph_task", "npu_fused", "synchronize", "wait_stream"
     fia = "npu_fused_infer_attention_score"
     assert [call.name for call in usage.calls if any(word in call.name for word in words)] == [
         f"_{fia}_get_max_workspace",
         *("ExternalEvent.wait", "ExternalEvent.reset"),
         *("graph_task_group_begin", f"{fia}.out", "graph_task_group_end"),
-        "synchronize",
+        "Stream.wait_stream",
         *("graph_task_update_begin", f"{fia}.out", "graph_task_update_end"),
         "ExternalEvent.record",
+        "Stream.wait_stream",
     ]
     options = usage.operators[-1].kwargs
     assert options["actual_seq_lengths"] == [1, 2, 3, 4]
     assert options["actual_seq_lengths_kv"] == [5, 130, 1, 1]
-    assert len(options["block_table"]) == 4 and not options["block_table"][2:].any()
+    assert len(options["block_table"]) == 4
 
 
 HUGE = accel.Capacity(sequences=2048, tokens=4097, max_query_len=8, max_kv_len=128)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.models
 
 # The error is mostly the rounding of other layers, which falls differently by chance.
 CHANCE = 1.15
-RELEASES = ("device",) if HAS_DEVICE else ("8.2.RC1", "9.0.0")
+RELEASES = ("device",) if HAS_DEVICE else ("8.2.RC1", "9.2.0")
 TEXT = (
     "A lighthouse keeper climbs the stairs each evening, trims the lamp, and writes the weather "
     "in a book. Ships pass far out at sea and never stop, but their crews count the flashes and "

@@ -43,7 +43,7 @@ def names(usage):
 @pytest.mark.parametrize("capacity", [None, CAPACITY], ids=["exact", "capacity"])
 @pytest.mark.parametrize(
     ("cann", "write"),
-    [("8.3.RC1", "_npu_reshape_and_cache"), ("9.0.0", "npu_scatter_pa_kv_cache")],
+    [("8.3.RC1", "_npu_reshape_and_cache"), ("9.2.0", "npu_scatter_pa_kv_cache")],
 )
 def test_a_step_is_one_write_and_one_fia_call_and_no_copy(simulate, cann, write, capacity, lengths):
     usage = usage_of(backend_on(simulate(cann), None), *lengths, capacity)

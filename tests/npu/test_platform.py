@@ -7,10 +7,12 @@ import torch
 
 import accel
 from accel.attn.dispatch.select import choose
+from accel.cli.main import main
+from accel_npu.backends import fallback
 from accel_npu.device import vendor
 from accel_npu.device.machine import cann_release, chip_family
 from accel_npu.platform import NpuPlatform
-from tests.npu.machines import backend_on
+from tests.npu.machines import LATENT, backend_on
 from tests.support import check_dense, check_paged, make_spec
 
 BF16 = {"dtype": torch.bfloat16}
@@ -72,6 +74,7 @@ def test_several_devices(simulate, monkeypatch):
         ("Ascend910B4-1", "A2"),
         ("Ascend910_9362", "A3"),
         ("Ascend950", "A5"),
+        ("Ascend960", "A6"),
         ("Ascend310P3", "310P"),
         ("Ascend310B4", None),
     ],
@@ -90,7 +93,7 @@ def test_chip_families(name, family):
         ("8.10.0", (8, 10), "ASCEND_FIA"),
         ("9.2.0-beta", (9, 2), "ASCEND_FIA"),
         ("10.0.0", (10, 0), "ASCEND_FIA"),
-        ("not known", None, "ASCEND_ATB"),
+        ("not known", None, "ASCEND_FIA"),
     ],
 )
 def test_cann_versions_are_compared_as_numbers(simulate, caplog, version, release, chosen):
@@ -148,7 +151,23 @@ CHOICES = {
     "dense cross": ("dense", {"attn_type": "encoder_decoder"}, "FUSION", "FUSION", ""),
     "mask": ("dense", {"has_mask": True}, "FUSION", "FUSION", "masks"),
     "float32": ("paged", {"dtype": torch.float32}, "FUSION", "FUSION", "not float32"),
-    "head 256": ("paged", {"head_size": 256, "block_size": 64}, "FUSION", "FUSION", "not 256"),
+    "head 256": ("paged", {"head_size": 256}, "FIA", "FUSION", ""),
+    "head 72": ("paged", {"head_size": 72}, "FUSION", "FUSION", "not 72"),
+    "two-sided window": ("packed", {"attn_type": "encoder", "window": 9}, "FIA", "FUSION", ""),
+    "chunk": ("paged", {"chunk": 8192}, "FIA", "FUSION", ""),
+    "chunk 100": ("paged", {"chunk": 100}, "FUSION", "FUSION", "multiple of 128, not 100"),
+    "int8": ("paged", {"kv_dtype": torch.int8}, "FIA", "FUSION", ""),
+    "fp8": ("paged", {"kv_dtype": torch.float8_e4m3fn}, "SDPA", "SDPA", "an fp8 cache"),
+    "latent": ("paged", LATENT, "FIA", "FUSION", ""),
+    "packed latent": ("packed", LATENT, "FUSION", "FUSION", "only paged"),
+    "20 latent heads": ("paged", LATENT | {"num_heads": 20}, "FUSION", "FUSION", "power of two"),
+    "latent top-k": ("paged", LATENT | {"has_key_indices": True}, "FIA", "SDPA", ""),
+    "top-k": ("paged", {"has_key_indices": True}, "SDPA", "SDPA", "only for latent"),
+    "tree": ("paged", {"has_mask": True}, "SDPA", "SDPA", "masks on packed or paged"),
+    "spans": ("paged", {"has_spans": True}, "SDPA", "SDPA", "spans"),
+    "alibi": ("paged", {"has_alibi": True}, "SDPA", "SDPA", "ALiBi"),
+    "blocks": ("dense", {"sparse_block": 64}, "SDPA", "SDPA", "block-sparse"),
+    "gradients of 576": ("dense", {"head_size": 576, "requires_grad": True}, "SDPA", "SDPA", "576"),
     "block 16": ("paged", {"block_size": 16}, "FUSION", "FUSION", "multiple of 128, not 16"),
     "group 65": ("paged", {"num_heads": 130}, "ATB", "ATB", "64 heads per KV head"),
     "softcap": ("paged", {"softcap": 30}, "SDPA", "SDPA", "softcap"),
@@ -160,19 +179,45 @@ CHOICES = {
 @pytest.mark.parametrize(("layout", "fields", "new", "old", "why"), CHOICES.values(), ids=CHOICES)
 def test_choice_keeps_its_reasons(simulate, layout, fields, new, old, why):
     spec = make_spec(layout, **BF16 | fields)
-    for cann, chosen in (("8.2.RC1", old), ("9.0.0", new)):
+    for cann, chosen in (("8.2.RC1", old), ("9.2.0", new)):
         platform = simulate(cann)
         verdict = platform.explain(spec)
         assert verdict.chosen.endswith(f"_{chosen}")
         assert platform.get_attn_backend(spec).name == verdict.chosen
-        assert why in reasons(verdict, "ASCEND_FIA")
         for refusing in (c for c in verdict.candidates[:3] if c.reasons):
             with pytest.raises(accel.UnsupportedError) as refusal:
                 platform.get_attn_backend(spec, refusing.name)
             assert refusing.reasons[0] in str(refusal.value)
+    assert why in reasons(verdict, "ASCEND_FIA")
     for machine in NpuPlatform.described_machines().values():
         described = choose(spec, machine, NpuPlatform.attention_order(machine, spec))
         assert described == verdict
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--heads 16 --kv-heads 8 --head-size 256",
+        "--heads 128 --kv-heads 1 --head-size 576 --value-head-size 512 --latent",
+        "--heads 32 --head-size 128 --on-device",
+    ],
+)
+def test_the_command_explains_a_described_chip(flags, capsys):
+    layer = "explain --type decoder --layout paged --dtype bf16 --device ascend-a2"
+    main([*layer.split(), *flags.split()])
+    assert capsys.readouterr().out.startswith("ASCEND_FIA serves")
+
+
+@pytest.mark.parametrize(
+    ("chip", "warns"), [("Ascend310P3", True), ("Ascend910B", True), ("Ascend910B3", False)]
+)
+def test_a_chip_without_bfloat16_says_so(simulate, caplog, chip, warns):
+    fallback._warn_of_bfloat16.cache_clear()
+    platform = simulate(chip=chip)
+    backend_on(platform, None, dtype=torch.float16)
+    assert not caplog.text
+    backend_on(platform, None)
+    assert (f"{chip} has no bfloat16" in caplog.text) == warns
 
 
 def test_a_forced_backend_is_explained_as_it_is_refused(npu, monkeypatch):

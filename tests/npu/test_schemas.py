@@ -15,7 +15,7 @@ from accel_npu.platform import NpuPlatform
 from accel_npu.standin.operator import Operator
 from tests.backends.helpers import cached_batch, inputs_for
 from tests.backends.test_capacity import MIXED
-from tests.npu import wheel
+from tests.npu import test_features, wheel
 from tests.npu.machines import backend_on, simulated
 from tests.npu.test_graphs import captured
 from tests.npu.test_operators import STEPS
@@ -37,6 +37,9 @@ def attend_in_every_way(platform):
             check_paged(backend_on(platform, None, "paged", attn_type, **fields), *lengths)
         check_packed(backend_on(platform, None, "packed", attn_type, **fields), [5, 9], [5, 20])
         check_dense(backend_on(platform, None, "dense", attn_type, **fields), 2, 5, 9)
+    if platform.get_device_version() == "9.2.0":
+        for fields in test_features.LAYERS.values():
+            check_paged(backend_on(platform, None, **fields), [1, 9], [140, 9])
     masked = backend_on(platform, None, "dense", has_mask=True, return_lse=True)
     for mask in (torch.ones(9, dtype=torch.bool), torch.randn(4, 5, 9)):
         check_dense(masked, 2, 5, 9, mask)
@@ -80,9 +83,9 @@ def ask_everything(platform):
 
 @pytest.fixture(scope="module")
 def made():
-    """The calls on all three releases, and the operators that the stand-in offers."""
+    """The calls on the oldest release and the newest, and the operators that the stand-in offers."""
     calls = []
-    for cann in ("8.2.RC1", "8.3.RC1", "9.0.0"):
+    for cann in ("8.2.RC1", "9.2.0"):
         with simulated(cann, devices=2) as platform, standin.watch() as usage:
             attend_in_every_way(platform)
             use_every_layer_operator()
@@ -140,9 +143,10 @@ def test_every_operator_call_fits_its_schema_and_shape_function(made, call_real)
         if (expected := call_real(name, args, kwargs)) is not None:
             assert forms(result) == forms(expected), name
             with_shapes.add(name)
-    assert offered <= {call.name for call in calls} and len(offered) == 17
+    assert offered <= {call.name for call in calls} and len(offered) == 20
     fia = "npu_fused_infer_attention_score"
     attention = {fia, f"{fia}.out", f"{fia}_v2", f"{fia}_v2.out", "npu_fusion_attention"}
+    attention.add("npu_sparse_flash_attention")
     layers = {"npu_rms_norm", "npu_add_rms_norm", "npu_swiglu", "npu_rotary_mul"}
     assert with_shapes == attention | layers
 

@@ -1,6 +1,6 @@
 """The stand-in bites: each planted fault gives a wrong result or is rejected."""
 
-import dataclasses
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ import torch
 from accel_npu import masks, standin
 from accel_npu.backends import pages
 from accel_npu.backends.fia import graph
-from accel_npu.backends.fia.call import FiaCall
+from accel_npu.backends.fia.call import FiaCall, Lengths
 from accel_npu.backends.fusion import dense
 from accel_npu.device import vendor
 from tests.backends.test_capacity import DECODE, batch_of
@@ -135,7 +135,7 @@ def test_an_update_may_not_rebind_the_table(simulate, monkeypatch):
     options = FiaCall.options
 
     def rebinding(call, lens):
-        return options(call, dataclasses.replace(lens, table=lens.table.clone()))
+        return options(call, replace(lens, table=lens.table.clone()))
 
     monkeypatch.setattr(FiaCall, "options", rebinding)
     with pytest.raises(RuntimeError, match="on the same tensors"):
@@ -147,9 +147,30 @@ def test_an_update_may_not_overtake_a_replay(simulate, monkeypatch):
     batch = batch_of(backend, [1], [40])
     layer = captured_layer(backend, DECODE, batch)
     layer.check_step(batch)
-    monkeypatch.setattr(torch.npu, "synchronize", lambda device: None)
-    with pytest.raises(RuntimeError, match="overtake"):
+    monkeypatch.setattr(torch.npu.Stream, "wait_stream", lambda self, other: None)
+    with pytest.raises(RuntimeError, match="overtake the last replay"):
         layer.check_step(batch)
+
+
+def test_a_replay_may_not_overtake_the_second_of_two_updates(simulate, monkeypatch):
+    backend = backend_on(simulate(), None)
+    batch = batch_of(backend, [1], [40])
+    layer = captured_layer(backend, DECODE, batch)
+    layer.plan.update(batch)
+    layer.check_step(batch)
+    torch.npu.synchronize()
+    monkeypatch.setattr(torch.npu.Stream, "wait_stream", lambda self, other: None)
+    layer.plan.update(batch)
+    with pytest.raises(RuntimeError, match="overtake the update"):
+        layer.check_step(batch)
+
+
+def test_tables_that_list_more_blocks_than_the_cache_has_are_rejected(simulate, monkeypatch):
+    monkeypatch.setattr(
+        Lengths, "split", lambda self, _: [(slice(None), replace(self, listed_pages=0))]
+    )
+    with pytest.raises(RuntimeError, match="list 6 blocks, but the cache has 5"):
+        check_paged(backend_on(simulate(), None), [1, 1], [300, 300], shared_blocks=2)
 
 
 def test_a_capture_changes_nothing_and_a_replay_reads_its_inputs_again(simulate):

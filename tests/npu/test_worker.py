@@ -37,6 +37,17 @@ def test_late_arrivals_shared_prefixes_and_a_full_cache(npu, family):
     assert {graph is not None for graph in served._graphs.values()} == {can_capture}
 
 
+def test_a_step_that_lists_more_pages_than_the_cache_has_leaves_the_graph(npu, monkeypatch):
+    served, prefix = worker_on(npu, model := llama(), num_blocks=5), prompt(256)
+    served.submit([*prefix, 1], max_tokens=1), served.run()
+    served.warm_up()
+    monkeypatch.setattr(torch.npu.NPUGraph, "replay", None)
+    prompts = [[*prefix, last] for last in (3, 4, 5)]
+    requests = [served.submit(ids, max_tokens=3) for ids in prompts]
+    served.run()
+    assert [request.tokens for request in requests] == [generated(model, x, 3) for x in prompts]
+
+
 def test_float32_runs_without_graphs(npu):
     served = worker_on(npu, model := tiny("llama"), token_budget=100)
     check_busy_traffic(served, model)

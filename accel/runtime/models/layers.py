@@ -9,6 +9,7 @@ from transformers import AttentionInterface
 
 import accel
 from accel.errors import one_line
+from accel.utils.tensors import to_device
 
 NAME = "accel_packed"  # with no mask function, so that transformers builds no mask
 UNFIT_KEYWORDS = ("position_bias", "indices", "block_indices", "head_mask")
@@ -16,7 +17,7 @@ Plans = dict[accel.AttentionSpec, accel.Plan]
 
 
 def on_device(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-    return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
+    return to_device(torch.tensor(values, dtype=dtype).numpy(), device)
 
 
 class Layers:

@@ -38,10 +38,12 @@ class GraphTasks:
         self._tasks.append(_Task(issue, handle, event))
 
     def update(self) -> None:
+        """The two streams wait for each other, and the host waits for neither."""
         if not self._tasks:
             return
         npu = torch_npu().npu
-        npu.synchronize(self._device)  # an update must not overtake the last replay
+        replays = npu.current_stream(self._device)
+        self._stream.wait_stream(replays)  # an update must not overtake the last replay
         with npu.stream(self._stream):
             for task in self._tasks:
                 npu.graph_task_update_begin(self._stream, task.handle)
@@ -50,3 +52,4 @@ class GraphTasks:
                 finally:
                     npu.graph_task_update_end(self._stream)
                 task.event.record(self._stream)
+        replays.wait_stream(self._stream)  # the events may still be set, if no replay has run

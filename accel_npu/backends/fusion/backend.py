@@ -1,8 +1,9 @@
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from accel import UnsupportedError
+from accel import AttentionSpec, UnsupportedError
 from accel.plugin import (
     HALF_DTYPES,
     AttentionImpl,
@@ -13,6 +14,7 @@ from accel.plugin import (
     DenseKernel,
     Feature,
     Layout,
+    Machine,
     PagedImpl,
     Result,
     SdpaBackend,
@@ -43,8 +45,17 @@ class FusionBackend(AscendBackend):
             Feature.OTHER_VALUE_SIZE,
             Feature.DEVICE_VALUES,
             Feature.UNALIGNED_CACHE,
+            Feature.INT8_CACHE,
+            Feature.LATENT,
+            Feature.CHUNK,
         ),
     )
+
+    @classmethod
+    def capabilities_on(cls, machine: Machine, spec: AttentionSpec | None = None) -> Capabilities:
+        if spec is not None and spec.requires_grad:  # the backward operator takes less
+            return replace(cls.capabilities, head_sizes=range(1, 513))
+        return cls.capabilities
 
     def build_dense(self, descriptor: BatchDescriptor) -> DenseKernel:
         return self._dense

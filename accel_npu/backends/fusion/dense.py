@@ -23,16 +23,20 @@ BIAS_FLOOR = -1e30  # as good as hidden, and finite when added to a score
 
 
 def attend(
-    spec: AttentionSpec, inputs: AttentionInputs, kv_lens: torch.Tensor | None = None
+    spec: AttentionSpec,
+    inputs: AttentionInputs,
+    kv_lens: torch.Tensor | None = None,
+    placement: Any = None,
 ) -> Result:
+    """Takes what the core's `attend_dense` takes."""
     q, k, v, mask = inputs.q, inputs.k, inputs.v, inputs.mask
-    if mask is None and kv_lens is None:
+    if mask is None and kv_lens is None and spec.chunk is None:
         masked = int(Visibility.of(spec).fully_masked_rows(q.shape[1], k.shape[1]))
         return skip_fully_masked_rows(spec, masked, partial(_unmasked, spec))(inputs)
     is_added = mask is not None and mask.is_floating_point()
     if is_added:  # the operator wants a bias in its inputs' dtype, and it must not be rounded
         inputs = replace(inputs, q=q.float(), k=k.float(), v=v.float())
-    out, lse = attend_dense(spec, partial(_masked, spec, is_added), inputs, kv_lens)
+    out, lse = attend_dense(spec, partial(_masked, spec, is_added), inputs, kv_lens, placement)
     return out.to(spec.dtype), lse
 
 

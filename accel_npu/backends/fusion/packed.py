@@ -28,7 +28,8 @@ MAX_SEQUENCES = 1024
 class PackedImpl(VarlenImpl):
     def kernels(self) -> Iterator[tuple[Segments, DenseKernel]]:
         metadata, spec = self.metadata, self.metadata.spec
-        for group in Segments.of(metadata).groups(MAX_SEQUENCES, MAX_TOKENS, counts_keys=True):
+        segments = Segments.of(metadata).by_chunk(metadata)
+        for group in segments.groups(MAX_SEQUENCES, MAX_TOKENS, counts_keys=True):
             options = window_options(spec, metadata.device) | {
                 "actual_seq_qlen": group.query_lens.cumsum().tolist(),
                 "actual_seq_kvlen": group.kv_lens.cumsum().tolist(),

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from accel_npu.device import nodes
 from accel_npu.standin import device
 from tests.npu.cann.build import CANN, CHIP
-from tests.npu.cann.values import Values
+from tests.npu.cann.values import Values, is_npu
 
 
 def follow(owner, name, action):
@@ -68,12 +68,18 @@ class Graphs:
                     work()
 
 
+def double(tensor, real=torch.Tensor.double):
+    assert not is_npu(tensor), "the device has no float64, and torch_npu would give float32"
+    return real(tensor)
+
+
 # torch_npu will not load beside a CUDA build of torch, which is what pip installs on x86.
 with mock.patch.object(torch._C, "_get_accelerator", lambda: torch.device("cpu")):
     Graphs(importlib.import_module("torch_npu").npu)
 nodes.FOLDER = Path(os.environ["ASCEND_HOME_PATH"]) / "dev"
 device.replace(device.Device(CANN, CHIP, count=1, has_nnal=True))  # for the stand-in's kernels
 torch.autograd.set_multithreading_enabled(False)  # a mode holds in one thread
+torch.Tensor.double = double
 Values().__enter__()
 
 

@@ -132,7 +132,12 @@ def fusion_gradients(given):
     options = {name: given[name] for name in names.split() if name in given}
     # Inside an operator autograd is switched off, and this one needs it.
     excluded = torch._C._dispatch_tls_local_exclude_set()
-    for key in "AutogradFunctionality AutogradOther AutogradNestedTensor ADInplaceOrView".split():
+    for key in (
+        "AutogradFunctionality",
+        "AutogradOther",
+        "AutogradNestedTensor",
+        "ADInplaceOrView",
+    ):
         excluded = excluded.remove(getattr(Key, key))
     included = torch._C._dispatch_tls_local_include_set()
     with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():

@@ -17,7 +17,7 @@ class Uncapturable(AttentionImpl):
 
     def __init__(self, impl: AttentionImpl, is_capturing: Callable[[], bool], refusal: str) -> None:
         self._impl, self._is_capturing, self._refusal = impl, is_capturing, refusal
-        self.metadata = impl.metadata
+        self.metadata, self.needs_padded_rows = impl.metadata, impl.needs_padded_rows
 
     def update(self, metadata: AttentionMetadata) -> None:
         self._impl.update(metadata)

@@ -54,8 +54,30 @@ class Segments:
 
         Queries are aligned at the end, so dropping a sequence's oldest keys moves no mask.
         """
-        dropped = metadata.first_keys[self.sequences] // page_size * page_size
-        return replace(self, first_keys=dropped, kv_lens=self.kv_lens - dropped)
+        firsts = metadata.first_keys[self.sequences] // page_size * page_size
+        dropped = np.maximum(firsts - self.first_keys, 0)
+        return replace(self, first_keys=self.first_keys + dropped, kv_lens=self.kv_lens - dropped)
+
+    def by_chunk(self, metadata: AttentionMetadata) -> Self:
+        """Whole sequences as one causal segment for each of the spec's chunks that has a query."""
+        if not (chunk := metadata.visibility.chunk):
+            return self
+        first_chunks = (self.kv_lens - self.query_lens) // chunk
+        counts = cdiv(self.kv_lens, chunk) - first_chunks
+        whole = self[np.arange(len(self)).repeat(counts)]
+        starts = ragged_arange(first_chunks, counts) * chunk
+        ends, first_query = (
+            np.minimum(starts + chunk, whole.kv_lens),
+            whole.kv_lens - whole.query_lens,
+        )
+        skipped = np.maximum(starts - first_query, 0)
+        return replace(
+            whole,
+            first_rows=whole.first_rows + skipped,
+            query_lens=ends - first_query - skipped,
+            first_keys=starts,
+            kv_lens=ends - starts,
+        )
 
     def page_ids(self, metadata: AttentionMetadata, page_size: int) -> Ints:
         """Each segment's pages, end to end. A cache block is a whole number of pages."""
