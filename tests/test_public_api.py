@@ -4,11 +4,11 @@ import importlib
 import inspect
 from pathlib import Path
 
-import pytest
-
 RECORD = Path(__file__).with_name("public_api.txt")
 MODULES = (
     "",
+    ".plugin",
+    ".kernels",
     ".ops",
     ".distributed",
     ".testing",
@@ -25,7 +25,7 @@ def described(name, value):
         yield f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
         return
     yield name
-    if inspect.isclass(value):
+    if inspect.isclass(value) and value.__module__.startswith("accel"):
         own = (vars(base) for base in value.__mro__ if base.__module__.startswith("accel"))
         for member in {key for keys in own for key in keys if key == "__init__" or key[0] != "_"}:
             yield from described(f"{name}.{member}", getattr(value, member))
@@ -40,7 +40,6 @@ def public_api():
 
 
 def test_no_name_or_argument_has_changed_unseen():
-    pytest.importorskip("transformers")
     assert public_api() == set(RECORD.read_text().splitlines())
 
 

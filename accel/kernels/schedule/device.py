@@ -1,5 +1,7 @@
 """A work list that kernels write, from an engine's own tensors."""
 
+from typing import Any
+
 from accel.attn.device_metadata import DeviceMetadata
 from accel.kernels.runtime import DeviceRuntime
 from accel.kernels.schedule.cascade import may_share
@@ -27,7 +29,7 @@ class DeviceWorkList(WorkList):
         groups: CtaGroups | None = None,
         decode_queries: int = 0,
     ) -> None:
-        from accel.kernels.triton import launcher, prefixes, scheduler
+        from accel.kernels.triton import prefixes, scheduler
         from accel.kernels.triton.traits import SchedulerTraits
 
         super().__init__(runtime)
@@ -69,20 +71,21 @@ class DeviceWorkList(WorkList):
             groups=groups.most if groups else 1,
             sequences_at=self.sequences_at,
         )
-        starts, lens = metadata.query_start_loc, metadata.kv_lens
-        rank = room.sequences, (starts, lens, metadata.block_tables, self.buffer), (step,)
-        write = 1, (starts, lens, self.buffer), (step, tiling, decode, float(geometry.partial_cost))
-        calls = [(prefixes.rank_sequences, traits.ranking_warps, rank)] * bool(tiles)
-        calls.append((scheduler.schedule, traits.warps, write))
-        self._launches = [
-            (
-                launcher.build(
-                    [launcher.KernelBuild(kernel, traits, warps)], runtime, "the scheduler"
-                ),
-                *call,
-            )
-            for kernel, warps, call in calls
-        ]
+        self._traits = traits
+        self._launches: list[tuple[Any, ...]] = []
+        lengths = metadata.query_start_loc, metadata.kv_lens
+        if tiles:
+            tensors = *lengths, metadata.block_tables, self.buffer
+            self._add(prefixes.rank_sequences, traits.ranking_warps, room.sequences, tensors, step)
+        others = step, tiling, decode, float(geometry.partial_cost)
+        self._add(scheduler.schedule, traits.warps, 1, (*lengths, self.buffer), *others)
+
+    def _add(self, kernel: Any, warps: int, programs: int, tensors: Any, *others: Any) -> None:
+        from accel.kernels.triton import launcher
+
+        build = launcher.KernelBuild(kernel, self._traits, warps)
+        launch = launcher.build([build], self._runtime, "the device's scheduler")
+        self._launches.append((launch, programs, tensors, others))
 
     def refresh(self) -> None:
         if self._runtime.is_capturing():

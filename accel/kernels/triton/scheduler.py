@@ -92,7 +92,8 @@ def schedule(
         range_tiles = _list_sequences(work, first_token, queries, keys, step, decode, T)
     tl.store(work + NUM_COMBINES, combines)
     tl.store(work + RANGE_TILES, range_tiles)
-    # A kernel that starts early (PDL) reads this count before it waits, so it must have landed.
+    # A kernel that starts early (PDL) reads the list before it waits. This release publishes it.
+    tl.debug_barrier()
     tl.atomic_xchg(work + NUM_TILES, count)
 
 
@@ -378,7 +379,7 @@ def _load_job(job: tl.tensor, exists: tl.tensor) -> tl.tuple:
     """The fields of a work tile, for the whole job, and then its splits."""
     fields = ()
     for i in tl.static_range(JOB_INTS):
-        fields += (tl.load(job + i, exists, 1),)
+        fields += (tl.load(job + i, exists, 1),)  # type: ignore[assignment]
     return fields
 
 
