@@ -181,3 +181,21 @@ def test_a_write_skips_device_slots_outside_the_cache(npu, fields):
     cache.store(k, v, slots)
     twin.store(k[[1, 4]], v if v is None else v[[1, 4]], slots[[1, 4]], reshape_and_cache, Feature)
     assert_same_rows(cache, twin, [[0, 1]], [256])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"kv_dtype": torch.float8_e4m3fn, "matmul_dtype": torch.float8_e4m3fn},
+        INT8 | {"has_mask": True},
+        TOP_K | {"has_alibi": True},
+        {"has_spans": True, "chunk": 100},
+    ],
+    ids=["fp8", "int8 tree", "latent top-k with ALiBi", "spans in chunks"],
+)
+def test_the_fallback_serves_the_rest(npu, fields):
+    check_paged(backend_on(npu, "TORCH_SDPA", **fields), *STEP)
+
+
+def test_the_fallback_serves_block_masks(npu):
+    check_dense(backend_on(npu, "TORCH_SDPA", "dense", sparse_block=64), 2, 70, 160)

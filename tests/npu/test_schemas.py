@@ -83,7 +83,7 @@ def ask_everything(platform):
 
 @pytest.fixture(scope="module")
 def made():
-    """The calls on the oldest release and the newest, and the operators that the stand-in offers."""
+    """The calls on the oldest and newest release, and the operators that the stand-in offers."""
     calls = []
     for cann in ("8.2.RC1", "9.2.0"):
         with simulated(cann, devices=2) as platform, standin.watch() as usage:
