@@ -121,11 +121,11 @@ def test_without_nnal_latent_decode_runs_on_fia(simulate):
     assert names(usage) == [FIA]
 
 
-def test_top_k_copies_only_the_picked_keys(simulate):
+def test_top_k_copies_the_picked_keys_or_the_sequence_if_that_is_less(simulate):
     with standin.watch() as usage:
-        check_paged(backend_on(simulate(), None, **TOP_K), [1, 1], [2000, 40])
-    call = usage.operators[-1]
-    assert call.name == "npu_sparse_flash_attention" and call.args[1].shape == (2, 24, 1, 512)
+        check_paged(backend_on(simulate(), None, **TOP_K), [30, 1, 1], [200, 2000, 40])
+    assert names(usage)[1:] == ["npu_sparse_flash_attention"] * 2
+    assert [call.args[1].shape[:2] for call in usage.operators[1:]] == [(1, 256), (2, 24)]
 
 
 def test_declared_key_indices_may_be_left_out(npu):
@@ -142,7 +142,7 @@ def test_declared_key_indices_may_be_left_out(npu):
 def test_large_copies_are_made_a_part_at_a_time(simulate, monkeypatch, module, fields):
     monkeypatch.setattr(module, "GATHER_ELEMENTS", 50_000)
     with standin.watch() as usage:
-        check_paged(backend_on(simulate(), None, **fields), [9, 9, 9], [300, 290, 40])
+        check_paged(backend_on(simulate(), None, **fields), [9, 9, 9], [300, 290, 280])
     keys = [call.args[1] for call in usage.operators if "attention" in call.name]
     assert len(keys) > 1 and max(map(torch.numel, keys)) < 70_000
 

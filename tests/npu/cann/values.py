@@ -103,7 +103,9 @@ def compute(func, args, kwargs, named, result):
         values = func(*args, **kwargs) if func.namespace == "aten" else vendors(func, named)
     for target, value in zip(tree_leaves(result), tree_leaves(values), strict=False):
         if torch.is_tensor(target) and torch.is_tensor(value) and target is not value:
-            assert (target.shape, target.dtype) == (value.shape, value.dtype), func
+            assert target.shape == value.shape, func
+            # torch's norms keep their statistics in another dtype on each device.
+            assert target.dtype is value.dtype or func.namespace == "aten", func
             target.copy_(value)
 
 
