@@ -53,12 +53,15 @@ class Layer:
     """One step of a layer over a random cache, and its right result."""
 
     def __init__(self, fields: dict[str, Any], sequences: int, queries: int) -> None:
-        usual = {"attn_type": "decoder", "layout": "paged", "dtype": torch.bfloat16}
+        usual: dict[str, Any] = {"attn_type": "decoder", "layout": "paged", "dtype": torch.bfloat16}
         spec = accel.AttentionSpec(**usual | fields, block_size=128)
         platform, width, rows = accel.get_platform(), KEYS // 128, sequences * queries
         self.backend = platform.get_attn_backend(spec)
         self.tables = torch.randperm(sequences * width).view(sequences, width).int()
-        self.lengths = {"query_lens": [queries] * sequences, "kv_lens": [KEYS] * sequences}
+        self.lengths: dict[str, Any] = {
+            "query_lens": [queries] * sequences,
+            "kv_lens": [KEYS] * sequences,
+        }
         self.batch = accel.Batch(**self.lengths, block_tables=self.tables)
         self.capacity = accel.Capacity(
             sequences=sequences, tokens=rows, max_query_len=queries, max_kv_len=KEYS
