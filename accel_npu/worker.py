@@ -23,4 +23,5 @@ class NpuARWorker(GraphedARWorker):
     def can_capture(self, sequences: int, caches: Sequence[accel.KVCache]) -> bool:
         """Past these sizes attention takes several calls of FIA, and a graph can update one."""
         largest = max(cache.key.numel() for cache in caches)
-        return sequences <= MAX_SEQUENCES and largest <= MAX_CACHE_ELEMENTS
+        slots = min(cache.num_blocks * cache.block_size for cache in caches)  # padding needs keys
+        return sequences <= min(MAX_SEQUENCES, slots) and largest <= MAX_CACHE_ELEMENTS

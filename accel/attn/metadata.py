@@ -8,7 +8,7 @@ import torch
 
 from accel.attn.batch import MAX_TOKENS, Batch, Capacity, Counts
 from accel.attn.cache import CacheFormat, check_distinct
-from accel.attn.descriptor import BatchDescriptor, MaskKind
+from accel.attn.descriptor import BatchDescriptor
 from accel.attn.mask import Spans, Visibility
 from accel.attn.spec import AttentionSpec, Layout
 from accel.attn.tables import MAX_SLOTS, BlockTables
@@ -214,9 +214,11 @@ class AttentionMetadata:
             sizes = fixed.sequences, fixed.max_query_len, fixed.max_kv_len
         else:
             sizes = len(self.query_lens), self.max_query_len, self.max_kv_len
-        only_tables = self.has_device_values and self.device_kv_lens is None
         return BatchDescriptor(
-            *sizes, MaskKind.NONE, self.has_device_values, fixed is not None, False, only_tables
+            *sizes,
+            has_device_values=self.has_device_values,
+            has_capacity=fixed is not None,
+            has_only_device_tables=self.has_device_values and self.device_kv_lens is None,
         )
 
     @property

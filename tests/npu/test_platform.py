@@ -12,7 +12,7 @@ from accel_npu.backends import fallback
 from accel_npu.device import vendor
 from accel_npu.device.machine import cann_release, chip_family
 from accel_npu.platform import NpuPlatform
-from tests.npu.machines import LATENT, backend_on
+from tests.npu.machines import HAS_DEVICE, LATENT, backend_on
 from tests.support import check_dense, check_paged, make_spec
 
 BF16 = {"dtype": torch.bfloat16}
@@ -245,6 +245,11 @@ def test_what_only_a_batch_shows_moves_the_choice(simulate):
         if chosen != "ASCEND_FIA":
             with pytest.raises(accel.UnsupportedError, match="ASCEND_FIA"):
                 platform.get_attn_backend(spec, "ASCEND_FIA").plan(batch)
+
+
+@pytest.mark.skipif(not HAS_DEVICE, reason="on the stand-in it would repeat the conformance tests")
+def test_the_check_that_an_owner_runs_first(npu, capsys):
+    assert main(["check"]) == 0, capsys.readouterr().out
 
 
 def test_block_size(npu):

@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.nn.attention.bias import CausalBias
 from torch.utils._python_dispatch import _disable_current_modes
 
 from accel_npu.device import nodes
@@ -80,6 +81,8 @@ nodes.FOLDER = Path(os.environ["ASCEND_HOME_PATH"]) / "dev"
 device.replace(device.Device(CANN, CHIP, count=1, has_nnal=True))  # for the stand-in's kernels
 torch.autograd.set_multithreading_enabled(False)  # a mode holds in one thread
 torch.Tensor.double = double
+# torch cannot make this tensor subclass under a dispatch mode.
+CausalBias.__new__ = _disable_current_modes()(CausalBias.__new__)
 Values().__enter__()
 
 
