@@ -10,6 +10,7 @@ import torch
 from accel import AttentionSpec
 from accel.plugin import (
     AttentionInputs,
+    Placement,
     Result,
     Visibility,
     add_sinks,
@@ -26,7 +27,7 @@ def attend(
     spec: AttentionSpec,
     inputs: AttentionInputs,
     kv_lens: torch.Tensor | None = None,
-    placement: Any = None,
+    placement: Placement | None = None,
 ) -> Result:
     """Takes what the core's `attend_dense` takes."""
     q, k, v, mask = inputs.q, inputs.k, inputs.v, inputs.mask
