@@ -11,6 +11,8 @@ from accel_npu.device.vendor import torch_npu
 
 
 class NpuARWorker(GraphedARWorker):
+    non_blocking_copies = True
+
     @property
     def device_module(self) -> Any:
         return torch_npu().npu
@@ -21,4 +23,5 @@ class NpuARWorker(GraphedARWorker):
     def can_capture(self, sequences: int, caches: Sequence[accel.KVCache]) -> bool:
         """Past these sizes attention takes several calls of FIA, and a graph can update one."""
         largest = max(cache.key.numel() for cache in caches)
-        return sequences <= MAX_SEQUENCES and largest <= MAX_CACHE_ELEMENTS
+        slots = min(cache.num_blocks * cache.block_size for cache in caches)  # padding needs keys
+        return sequences <= min(MAX_SEQUENCES, slots) and largest <= MAX_CACHE_ELEMENTS

@@ -8,12 +8,20 @@ from typing import Any
 
 import torch
 
-from accel_npu.standin import atb, cache, device, fia, fusion, graphs, layers, runtime
+from accel_npu.standin import atb, cache, device, fia, fusion, graphs, layers, runtime, sparse
 from accel_npu.standin.meter import logged
 from accel_npu.standin.operator import Operator
 
 VERSION = "stand-in"
 MODULES = ("torch_npu", "torch_npu.npu", "torch_npu.npu.utils")
+_PLAIN: list[Any] = [
+    *atb.KERNELS,
+    *cache.KERNELS,
+    *layers.KERNELS,
+    fusion.npu_fusion_attention,
+    sparse.npu_sparse_flash_attention,
+]
+KERNELS = {kernel.__name__: kernel for kernel in _PLAIN} | fia.KERNELS
 
 
 def install(
@@ -52,13 +60,7 @@ def remove() -> None:
 
 
 def _operators(machine: device.Device) -> dict[str, Any]:
-    kernels: list[Any] = [
-        *atb.KERNELS,
-        *cache.KERNELS,
-        *layers.KERNELS,
-        fusion.npu_fusion_attention,
-    ]
-    operators = {kernel.__name__: Operator(kernel.__name__, kernel) for kernel in kernels}
+    operators = {name: Operator(name, x) for name, x in KERNELS.items() if name not in fia.KERNELS}
     for name, kernel in fia.KERNELS.items():
         if machine.has_cann(8, 3) or not name.endswith("_v2"):
             operators |= fia.with_companions(name, kernel)
