@@ -25,7 +25,7 @@ from accel.attn.device_metadata import DeviceMetadata
 from accel.attn.dispatch.select import BackendClass
 from accel.attn.impl import AttentionImpl, DenseKernel, DeviceImpl
 from accel.attn.inputs import AttentionInputs
-from accel.attn.mask import Visibility, restrict, to_bias
+from accel.attn.mask import Bias, Visibility, restrict, to_bias
 from accel.attn.merge import add_sinks
 from accel.attn.metadata import AttentionMetadata
 from accel.attn.results import empty_result
@@ -44,6 +44,7 @@ from accel.utils.tensors import (
     Result,
     Rows,
     aligned,
+    disable_pinning,
     is_aligned,
     row_index,
     to_device,
@@ -59,6 +60,7 @@ __all__ = [
     "BackendClass",
     "BatchDescriptor",
     "Bench",
+    "Bias",
     "BuildError",
     "CacheWriter",
     "Capabilities",
@@ -97,6 +99,7 @@ __all__ = [
     "cdiv",
     "compiling",
     "dense_as_packed",
+    "disable_pinning",
     "empty_result",
     "files",
     "indptr",

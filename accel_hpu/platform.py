@@ -15,11 +15,15 @@ from accel.plugin import (
     DeviceEvent,
     Machine,
     Package,
+    disable_pinning,
     one_line,
 )
 from accel_hpu.backends.attention import HpuAttention
 from accel_hpu.backends.plain import HostReference, HpuSdpa
+from accel_hpu.backends.writes import register_writer
 from accel_hpu.device import bridge, cards
+
+MODULE_ID = "HLS_MODULE_ID"  # the card that the bridge will open
 
 
 class HpuPlatform(OmniPlatform):
@@ -35,10 +39,9 @@ class HpuPlatform(OmniPlatform):
         if not found:
             raise PlatformError(cards.why_none())
         self._cards, self._tensor_device = cards.visible(found), torch.device(tensor_device)
-        # A launcher may have chosen the card already.
-        modules = [str(card.module) for card in self._cards]
-        preset = os.environ.get("HLS_MODULE_ID", "").strip()
-        self._chosen = modules.index(preset) if preset in modules else None
+        disable_pinning("hpu")  # the bridge drains its queue before it copies pinned memory
+        register_writer(self._tensor_device.type, self._cards[0].name)
+        self._chosen = self._launchers_choice()
 
     @classmethod
     def attention_order(
@@ -65,6 +68,7 @@ class HpuPlatform(OmniPlatform):
         index = self.device_index(device)
         if self._chosen is not None or self._bridge.hpu.is_initialized():
             return self._check_is_own(index)  # the bridge would keep its card and say nothing
+        self._list_modules()
         try:
             self._bridge.hpu.set_device(index)
         except AssertionError as error:
@@ -147,6 +151,24 @@ class HpuPlatform(OmniPlatform):
     def device_index(self, device: Device) -> int:
         is_tensors = isinstance(device, torch.device) and device == self._tensor_device
         return super().device_index(None if is_tensors else device)
+
+    def _launchers_choice(self) -> int | None:
+        """The device that a launcher chose before accel was loaded, if one did."""
+        preset, rank = (os.environ.get(name, "").strip() for name in (MODULE_ID, "LOCAL_RANK"))
+        # With no list of modules, importing the bridge takes the local rank for a module id.
+        is_rank = preset == rank and rank in map(str, range(len(self._cards)))
+        if is_rank and not self._bridge.hpu.is_initialized() and self._list_modules():
+            os.environ[MODULE_ID] = preset = str(self._cards[int(rank)].module)
+        modules = [str(card.module) for card in self._cards]
+        return modules.index(preset) if preset in modules else None
+
+    def _list_modules(self) -> bool:
+        """Tells the bridge the modules of a part of a server, which it cannot find by itself."""
+        modules = [card.module for card in self._cards]
+        is_part = 1 < len(modules) < cards.MAX_MODULES and None not in modules
+        if is_needed := is_part and cards.VISIBLE_MODULES not in os.environ:
+            os.environ[cards.VISIBLE_MODULES] = ",".join(map(str, modules))
+        return is_needed
 
     def _check_is_own(self, device: Device) -> None:
         index, own = self.device_index(device), self.current_device_index()

@@ -20,11 +20,20 @@ def sample(logits: torch.Tensor, samplings: Sequence[Sampling | None]) -> torch.
         for s in drawn.values()
     ]
     temperature, top_k, top_p, draw = on_device(terms, logits.device, torch.float32).split(1, -1)
-    ranked, order = logits[rows].float().sort(dim=-1, descending=True, stable=True)
+    scores = logits[rows].float()
+    ranked = scores.sort(dim=-1, descending=True).values
     weights = ((ranked - ranked[:, :1]) / temperature.clamp(min=1e-30)).exp()
     weights *= torch.arange(vocabulary, device=logits.device) < top_k
     totals = weights.cumsum(-1)
     # The nucleus ends with the first token at which its share reaches `top_p`.
     last = (totals < top_p * totals[:, -1:]).sum(-1, keepdim=True)
     place = (totals <= draw * totals.gather(1, last)).sum(-1, keepdim=True).minimum(last)
-    return tokens.index_copy(0, rows, order.gather(1, place)[:, 0])
+    return tokens.index_copy(0, rows, _token_at(place, scores, ranked))
+
+
+def _token_at(place: torch.Tensor, scores: torch.Tensor, ranked: torch.Tensor) -> torch.Tensor:
+    """The token that a stable sort would put there. Some devices do that sort on the host."""
+    score = ranked.gather(1, place)
+    earlier_ties = place - (scores > score).sum(-1, keepdim=True)
+    token = ((scores == score).cumsum(-1) <= earlier_ties).sum(-1)
+    return token.clamp(max=scores.shape[1] - 1)  # NaN equals no score

@@ -15,6 +15,7 @@ Result = tuple[torch.Tensor, torch.Tensor | None]  # the output, and its log-sum
 Rows = slice | torch.Tensor
 Returned = TypeVar("Returned")
 ALIGNMENT = 16  # bytes: the widest load of today's accelerators
+_unpinned_types: set[str] = set()
 
 
 def to_device(values: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -22,7 +23,14 @@ def to_device(values: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(values)
     if device.type == "cpu":
         return tensor
-    return tensor.pin_memory().to(device, non_blocking=True)
+    if device.type not in _unpinned_types:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def disable_pinning(device_type: str) -> None:
+    """For a device that copies ordinary host memory without waiting, and pinned memory with it."""
+    _unpinned_types.add(device_type)
 
 
 def row_index(firsts: Ints, counts: Ints, device: torch.device) -> Rows:

@@ -1,4 +1,4 @@
-"""`HPU_ATTN`: FusedSDPA and flat decode, on a few shapes that can be compiled in advance."""
+"""`HPU_ATTN`: the vendor's fused kernel, on a few shapes that can be compiled in advance."""
 
 import dataclasses
 import os
@@ -8,9 +8,10 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 
-from accel import AttentionSpec, AttentionType, Batch, Capacity, InvalidInputError, KVCache, Plan
+from accel import AttentionSpec, Batch, Capacity, InvalidInputError, KVCache, Plan
 from accel.plugin import (
     AttentionImpl,
     AttentionInputs,
@@ -22,19 +23,21 @@ from accel.plugin import (
     Layout,
     Machine,
     Result,
-    SdpaBackend,
     files,
     wants_grad,
 )
+from accel_hpu.backends.decode import decode
 from accel_hpu.backends.dense import attend_dense
-from accel_hpu.backends.fused import can_fuse, fused_attention
+from accel_hpu.backends.fused import TileKernel, can_fuse
 from accel_hpu.backends.impl import BucketedImpl
 from accel_hpu.backends.metadata import BucketedMetadata
 from accel_hpu.backends.plain import HpuSdpa
 from accel_hpu.backends.planner import Planner
+from accel_hpu.backends.writes import CACHE_FEATURES, PlannedWrite, has_narrow_fp8
 from accel_hpu.bucketing import Bucket, BucketError, Buckets, Settings, make_buckets
 from accel_hpu.bucketing.settings import LIMIT_VARIABLES
 from accel_hpu.device import bridge
+from accel_hpu.device.graphs import Compiled
 
 MAX_FILE_BYTES = 4 << 20
 
@@ -69,6 +72,14 @@ class HpuAttention(HpuSdpa):
             Feature.NONPOSITIVE_SCALE,
             Feature.DEVICE_VALUES,
             Feature.UNALIGNED_CACHE,
+            Feature.FP8_CACHE,
+            Feature.INT8_CACHE,
+            Feature.LATENT,
+            Feature.TREE_MASK,
+            Feature.SPANS,
+            Feature.WINDOW_IN_SPANS,
+            Feature.CHUNK,
+            Feature.ALIBI,
         ),
     )
     plan_class = HpuPlan
@@ -83,6 +94,7 @@ class HpuAttention(HpuSdpa):
     ) -> None:
         super().__init__(spec, device, machine)
         self._bridge = bridge.load()  # now: on first use it would break a torch.compile guard
+        self._kernel = TileKernel(spec, self._bridge.fused_sdpa)
         if spec.layout is Layout.DENSE:
             return
         if planner is None:
@@ -91,17 +103,8 @@ class HpuAttention(HpuSdpa):
                 planner = _planner_for(dataclasses.replace(settings, block_size=self.block_size))
         self._planner = planner
         self.buckets = (*planner.prefill, *(planner.decode if spec.layout is Layout.PAGED else ()))
-        # For scores that FusedSDPA cannot make. The bias carries the causality and the window.
-        unfused = dataclasses.replace(
-            spec,
-            layout=Layout.DENSE,
-            attn_type=AttentionType.ENCODER,
-            window=None,
-            block_size=None,
-            has_mask=True,
-            return_lse=True,
-        )
-        self._arithmetic = SdpaBackend(unfused, device, machine)
+        self._decode = Compiled(decode, self._bridge.is_lazy)
+        self._is_narrow = has_narrow_fp8(machine.device_name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy keeps the settings and the buckets, whatever the variables say by then."""
@@ -141,16 +144,18 @@ class HpuAttention(HpuSdpa):
             return super().warm_up()
         if cache is None and spec.layout is Layout.PAGED:
             cache = self.new_cache(1)
-        sinks = torch.zeros(spec.num_heads, device=self.device) if spec.has_sinks else None
         for plan in chain.from_iterable(map(self.warm_up_plans, self.buckets)):
             q = self._zeros(len(plan.positions), spec.num_heads, spec.head_size)
-            plan.run(q, *self._zero_keys(len(plan.slots)), cache, sinks=sinks)
+            keys = self._zero_keys(len(plan.slots))
+            for optional in self._optional_inputs():
+                plan.run(q, *keys, cache, **optional)
             self._bridge.flush()
         if cache is not None and spec.is_cross:  # an encoder's keys come in sizes of their own
             most = max(bucket.keys(self.block_size) for bucket in self.buckets)
             for rows in self._planner.key_rows(min(most, cache.num_blocks * self.block_size)):
+                write = PlannedWrite(np.full(rows, -1), self.device, self._is_narrow)
                 nowhere = torch.full((rows,), -1, device=self.device).clone()  # as plan.slots does
-                cache.store(*self._zero_keys(rows), nowhere)
+                cache.store(*self._zero_keys(rows), nowhere, write, CACHE_FEATURES)
                 self._bridge.flush()
 
     def warm_up_plans(self, bucket: Bucket) -> Iterator[HpuPlan]:
@@ -171,11 +176,17 @@ class HpuAttention(HpuSdpa):
     def _zeros(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=self.spec.dtype, device=self.device)
 
-    def _zero_keys(self, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def _zero_keys(self, rows: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         heads, spec = self.spec.num_kv_heads, self.spec
-        return self._zeros(rows, heads, spec.head_size), self._zeros(
-            rows, heads, spec.value_head_size
-        )
+        values = None if spec.latent else self._zeros(rows, heads, spec.value_head_size)
+        return self._zeros(rows, heads, spec.head_size), values
+
+    def _optional_inputs(self) -> list[dict[str, Any]]:
+        """Keywords for `run`: those that the spec declares, and none, as a call may omit them."""
+        declared = {"sinks": self.spec.has_sinks, "alibi_slopes": self.spec.has_alibi}
+        per_head = torch.zeros(self.spec.num_heads, dtype=torch.float32, device=self.device)
+        given = {name: per_head for name, is_declared in declared.items() if is_declared}
+        return [given, {}] if given else [{}]
 
     def build_metadata(
         self, batch: Batch, capacity: Capacity | None = None, num_kv_tokens: int | None = None
@@ -189,24 +200,19 @@ class HpuAttention(HpuSdpa):
         return BucketedMetadata(planner, self.spec, batch, **options)
 
     def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
-        return BucketedImpl(metadata, self._attend_rows)
-
-    def _attend_rows(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, pattern: torch.Tensor | bool
-    ) -> Result:
-        if can_fuse(self.spec):
-            return fused_attention(self._bridge.fused_sdpa, q, k, v, self.spec.scale, pattern), None
-        assert isinstance(pattern, torch.Tensor)
-        result: Result = self._arithmetic.run(q, k, v, pattern)
-        return result
+        return BucketedImpl(metadata, self._kernel, self._decode, self._is_narrow)
 
     def build_dense(self, descriptor: BatchDescriptor) -> DenseKernel:
         return self._attend_fused if can_fuse(self.spec) else self.attend_dense
 
     def _attend_fused(self, inputs: AttentionInputs) -> Result:
-        if wants_grad(inputs.mask):  # the kernel would drop it
+        # The kernel has no gradient for a bias, and none through the log-sum-exp.
+        untracked = [inputs.mask, inputs.alibi_slopes, inputs.sinks]
+        if self.spec.return_lse or inputs.sinks is not None:
+            untracked += [inputs.q, inputs.k, inputs.v]
+        if wants_grad(*untracked):
             return self.attend_dense(inputs)
-        return attend_dense(self.spec, self._bridge.fused_sdpa, inputs)
+        return attend_dense(self._kernel, inputs)
 
 
 def _planner_for(settings: Settings) -> Planner:

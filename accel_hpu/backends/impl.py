@@ -1,59 +1,71 @@
-"""Runs a step's passes: gathers each one's queries, and puts the results back in order."""
+"""Runs a step's passes, and puts their results back in order."""
 
-import math
+from functools import cached_property
 
 import numpy as np
 import torch
 
+from accel import KVCache
 from accel.plugin import (
     AttentionImpl,
     AttentionInputs,
     AttentionMetadata,
     Result,
-    add_sinks,
     empty_result,
     to_device,
 )
+from accel_hpu.backends.bias import joined_results
 from accel_hpu.backends.decode import DecodePass
-from accel_hpu.backends.fused import joined
-from accel_hpu.backends.metadata import BucketedMetadata
-from accel_hpu.backends.prefill import Attend, PrefillPass
+from accel_hpu.backends.fused import TileKernel
+from accel_hpu.backends.metadata import BucketedMetadata, padded
+from accel_hpu.backends.prefill import PrefillPass
+from accel_hpu.backends.writes import CACHE_FEATURES, PlannedWrite
+from accel_hpu.device.graphs import Compiled
 
 
 class BucketedImpl(AttentionImpl):
-    def __init__(self, metadata: AttentionMetadata, attend: Attend) -> None:
-        self._attend = attend
+    def __init__(
+        self, metadata: AttentionMetadata, kernel: TileKernel, decode: Compiled, is_narrow: bool
+    ) -> None:
+        self._kernel, self._decode, self._is_narrow = kernel, decode, is_narrow
         super().__init__(metadata)
 
     def update(self, metadata: AttentionMetadata) -> None:
         assert isinstance(metadata, BucketedMetadata)
         super().update(metadata)
+        vars(self).pop("_write", None)
         self._passes = [
-            DecodePass(metadata, each)
+            DecodePass(metadata, each, self._decode)
             if each.bucket.is_decode
-            else PrefillPass(metadata, each, self._attend)
+            else PrefillPass(metadata, each, self._kernel)
             for each in metadata.passes
         ]
-        self._rows = [to_device(each.rows.clip(min=0), metadata.device) for each in self._passes]
-        sources = np.concatenate([np.zeros(0, np.int64), *(p.rows.ravel() for p in self._passes)])
-        order = np.zeros(metadata.num_tokens, np.int64)
-        order[sources[sources >= 0]] = np.flatnonzero(sources >= 0)
-        self._order = to_device(order, metadata.device)
-        is_padding = np.arange(metadata.num_tokens) >= metadata.total_queries
-        self._is_padding = to_device(is_padding[:, None], metadata.device)
+        self._order = None
+        if self._passes and not metadata.is_one_pass_in_order:
+            rows = np.concatenate([each.rows for each in self._passes])
+            order = np.full(metadata.num_tokens, len(rows))  # padding takes one extra, empty row
+            order[rows[rows >= 0]] = np.flatnonzero(rows >= 0)
+            self._order = to_device(order, metadata.device)
+
+    def store(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
+        cache.store(k, v, self.metadata.slot_mapping, self._write, CACHE_FEATURES)
+
+    @cached_property
+    def _write(self) -> PlannedWrite | None:
+        metadata = self.metadata
+        if metadata.has_device_values:
+            return None
+        slots = padded(metadata.slot_mapping_cpu, metadata.num_kv_tokens, -1)
+        return PlannedWrite(slots, metadata.device, self._is_narrow)
 
     def forward(self, inputs: AttentionInputs) -> Result:
-        q, k, v, sinks = inputs.q, inputs.k, inputs.v, inputs.sinks
         spec = self.metadata.spec
         if not self._passes:
-            return empty_result(spec, q, sinks)
-        passes = zip(self._passes, self._rows, strict=True)
-        outs, lses = zip(*(each.attend(q[rows], k, v) for each, rows in passes), strict=True)
-        result = self._in_order(outs).masked_fill(self._is_padding[..., None], 0)
-        if not spec.return_lse and sinks is None:
-            return result, None
-        lse = self._in_order(lses).masked_fill(self._is_padding, -math.inf)
-        return (result, lse) if sinks is None else add_sinks(result, lse, sinks)
-
-    def _in_order(self, parts: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        return joined([part.flatten(0, 1) for part in parts]).index_select(0, self._order)
+            return empty_result(spec, inputs.q, inputs.sinks)
+        results = [each.attend(inputs) for each in self._passes]
+        if self._order is None:
+            return results[0]
+        out, lse = joined_results([*results, empty_result(spec, inputs.q[:1], inputs.sinks)], 0)
+        if not spec.return_lse or lse is None:
+            return out.index_select(0, self._order), None
+        return out.index_select(0, self._order), lse.index_select(0, self._order)

@@ -24,6 +24,14 @@ class BucketedMetadata(AttentionMetadata):
     def is_decode(self) -> bool:
         return bool(self.passes) and all(each.bucket.is_decode for each in self.passes)
 
+    @property
+    def is_one_pass_in_order(self) -> bool:
+        """Whether one pass holds the step's rows, padding included, each in its own place."""
+        if len(self.passes) != 1:
+            return False
+        bucket = self.passes[0].bucket
+        return bucket.tokens == self.num_tokens and (bucket.is_decode or bucket.batch == 1)
+
     @cached_property
     def positions(self) -> torch.Tensor:
         if self.device_kv_lens is not None:
@@ -48,12 +56,18 @@ class BucketedMetadata(AttentionMetadata):
         last = np.where(self.query_lens, self.cu_seqlens_q[1:] - 1, -1)
         return to_device(padded(last, length, -1), self.device)
 
-    def kv_lens_of(self, sequences: Ints) -> torch.Tensor:
-        """The exact key count of each of these sequences; 0 for -1, which is padding."""
+    def key_bounds(self, rows: Ints, offsets: Ints) -> list[torch.Tensor]:
+        """The first key, the end and the position of these queries, each plus its offset.
+
+        A row of -1 is padding, which sees no key.
+        """
         if self.device_kv_lens is None:
-            return to_device(np.append(self.kv_lens, 0)[sequences], self.device)
-        lens = torch.nn.functional.pad(self.device_kv_lens, (0, 1))
-        return lens[to_device(sequences, self.device)]
+            positions = ragged_arange(self.kv_lens - self.query_lens, self.query_lens)
+            bounds = (np.append(each, 0)[rows] for each in (*self.key_ranges_cpu, positions))
+            return [to_device(each + offsets, self.device) for each in bounds]
+        index, moved = to_device(rows, self.device), to_device(offsets, self.device)
+        on_device = *self.key_ranges, self.positions[: self.total_queries]
+        return [torch.nn.functional.pad(each, (0, 1))[index] + moved for each in on_device]
 
     def padded_block_ids(self, sequences: Ints, columns: Ints) -> torch.Tensor:
         """`block_ids` in int64. Padding, whose sequence is -1, repeats the first real entry."""

@@ -14,6 +14,7 @@ from accel import PlatformError
 from accel.plugin import one_line
 
 DISTRIBUTION = "habana-torch-plugin"
+OLDEST_RELEASE = "1.24.1"  # the first that is built for a torch which accel takes
 NAMESPACE = "habana_frameworks"
 SOURCE = "from Intel's installer (habanalabs-installer.sh) or Gaudi container images, not from pip"
 
@@ -75,6 +76,7 @@ def installation_fault() -> str | None:
         if needed and needed != str(torch.__version__).split(".")[:2]:
             return (
                 f"Intel's PyTorch bridge was built for torch {'.'.join(needed)}, but this is "
-                f"torch {torch.__version__}; a matching pair comes {SOURCE}"
+                f"torch {torch.__version__}; accel needs Gaudi software {OLDEST_RELEASE} or later "
+                f"with its own torch, {SOURCE}"
             )
     return None

@@ -1,4 +1,4 @@
-"""A stand-in for Intel's software on CPU tensors: `ACCEL_SIMULATE=hpu`, or `hpu:1.19.0`."""
+"""A stand-in for Intel's software on CPU tensors: `ACCEL_SIMULATE=hpu`."""
 
 import importlib.metadata
 import re
@@ -15,7 +15,7 @@ from accel_hpu.device import bridge, cards
 from accel_hpu.platform import HpuPlatform
 from accel_hpu.standin.runtime import Runtime
 
-DEFAULT_RELEASE = "1.24.1"
+DEFAULT_RELEASE = bridge.OLDEST_RELEASE
 
 
 class StandInPlatform(HpuPlatform):

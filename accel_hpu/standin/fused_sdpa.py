@@ -30,6 +30,14 @@ class Arguments(NamedTuple):
     sink: torch.Tensor | None = None
 
 
+class Softmax(NamedTuple):
+    """The result, with each row's largest score and its sum of exponentials, both in float32."""
+
+    out: torch.Tensor
+    row_max: torch.Tensor
+    row_sum: torch.Tensor
+
+
 class FusedSDPA:
     def __init__(self, arguments: int, compiler: Compiler, open_card: Callable[[], None]) -> None:
         self._arguments, self._compiler, self._open_card = arguments, compiler, open_card
@@ -38,16 +46,16 @@ class FusedSDPA:
         if len(args) > self._arguments:
             raise TypeError(f"FusedSDPA takes at most {self._arguments} arguments, not {len(args)}")
         call = Arguments(*args)
-        for is_kept, rule in _rules(call):
+        for is_kept, rule in rules(call):
             if not is_kept:
                 raise RuntimeError(f"FusedSDPA {rule}")
         self._open_card()
         self._compiler.note("FusedSDPA", args)
         with torch._C.DisableTorchFunction():  # the kernel is one graph, whatever it does inside
-            return _attend(call)
+            return attend(call).out
 
 
-def _rules(call: Arguments) -> Iterator[tuple[bool, str]]:
+def rules(call: Arguments) -> Iterator[tuple[bool, str]]:
     """Pairs of whether a rule is kept and what it says. Each may rely on those before it."""
     q, k, v, mask = call.q, call.k, call.v, call.attn_mask
     mode = call.softmax_mode.lower()
@@ -82,10 +90,11 @@ def _rules(call: Arguments) -> Iterator[tuple[bool, str]]:
         yield mask.shape[2] * keys * mask.element_size() < 2**31, "overflows at a 2^31-byte plane"
 
 
-def _attend(call: Arguments) -> torch.Tensor:
+def attend(call: Arguments) -> Softmax:
     q, k, v = call.q, call.k, call.v
     if not (q.numel() and k.numel() and v.numel()):
-        return q.new_full((*q.shape[:3], v.shape[3]), math.nan)  # uninitialised, on the device
+        junk = q.new_full((*q.shape[:3], v.shape[3]), math.nan)  # uninitialised, on the device
+        return Softmax(junk, junk[..., :1], junk[..., :1])
     k, v = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scaled = q.float() * (q.shape[3] ** -0.5 if call.scale is None else call.scale)
     # Skipping masked keys only saves time, so it is done only where it could hide no NaN.
@@ -102,12 +111,15 @@ def _attend(call: Arguments) -> torch.Tensor:
         scores = scaled[:, :, rows] @ k[:, :, columns].mT + bias
         if call.sink is not None:
             sink = call.sink.float().view(-1, 1, 1).expand(*scores.shape[:3], 1)
-            weights = torch.cat([scores, sink], -1).softmax(-1)[..., :-1]
-        else:
-            weights = scores.softmax(-1)
+            scores = torch.cat([scores, sink], -1)
+        weights = scores.softmax(-1)
+        out = weights[..., : bias.shape[-1]] @ v[:, :, columns]
+        # The largest weight is `exp(0)` over the sum.
+        row_max, row_sum = scores.detach().amax(-1, True), 1 / weights.detach().amax(-1, True)
         is_masked = bias.amax(-1, keepdim=True) <= MASKED
-        chunks.append((weights @ v[:, :, columns]).masked_fill(is_masked, math.nan))
-    return torch.cat(chunks, 2).to(q.dtype)
+        chunks.append([x.masked_fill(is_masked, math.nan) for x in (out, row_max, row_sum)])
+    out, row_max, row_sum = (torch.cat(field, 2) for field in zip(*chunks, strict=True))
+    return Softmax(out.to(q.dtype), row_max, row_sum)
 
 
 def _bias(call: Arguments, rows: slice) -> torch.Tensor:

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from accel_hpu.standin import layers
+from accel_hpu.standin import layers, operator
 from accel_hpu.standin.compiler import Compiler
 from accel_hpu.standin.fused_sdpa import FusedSDPA
 
 # Far less than a card's, since whoever sizes a cache by it takes the host's memory.
 TOTAL_MEMORY, POOL = 3 << 30, 2 << 30
+MODULES, MODULE_ID = "HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"
+WHOLE_SERVER = [str(module) for module in range(8)]
 
 
 class Event:
@@ -45,6 +47,9 @@ class Runtime:
         self.compiler = Compiler()
         self.kernel = FusedSDPA(13 if version < (1, 22) else 15, self.compiler, self._open)
         self.log: list[str] = []
+        operator.define()
+        operator.listeners[:] = [self._note_operator]
+        _take_local_rank()
 
     def modules(self) -> dict[str, dict[str, Any]]:
         """Parents come first. As in the bridge, there is no `empty_cache`."""
@@ -56,7 +61,7 @@ class Runtime:
             "get_device_capability": lambda device=None: self._open(self._release),
             "get_device_properties": lambda device=None: self._open(f"(dramSize={TOTAL_MEMORY})"),
             "mem_get_info": lambda device=None: self._open((POOL, POOL)),
-            "set_device": lambda device: self.log.append(f"set_device {device}"),
+            "set_device": self._set_device,
             "synchronize": lambda: self._note("synchronize"),
             "Event": Event,
         }
@@ -69,6 +74,9 @@ class Runtime:
         bridge: dict[str, dict[str, Any]] = {
             "": {},
             ".core": {"mark_step": self._mark_step},
+            ".dynamo": {},
+            ".dynamo.compile_backend": {},
+            ".dynamo.compile_backend.backends": {"hpu_backend": self.compiler.hpu_backend},
             ".hpu": hpu,
             ".hpu.metrics": {"metric_localcontext": self._metric},
             ".hpex": {},
@@ -85,6 +93,18 @@ class Runtime:
         }
         inner = {f"habana_frameworks.torch{name}": each for name, each in bridge.items()}
         return {"pyhlml": hlml, "habana_frameworks": {}, **inner}
+
+    def _set_device(self, index: int) -> None:
+        """Unless it is told the modules, the bridge takes them for those of a whole server."""
+        if MODULES not in os.environ and self._count < len(WHOLE_SERVER):
+            assert index == 0, f"without {MODULES}, only device 0 can be chosen"
+        else:
+            os.environ[MODULE_ID] = _modules()[index]
+        self.log.append(f"set_device {index}")
+
+    def _note_operator(self, *arguments: Any) -> None:
+        self._open()
+        self.compiler.note("sdpa_recomp_fwd", arguments)
 
     def _open(self, answer: Any = None) -> Any:
         if "open" not in self.log:
@@ -114,3 +134,16 @@ class Runtime:
         with self.compiler:
             yield SimpleNamespace(stats=stats)
         after = len(self.compiler.shapes)
+
+
+def _modules() -> list[str]:
+    return (
+        os.environ[MODULES].replace(" ", "").split(",") if MODULES in os.environ else WHOLE_SERVER
+    )
+
+
+def _take_local_rank() -> None:
+    """Importing the bridge does this in each process of a distributed launch."""
+    rank, is_alone = int(os.environ.get("LOCAL_RANK", -1)), os.environ.get("WORLD_SIZE", "1") == "1"
+    if MODULE_ID not in os.environ and not is_alone and 0 <= rank < len(_modules()):
+        os.environ[MODULE_ID] = _modules()[rank]
