@@ -13,6 +13,7 @@ from accel import PlatformError
 from accel.plugin import settings
 from accel_hpu.device import bridge, cards
 from accel_hpu.platform import HpuPlatform
+from accel_hpu.standin import operator
 from accel_hpu.standin.runtime import Runtime
 
 DEFAULT_RELEASE = bridge.OLDEST_RELEASE
@@ -49,6 +50,7 @@ def install(release: str = DEFAULT_RELEASE, count: int = 1) -> Runtime:
 
 
 def uninstall() -> None:
+    operator.listeners.clear()
     sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _Record)]
     for name, module in list(sys.modules.items()):
         if type(module) is _Module:

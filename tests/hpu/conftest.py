@@ -1,11 +1,13 @@
 """The Gaudi lane runs on a card if there is one, and else on the stand-in."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
 
 import accel
+from accel.attn import cache
 from accel_hpu.device import cards
 from tests.hpu.support import forget_platforms, spy_on_kernel
 from tests.support import make_spec
@@ -17,9 +19,25 @@ HAS_CARD = bool(cards.scan())
 def clean_process(monkeypatch):
     for name in [name for name in os.environ if name.startswith("VLLM_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setattr(cache, "_writers", dict(cache._writers))
     forget_platforms()
+    with mock.patch.dict(os.environ):  # choosing a card writes to it
+        yield
+    forget_platforms()
+
+
+@pytest.fixture(autouse=True)
+def graphs_on_request(request):
+    """Tracing takes a while for each shape, so only tests that ask for `graphs` compile."""
+    is_wanted = HAS_CARD or "graphs" in request.fixturenames
+    with torch.compiler.set_stance("default" if is_wanted else "force_eager"):
+        yield
+
+
+@pytest.fixture
+def graphs():
     yield
-    forget_platforms()
+    torch.compiler.reset()
 
 
 @pytest.fixture
@@ -38,7 +56,7 @@ def without_card(monkeypatch, tmp_path):
     if HAS_CARD:
         pytest.skip("replaces the bridge, which this machine really has")
     monkeypatch.setattr(cards, "ROOT", tmp_path)
-    for name in (cards.VISIBLE_MODULES, "HLS_MODULE_ID", "PT_HPU_LAZY_MODE"):
+    for name in (cards.VISIBLE_MODULES, "HLS_MODULE_ID", "PT_HPU_LAZY_MODE", "LOCAL_RANK"):
         monkeypatch.delenv(name, raising=False)
 
 

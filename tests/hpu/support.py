@@ -1,11 +1,11 @@
-import dataclasses
-
+import pytest
 import torch
 
 import accel
 from accel import dense
 from accel.platform import detection
 from accel_hpu import standin
+from accel_hpu.standin import operator
 from tests.support import make_spec
 
 
@@ -19,18 +19,33 @@ def forget_platforms():
 
 def spy_on_kernel(backend, kernel=None):
     """The arguments of each call to FusedSDPA, as they are made."""
-    calls, kernel = [], kernel or backend._bridge.fused_sdpa
+    calls, kernel = [], kernel or backend._kernel.fused_sdpa
 
     def spy(*args):
         calls.append(args)
         return kernel(*args)
 
-    backend._bridge = dataclasses.replace(backend._bridge, fused_sdpa=spy)
+    backend._kernel.fused_sdpa = spy
     return calls
 
 
+def spy_on_operator():
+    """The same for the stand-in's `sdpa_recomp_fwd`, which gives the log-sum-exp."""
+    if not operator.listeners:
+        pytest.skip("watches the stand-in")
+    calls = []
+    operator.listeners.append(lambda *args: calls.append(args))
+    return calls
+
+
+def stand_in_compiler(backend):
+    if not operator.listeners:
+        pytest.skip("watches the stand-in")
+    return backend._bridge.fused_sdpa.__self__._compiler
+
+
 def part_of(batch, group):
-    fields = ("query_lens", "kv_lens", "new_kv_lens", "block_tables")
+    fields = ("query_lens", "kv_lens", "new_kv_lens", "block_tables", "spans")
     given = {name: getattr(batch, name) for name in fields if getattr(batch, name) is not None}
     return accel.Batch(**{name: [values[i] for i in group] for name, values in given.items()})
 
@@ -58,7 +73,8 @@ def conformance_maker(platform, **settings):
             heads = {"num_heads": 4, "num_kv_heads": 4, "head_size": 16}
         spec = make_spec(layout, attn_type, **heads | {"dtype": torch.bfloat16} | fields)
         backend = platform.get_attn_backend(spec)
-        assert backend.name == ("TORCH_SDPA" if spec.dtype is torch.float16 else "HPU_ATTN")
+        is_declined = spec.dtype is torch.float16 or spec.has_key_indices or spec.sparse_block
+        assert backend.name == ("TORCH_SDPA" if is_declined else "HPU_ATTN")
         if layout != "dense" and backend.name == "HPU_ATTN":
             backend = backend.with_settings(**settings)
             plan = backend.plan

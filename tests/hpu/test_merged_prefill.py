@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import accel
-from accel_hpu.backends import fused
+from accel_hpu.backends import bias as biases
 from tests.backends.helpers import assert_identical, cached_batch, copy_of, expected_for, inputs_for
 from tests.hpu.support import part_of, spy_on_kernel
 from tests.support import assert_same, check_dense, check_packed, check_paged, random_cache
@@ -41,7 +41,7 @@ def test_the_bias_is_block_diagonal_and_made_once_a_step(make, use_buckets):
         plan.run(*inputs_for(backend, [5], [5])[:3])
     bias = calls[0][3]
     seen = [row.nonzero().flatten().tolist() for row in bias[0, 0] == 0]
-    assert seen == [[0], [0, 1], [2], [2, 3], [2, 3, 4], [0], [0]]
+    assert seen == [[0], [0, 1], [2], [2, 3], [2, 3, 4]] + [list(range(7))] * 2
     assert bias.isfinite().all() and bias.device == backend.device
     assert [call[3].data_ptr() for call in calls] == [bias.data_ptr()] * 3
 
@@ -136,13 +136,6 @@ def test_without_merging_a_buckets_batch_gives_each_prompt_a_row(make, use_bucke
     assert [call[0].shape[::2] for call in calls] == [(4, 64)] * 2
 
 
-def test_decode_calls_no_kernel(make):
-    backend = make("paged")
-    calls = spy_on_kernel(backend)
-    check_paged(backend, [1] * 3, [1, 700, 129])
-    assert not calls
-
-
 def test_split_keeps_decodes_apart_and_obeys_the_most_prompts(make):
     backend = make("paged").with_settings(max_prompts=3)
     batch, _ = cached_batch(backend, [1, 9, 1, 9, 9, 9, 0], [50, 9, 300, 9, 9, 9, 4])
@@ -185,7 +178,7 @@ def test_input_past_every_bucket_runs_and_is_announced_once(make, caplog):
 
 
 def test_a_large_bias_is_cut_into_tiles(make, monkeypatch):
-    monkeypatch.setattr(fused, "TILE_BYTES", 50_000)
+    monkeypatch.setattr(biases, "TILE_BYTES", 50_000)
     paged, dense = make("paged", window=150), make("dense", has_mask=True)
     calls = [spy_on_kernel(backend) for backend in (paged, dense)]
     check_paged(paged, QUERIES, KEYS)

@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 import accel
 import accel_hpu
+from accel.plugin import to_device
 from accel_hpu import standin
 from accel_hpu.device import cards
 from accel_hpu.platform import HpuPlatform
@@ -121,7 +123,7 @@ def test_a_missing_bridge(add_card, has_card):
 @pytest.mark.parametrize(
     ("code", "built_for", "message"),
     [
-        ("", "2.5.1", r"built for torch 2\.5, but this is torch"),
+        ("", "2.5.1", r"built for torch 2\.5, but this is torch.*Gaudi software 1\.24\.1 or later"),
         ("raise OSError('libSynapse.so: no such file')", torch.__version__, r"libSynapse\.so"),
         ("assert 0, 'Stock is not supported in Lazy mode.'", torch.__version__, "LAZY_MODE=0"),
     ],
@@ -195,6 +197,46 @@ def test_a_process_holds_one_card(add_card):
         with pytest.raises(accel.InvalidInputError, match="holds one Gaudi card"):
             call(0)
     assert runtime.log == ["set_device 1", "open", "synchronize"]
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_choosing_a_card_on_part_of_a_server(add_card, index):
+    add_card(0, module=3), add_card(1, module=2)
+    standin.install(count=2)
+    HpuPlatform().set_device(index)
+    assert os.environ["HLS_MODULE_ID"] == "23"[index]
+
+
+def test_part_of_a_server_whose_modules_are_unknown_names_the_variable(add_card):
+    add_card(0), add_card(1)
+    standin.install(count=2)
+    with pytest.raises(accel.PlatformError, match="HABANA_VISIBLE_MODULES"):
+        HpuPlatform().set_device(1)
+
+
+@pytest.mark.parametrize(
+    ("modules", "listed"), [([2, 3, 6, 7], None), ([2, 3, 6, 7], "3,2,7,6"), (range(8), None)]
+)
+@pytest.mark.parametrize("rank", range(4))
+def test_each_rank_of_torchrun_gets_its_own_card(add_card, monkeypatch, modules, listed, rank):
+    for number, module in enumerate(modules):
+        add_card(number, module=module)
+    monkeypatch.setenv("WORLD_SIZE", "4"), monkeypatch.setenv("LOCAL_RANK", str(rank))
+    if listed:
+        monkeypatch.setenv("HABANA_VISIBLE_MODULES", listed)
+    standin.install(count=len(modules))
+    for platform in (HpuPlatform(), HpuPlatform()):
+        platform.set_device(rank)
+        assert platform.current_device_index() == rank
+    assert os.environ["HLS_MODULE_ID"] == str((listed.split(",") if listed else modules)[rank])
+
+
+def test_uploads_are_not_pinned(without_card, platform, monkeypatch):
+    """The bridge drains its queue before it copies pinned memory."""
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda _: pytest.fail("pinned"))
+    monkeypatch.setattr(torch.Tensor, "to", lambda _, *target, **options: (target, options))
+    card = torch.device("hpu:0")
+    assert to_device(np.arange(3), card) == ((card,), {"non_blocking": True})
 
 
 def test_facts_open_no_card(add_card):

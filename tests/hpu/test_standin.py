@@ -100,6 +100,30 @@ def test_each_distinct_shape_is_a_compilation(runtime):
     assert len(runtime.compiler.shapes) == 2
 
 
+def statistics(q, k, mode):
+    arguments = None, 0.0, 1.0, False, True, mode, None, "right"
+    return torch.ops.hpu.sdpa_recomp_fwd(q, k, k, *arguments)[1:3]
+
+
+@pytest.mark.parametrize(("mode", "row_max"), [("none", 256), ("fp32", 257)])
+def test_the_operators_maximum_is_rounded_outside_the_fp32_mode(runtime, mode, row_max):
+    q, k = torch.ones(1, 1, 1, 2).bfloat16(), torch.tensor([256.0, 1]).bfloat16().repeat(1, 1, 4, 1)
+    assert [x.item() for x in statistics(q, k, mode)] == [row_max, 0.25]
+
+
+def test_the_operator_broadcasts_heads_and_does_not_group_them(runtime):
+    with pytest.raises(RuntimeError, match="broadcast"):
+        statistics(Q, K, "none")
+    with pytest.raises(RuntimeError, match="lower case"):
+        statistics(K, K, "None")
+    assert statistics(Q.unflatten(1, (2, 2)), K[:, :, None], "none")[0].shape == (2, 2, 2, 3, 1)
+
+
+def test_a_long_stable_sort_is_refused(runtime):
+    with runtime.compiler, pytest.raises(RuntimeError, match="on the host"):
+        torch.zeros(2, 38).sort(dim=-1, stable=True)
+
+
 def test_uninstalling_leaves_nothing(runtime):
     assert bridge.version() == "1.24.1" and not hasattr(torch, "hpu")
     standin.uninstall()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import accel
-from tests.backends.helpers import assert_identical, copy_of, expected_for, inputs_for
+from tests.backends.helpers import assert_identical, copy_of, expected_for, first_rows, inputs_for
 from tests.backends.test_device_plans import Engine
 from tests.hpu.support import part_of
 from tests.support import assert_same, random_cache
@@ -64,8 +64,10 @@ def warmed(backend, cache=None):
         ({"window": 40}, True, 60),
         ({"softcap": 2.0, "has_sinks": True}, True, 60),
         ({"attn_type": "encoder_decoder"}, True, 60),
+        ({"has_sinks": True, "return_lse": True, "chunk": 64}, False, 30),
+        ({"latent": True, "kv_dtype": torch.float8_e4m3fn, "has_alibi": True}, True, 30),
     ],
-    ids=["merged", "unmerged", "window", "unfused", "cross"],
+    ids=["merged", "unmerged", "window", "unfused", "cross", "sinks_and_chunks", "latent_fp8"],
 )
 def test_random_steps_compile_no_new_shape(make, kind, is_merged, steps, caplog):
     backend = make("paged", block_size=BLOCK_SIZE, **SMALL, **kind)
@@ -88,7 +90,7 @@ def test_random_steps_compile_no_new_shape(make, kind, is_merged, steps, caplog)
                 ),
             )
             expected = expected_for(backend, read_only, q[:rows], None, None, cache, sinks)
-            assert_same(out[:rows], expected)
+            assert_same(first_rows(out, rows), expected)
     assert not caplog.records
 
 

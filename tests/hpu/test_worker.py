@@ -2,6 +2,7 @@
 
 import pkgutil
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ import transformers
 
 import accel
 from accel.runtime import GenerationWorker
+from accel.runtime.sampling import sample
+from tests.hpu.support import stand_in_compiler
 from tests.hpu.test_warm_up import compilations
 from tests.runtime.tiny import generated, prompt, tiny
 from tests.vendor_workers import check_busy_traffic, check_pipelines, check_whisper, tiny_whisper
@@ -58,7 +61,7 @@ def test_busy_traffic_compiles_nothing(platform, monkeypatch, family, is_merged,
     assert counts and not any(counts) and "accel compiles" not in caplog.text
 
 
-def test_whisper_compiles_nothing(platform):
+def test_whisper_compiles_nothing(platform, graphs):
     worker = warmed(worker_on(platform, model := tiny_whisper(), num_blocks=3))
     counts = counted(worker)
     check_whisper(worker, model)
@@ -72,7 +75,7 @@ def test_without_warm_up_the_count_sees_the_model_compile(platform):
     assert counts[0] and counts[1]
 
 
-def test_sampling_beside_greedy_rows_is_the_same_as_on_the_cpu(platform):
+def test_sampling_beside_greedy_rows_is_the_same_as_on_the_cpu(platform, graphs):
     model, draws = tiny("llama"), random.Random(0)
     prompts = [prompt(draws.randint(1, 150)) for _ in range(9)]
     workers = [worker_on(accel.get_platform("cpu"), model, num_blocks=64)]
@@ -93,7 +96,7 @@ def test_prompts_share_a_pass_on_the_vendors_operators(platform):
     (backend,) = worker._model.layers.backends.values()
     assert (backend.settings.max_tokens, backend.settings.max_sequences) == (200, 3)
     assert backend.settings.max_model_len == 512
-    shapes = backend._bridge.fused_sdpa.__self__._compiler.shapes
+    shapes = stand_in_compiler(backend).shapes
     shapes.clear()
     passes = []
     worker._model._model.model.embed_tokens.register_forward_pre_hook(
@@ -103,7 +106,7 @@ def test_prompts_share_a_pass_on_the_vendors_operators(platform):
         worker.submit(prompt(length), max_tokens=2)
     worker.run()
     assert passes == [(1, 128), (1, 3)]
-    assert {name for name, _ in shapes} == {"FusedSDPA", "FusedRMSNorm", "RoPE"}
+    assert {name for name, _ in shapes} == {"FusedSDPA", "sdpa_recomp_fwd", "FusedRMSNorm", "RoPE"}
 
 
 def test_buckets_from_a_file(platform, merging, use_buckets):
@@ -157,3 +160,10 @@ def test_embedding_compiles_nothing(platform, merging, monkeypatch, family, pool
 @pytest.mark.models
 def test_the_four_pipelines(platform, capsys):
     check_pipelines(capsys)
+
+
+def test_sampling_breaks_ties_as_a_stable_sort_would(platform):
+    logits = torch.tensor([0.0, 1, 0, 1, 1] * 10).repeat(4, 1).to(platform.get_torch_device())
+    draws = [SimpleNamespace(temperature=1, top_k=4, top_p=1, draw=x) for x in (0.1, 0.3, 0.6, 0.9)]
+    with compilations():
+        assert sample(logits, draws).tolist() == [1, 3, 4, 6]
