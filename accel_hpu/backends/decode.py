@@ -137,7 +137,7 @@ def _attend_blocks(spec: AttentionSpec, layer: Layer, listed: BlockList) -> Part
     if layer.alibi_slopes is not None:
         bias = add_alibi(bias, layer.alibi_slopes.view(*groups, 1), distances[:, None, None])
 
-    q = layer.q.index_select(0, listed.queries).unflatten(1, groups)
+    q = layer.q.index_select(0, listed.queries).view(-1, *groups, spec.head_size)
     k = layer.keys.read(listed.blocks, visible, spec.dtype)
     if layer.values is None:
         v = k[..., : spec.value_head_size]
