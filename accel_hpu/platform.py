@@ -20,7 +20,7 @@ from accel.plugin import (
 )
 from accel_hpu.backends.attention import HpuAttention
 from accel_hpu.backends.plain import HostReference, HpuSdpa
-from accel_hpu.backends.writes import register_writer
+from accel_hpu.backends.writes import Writes
 from accel_hpu.device import bridge, cards
 
 MODULE_ID = "HLS_MODULE_ID"  # the card that the bridge will open
@@ -40,7 +40,7 @@ class HpuPlatform(OmniPlatform):
             raise PlatformError(cards.why_none())
         self._cards, self._tensor_device = cards.visible(found), torch.device(tensor_device)
         disable_pinning("hpu")  # the bridge drains its queue before it copies pinned memory
-        register_writer(self._tensor_device.type, self._cards[0].name)
+        Writes(self._cards[0].name, self._bridge.is_lazy).register(self._tensor_device.type)
         self._chosen = self._launchers_choice()
 
     @classmethod

@@ -33,7 +33,7 @@ from accel_hpu.backends.impl import BucketedImpl
 from accel_hpu.backends.metadata import BucketedMetadata
 from accel_hpu.backends.plain import HpuSdpa
 from accel_hpu.backends.planner import Planner
-from accel_hpu.backends.writes import CACHE_FEATURES, PlannedWrite, has_narrow_fp8
+from accel_hpu.backends.writes import CACHE_FEATURES, Writes
 from accel_hpu.bucketing import Bucket, BucketError, Buckets, Settings, make_buckets
 from accel_hpu.bucketing.settings import LIMIT_VARIABLES
 from accel_hpu.device import bridge
@@ -104,7 +104,7 @@ class HpuAttention(HpuSdpa):
         self._planner = planner
         self.buckets = (*planner.prefill, *(planner.decode if spec.layout is Layout.PAGED else ()))
         self._decode = Compiled(decode, self._bridge.is_lazy)
-        self._is_narrow = has_narrow_fp8(machine.device_name)
+        self._writes = Writes(machine.device_name, self._bridge.is_lazy)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy keeps the settings and the buckets, whatever the variables say by then."""
@@ -153,7 +153,7 @@ class HpuAttention(HpuSdpa):
         if cache is not None and spec.is_cross:  # an encoder's keys come in sizes of their own
             most = max(bucket.keys(self.block_size) for bucket in self.buckets)
             for rows in self._planner.key_rows(min(most, cache.num_blocks * self.block_size)):
-                write = PlannedWrite(np.full(rows, -1), self.device, self._is_narrow)
+                write = self._writes.planned(np.full(rows, -1), self.device)
                 nowhere = torch.full((rows,), -1, device=self.device).clone()  # as plan.slots does
                 cache.store(*self._zero_keys(rows), nowhere, write, CACHE_FEATURES)
                 self._bridge.flush()
@@ -200,7 +200,7 @@ class HpuAttention(HpuSdpa):
         return BucketedMetadata(planner, self.spec, batch, **options)
 
     def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
-        return BucketedImpl(metadata, self._kernel, self._decode, self._is_narrow)
+        return BucketedImpl(metadata, self._kernel, self._decode, self._writes)
 
     def build_dense(self, descriptor: BatchDescriptor) -> DenseKernel:
         return self._attend_fused if can_fuse(self.spec) else self.attend_dense

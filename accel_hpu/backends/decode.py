@@ -14,7 +14,6 @@ from accel.plugin import (
     AttentionInputs,
     Result,
     add_sinks,
-    dequantize,
     ragged_arange,
     to_bias,
     to_device,
@@ -45,9 +44,11 @@ class Store(NamedTuple):
     def read(self, blocks: torch.Tensor, visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """`[blocks, kv_heads, block_size, size]`. Masked rows may hold NaN, so they are cleared."""
         rows = self.rows.index_select(0, blocks.clamp(0, len(self.rows) - 1))
-        if self.scale is not None:
-            rows = dequantize(rows, self.scale, dtype)
-        return torch.where(visible[:, :, None, None], rows, 0).transpose(1, 2)
+        return torch.where(visible[:, :, None, None], rows.to(dtype), 0).transpose(1, 2)
+
+    def scaled(self, heads: torch.Tensor) -> torch.Tensor:
+        """`[batch, kv_heads, group, size]` times the scale, which spares scaling every key."""
+        return heads if self.scale is None else heads.float() * self.scale.view(-1, 1, 1)
 
 
 class Layer(NamedTuple):
@@ -99,7 +100,7 @@ class DecodePass:
         elif spec.has_mask:
             sees_itself = torch.ones_like(self._rows, dtype=torch.bool)
         layer = Layer(
-            q.index_select(0, self._rows),
+            q.index_select(0, self._rows).contiguous(),
             Store(cache.key, cache.key_scale),
             None if spec.latent else Store(cache.value, cache.value_scale),
             per_head(inputs.sinks, -math.inf) if spec.has_sinks else None,
@@ -114,12 +115,15 @@ def decode(spec: AttentionSpec, layer: Layer, listed: BlockList) -> Result:
     """All of a decode's arithmetic, which is compiled into one graph for each bucket."""
     token_bytes = spec.num_kv_heads * (spec.head_size + spec.value_head_size) * spec.dtype.itemsize
     at_once = max(1, GATHER_BYTES // (token_bytes * layer.keys.rows.shape[1]))
+    q = layer.keys.scaled(layer.q.view(-1, spec.num_kv_heads, spec.group_size, spec.head_size))
+    layer = layer._replace(q=q.to(spec.dtype))
     parts = [
         _attend_blocks(spec, layer, BlockList(*[x[first : first + at_once] for x in listed]))
         for first in range(0, len(listed.blocks), at_once)
     ]
     per_block = Partial(*[joined(list(field)) for field in zip(*parts, strict=True)])
     out, lse = _combine(per_block, listed.queries, len(layer.q))
+    out = (layer.keys if layer.values is None else layer.values).scaled(out).flatten(1, 2)
     if layer.sinks is not None:
         out, lse = add_sinks(out, lse, layer.sinks)
     return out.to(spec.dtype), lse if spec.return_lse else None
@@ -132,12 +136,13 @@ def _attend_blocks(spec: AttentionSpec, layer: Layer, listed: BlockList) -> Part
     distances = listed.position[:, None] - columns
     if layer.sees_itself is not None:
         visible = visible & ((distances != 0) | layer.sees_itself[listed.queries, None])
-    groups = spec.num_kv_heads, spec.group_size
     bias = to_bias(visible[:, None, None], spec.dtype, floor=MASKED)
     if layer.alibi_slopes is not None:
-        bias = add_alibi(bias, layer.alibi_slopes.view(*groups, 1), distances[:, None, None])
+        bias = add_alibi(
+            bias, layer.alibi_slopes.view(spec.num_kv_heads, -1, 1), distances[:, None, None]
+        )
 
-    q = layer.q.index_select(0, listed.queries).view(-1, *groups, spec.head_size)
+    q = layer.q.index_select(0, listed.queries)
     k = layer.keys.read(listed.blocks, visible, spec.dtype)
     if layer.values is None:
         v = k[..., : spec.value_head_size]
@@ -171,7 +176,7 @@ def _unfused_partial(
 def _combine(
     per_block: Partial, queries: torch.Tensor, batch: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each query's output and log-sum-exp, in float32."""
+    """Each query's output, `[batch, kv_heads, group, size]`, and log-sum-exp, in float32."""
 
     # Scattered, not multiplied by a one-hot matrix, which would spread one sequence's NaN.
     def per_query(values: torch.Tensor, how: str, start: float) -> torch.Tensor:
@@ -183,4 +188,4 @@ def _combine(
     weights = per_block.row_sum * (per_block.row_max - row_max.index_select(0, queries)).exp()
     row_sum = per_query(weights, "sum", 0)
     out = per_query(per_block.out * weights, "sum", 0) / torch.where(row_sum == 0, 1, row_sum)
-    return out.flatten(1, 2), (row_max + row_sum.log()).flatten(1)
+    return out, (row_max + row_sum.log()).flatten(1)

@@ -10,6 +10,7 @@ from accel.plugin import (
     AttentionImpl,
     AttentionInputs,
     AttentionMetadata,
+    CacheWriter,
     Result,
     empty_result,
     to_device,
@@ -19,15 +20,15 @@ from accel_hpu.backends.decode import DecodePass
 from accel_hpu.backends.fused import TileKernel
 from accel_hpu.backends.metadata import BucketedMetadata, padded
 from accel_hpu.backends.prefill import PrefillPass
-from accel_hpu.backends.writes import CACHE_FEATURES, PlannedWrite
+from accel_hpu.backends.writes import CACHE_FEATURES, Writes
 from accel_hpu.device.graphs import Compiled
 
 
 class BucketedImpl(AttentionImpl):
     def __init__(
-        self, metadata: AttentionMetadata, kernel: TileKernel, decode: Compiled, is_narrow: bool
+        self, metadata: AttentionMetadata, kernel: TileKernel, decode: Compiled, writes: Writes
     ) -> None:
-        self._kernel, self._decode, self._is_narrow = kernel, decode, is_narrow
+        self._kernel, self._decode, self._writes = kernel, decode, writes
         super().__init__(metadata)
 
     def update(self, metadata: AttentionMetadata) -> None:
@@ -51,12 +52,12 @@ class BucketedImpl(AttentionImpl):
         cache.store(k, v, self.metadata.slot_mapping, self._write, CACHE_FEATURES)
 
     @cached_property
-    def _write(self) -> PlannedWrite | None:
+    def _write(self) -> CacheWriter | None:
         metadata = self.metadata
         if metadata.has_device_values:
             return None
         slots = padded(metadata.slot_mapping_cpu, metadata.num_kv_tokens, -1)
-        return PlannedWrite(slots, metadata.device, self._is_narrow)
+        return self._writes.planned(slots, metadata.device)
 
     def forward(self, inputs: AttentionInputs) -> Result:
         spec = self.metadata.spec

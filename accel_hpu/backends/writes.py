@@ -1,4 +1,6 @@
-"""Cache writes in few operators, and within the range of the card's fp8."""
+"""Cache writes in few launches, and within the range of the card's fp8."""
+
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,74 +16,82 @@ from accel.plugin import (
     settings,
     to_device,
 )
+from accel_hpu.device.graphs import Compiled, plain_mode
 
 CACHE_FEATURES = Feature.FP8_CACHE, Feature.INT8_CACHE, Feature.LATENT
+FP8 = torch.float8_e4m3fn
 GAUDI2_FP8_MAX = 240.0  # it reads the bits of 256 to 448 as infinity or NaN
+Tensor = torch.Tensor
 
 
-def has_narrow_fp8(device_name: str) -> bool:
-    return device_name.upper().startswith("GAUDI2")
+class Writes:
+    """The `CacheWriter`s of one kind of card."""
 
+    def __init__(self, device_name: str, is_lazy: bool) -> None:
+        self._is_gaudi2 = device_name.upper().startswith("GAUDI2")
+        self._quantize = Compiled(quantize_rows, is_lazy)
 
-class PlannedWrite:
-    """A `CacheWriter` for slots that the host knows, so no operator has to find the padding."""
+    def register(self, device_type: str) -> None:
+        """So that `cache.write`, and every backend, keeps to the card's range."""
 
-    def __init__(self, slots: Ints, device: torch.device, is_narrow: bool) -> None:
+        def find(cache: KVCache) -> CacheWriter | None:
+            is_on_card = cache.key.device.type == "hpu" or settings.simulated()[0] == "hpu"
+            return self._write if is_on_card and cache.key.dtype is FP8 else None
+
+        register_cache_writer(device_type, find, CACHE_FEATURES)
+
+    def planned(self, slots: Ints, device: torch.device) -> CacheWriter:
+        """For slots that the host knows, so that no operator has to find the padding."""
         kept = slots >= 0
-        self._is_narrow, self._writes_nothing = is_narrow, not kept.any()
         # Dropping rows would change the shape, so a skipped row repeats the first kept one.
         rows = np.where(kept, np.arange(len(slots)), kept.argmax())
-        self._rows, self._slots = to_device(rows, device), to_device(slots[rows].clip(0), device)
+        sources, targets = to_device(rows, device), to_device(slots[rows].clip(min=0), device)
+        return partial(self._write_planned, sources, targets, not kept.any())
 
-    def __call__(
-        self, cache: KVCache, k: torch.Tensor, v: torch.Tensor | None, slots: torch.Tensor
+    def _write(self, cache: KVCache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+        rows = [k] if v is None else [k, v]
+        if scales := _scales_of(cache):
+            rows = quantize_rows(rows, scales, cache.key.dtype, self._is_gaudi2)
+        reshape_and_cache(cache, rows[0], None if v is None else rows[1], slots)
+
+    def _write_planned(
+        self,
+        sources: Tensor,
+        targets: Tensor,
+        writes_nothing: bool,
+        cache: KVCache,
+        k: Tensor,
+        v: Tensor | None,
+        slots: Tensor,
     ) -> None:
-        """`slots` are those that it was made with, on the device."""
         stores = [cache.key] if v is None else [cache.key, cache.value]
         if not all(store.is_contiguous() for store in stores):
-            (write_narrow if self._is_narrow else reshape_and_cache)(cache, k, v, slots)
+            self._write(cache, k, v, slots)
             return
-        with torch.inference_mode():
-            for store, rows in zip(stores, _as_stored(cache, k, v, self._is_narrow), strict=True):
-                flat, rows = _bits(store).flatten(0, 1), _bits(rows).index_select(0, self._rows)
-                if self._writes_nothing:  # a warm-up must still compile the write
-                    rows = flat.index_select(0, self._slots)
-                flat.index_copy_(0, self._slots, rows)
+        with plain_mode():
+            rows = [each.index_select(0, sources) for each in (k, v) if each is not None]
+            if scales := _scales_of(cache):
+                rows = self._quantize(rows, scales, cache.key.dtype, self._is_gaudi2)
+        with torch.inference_mode():  # which may write to tensors made inside it or outside
+            for store, new in zip(stores, rows, strict=True):
+                flat = _bits(store).flatten(0, 1)
+                # A warm-up must compile the write, and so rewrites what the slot holds.
+                written = flat.index_select(0, targets) if writes_nothing else _bits(new)
+                flat.index_copy_(0, targets, written)
 
 
-def write_narrow(
-    cache: KVCache, k: torch.Tensor, v: torch.Tensor | None, slots: torch.Tensor
-) -> None:
-    """The `CacheWriter` of Gaudi 2, on which fp8 saturates at 240."""
-    key, *value = _as_stored(cache, k, v, is_narrow=True)
-    reshape_and_cache(cache, key, value[0] if value else None, slots)
+def quantize_rows(
+    rows: list[Tensor], scales: list[Tensor], dtype: torch.dtype, is_gaudi2: bool
+) -> list[Tensor]:
+    if is_gaudi2 and dtype is FP8:
+        limits = [GAUDI2_FP8_MAX * scale.detach().abs().reshape(-1, 1) for scale in scales]
+        rows = [x.clamp(-limit, limit) for x, limit in zip(rows, limits, strict=True)]
+    return [quantize(x, scale, dtype) for x, scale in zip(rows, scales, strict=True)]
 
 
-def register_writer(device_type: str, device_name: str) -> None:
-    """So that `cache.write` and every backend keep to the card's range."""
-
-    def find(cache: KVCache) -> CacheWriter | None:
-        is_on_card = cache.key.device.type == "hpu" or settings.simulated()[0] == "hpu"
-        is_fp8 = cache.key.dtype is torch.float8_e4m3fn
-        return write_narrow if is_on_card and is_fp8 and has_narrow_fp8(device_name) else None
-
-    register_cache_writer(device_type, find, CACHE_FEATURES)
+def _scales_of(cache: KVCache) -> list[Tensor]:
+    return [scale for scale in (cache.key_scale, cache.value_scale) if scale is not None]
 
 
-def _as_stored(
-    cache: KVCache, k: torch.Tensor, v: torch.Tensor | None, is_narrow: bool
-) -> list[torch.Tensor]:
-    dtype, stored = cache.key.dtype, []
-    for rows, scale in ((k, cache.key_scale), (v, cache.value_scale)):
-        if rows is not None and scale is not None:
-            if is_narrow and dtype is torch.float8_e4m3fn:
-                limit = GAUDI2_FP8_MAX * scale.detach().abs().reshape(-1, 1)
-                rows = rows.float().clamp(-limit, limit)
-            rows = quantize(rows, scale, dtype)
-        if rows is not None:
-            stored.append(rows)
-    return stored
-
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(torch.int8) if tensor.dtype is torch.float8_e4m3fn else tensor
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.int8) if tensor.dtype is FP8 else tensor

@@ -32,7 +32,8 @@ def test_a_bucket_is_one_graph(make, graphs, kind):
     check_paged(backend, *LENGTHS)
     compiled = stand_in_compiler(backend).graphs
     targets = [str(node.target) for graph in compiled for node in graph.graph.nodes]
-    assert len(compiled) == 1 and "index_select" in targets and "scatter_reduce" in targets
+    assert len(compiled) == 1 + ("kv_dtype" in kind)  # the other quantises the new keys
+    assert "index_select" in targets and "scatter_reduce" in targets
 
 
 def test_keys_and_values_reach_the_kernel_in_bfloat16(make):
@@ -99,7 +100,15 @@ def test_a_compiler_that_fails_costs_one_warning(without_card, graphs, make, cap
     assert "one operator at a time" in record.message and "no such node" in record.message
 
 
-@pytest.mark.parametrize("lengths", [([1], [100]), ([1] * 5, [2000] * 5)], ids=["one", "five"])
-def test_a_layer_is_six_launches_and_never_waits(without_card, make, graphs, lengths):
-    counts = gaudi_counts.count_layer(make("paged", **BF16), *lengths)
-    assert (counts.launches, counts.waits) == (6, 0)
+@pytest.mark.parametrize(("kv_dtype", "launches"), [(None, 6), (torch.float8_e4m3fn, 7)], ids=str)
+def test_a_layer_is_a_few_launches_and_never_waits(without_card, make, graphs, kv_dtype, launches):
+    backend = make("paged", kv_dtype=kv_dtype, **BF16)
+    counts = gaudi_counts.count_layer(backend, [1] * 5, [2000] * 5)
+    assert (counts.launches, counts.waits) == (launches, 0)
+    assert counts.float32_bytes < counts.gathered_bytes / 100
+
+
+def test_the_benchmark_sees_a_wait():
+    with gaudi_counts.Counter() as counter:
+        torch.ones(1).item()
+    assert counter.counts.waits == 1

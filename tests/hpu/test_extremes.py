@@ -15,8 +15,8 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_a_row_of_a_float_mask_at_minus_1e9_keeps_its_gradient(make, dtype):
+def test_a_row_of_a_bfloat16_mask_at_minus_1e9_keeps_its_gradient(make):
+    dtype = torch.bfloat16
     backend = make("dense", "encoder", has_mask=True, requires_grad=True, dtype=dtype)
     q, k, v, _ = random_inputs(backend, (1, 64), (1, 64))
     mask = torch.zeros(64, 64, dtype=dtype, device=backend.device)

@@ -61,10 +61,21 @@ def test_busy_traffic_compiles_nothing(platform, monkeypatch, family, is_merged,
     assert counts and not any(counts) and "accel compiles" not in caplog.text
 
 
-def test_whisper_compiles_nothing(platform, graphs):
+def test_whisper_compiles_nothing(platform):
     worker = warmed(worker_on(platform, model := tiny_whisper(), num_blocks=3))
     counts = counted(worker)
     check_whisper(worker, model)
+    assert counts and not any(counts)
+
+
+def test_the_warm_up_compiles_every_decode_graph(platform, graphs):
+    worker = warmed(worker_on(platform, model := tiny("llama"), max_sequences=2))
+    counts, prompts = counted(worker), [prompt(5), prompt(140)]
+    requests = [worker.submit(ids, max_tokens=3 + i) for i, ids in enumerate(prompts)]
+    worker.run()
+    assert [each.tokens for each in requests] == [
+        generated(model, prompts[i], 3 + i) for i in (0, 1)
+    ]
     assert counts and not any(counts)
 
 
@@ -75,7 +86,7 @@ def test_without_warm_up_the_count_sees_the_model_compile(platform):
     assert counts[0] and counts[1]
 
 
-def test_sampling_beside_greedy_rows_is_the_same_as_on_the_cpu(platform, graphs):
+def test_sampling_beside_greedy_rows_is_the_same_as_on_the_cpu(platform):
     model, draws = tiny("llama"), random.Random(0)
     prompts = [prompt(draws.randint(1, 150)) for _ in range(9)]
     workers = [worker_on(accel.get_platform("cpu"), model, num_blocks=64)]

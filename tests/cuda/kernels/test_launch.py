@@ -9,11 +9,13 @@ import torch
 from accel.errors import InvalidInputError
 from accel.plugin import AttentionInputs
 from accel_cuda.jit import driver, runtime
-from accel_cuda.kernels.params import PROBLEM
+from accel_cuda.kernels.params import DENSE_SHAPE, LAYER, PAGED_CACHE, PROBLEM
 from accel_cuda.kernels.sm90 import launch, tma
 from accel_cuda.kernels.sm90.params import DECODE_PARAMS, TILE_PARAMS
 from accel_cuda.kernels.sm90.traits import KernelTraits
-from accel_cuda.kernels.sm90.work import Work
+from accel_cuda.kernels.sm90.work import Work, WorkPlanner
+from tests.kernels.coverage import RUNTIME, padded_tables
+from tests.kernels.test_schedule import llama, metadata_of
 from tests.support import make_spec
 
 SCRATCH = 1 << 30
@@ -56,7 +58,7 @@ def test_each_value_reaches_the_field_of_its_name(mock_driver):
     )
     mask, sinks = torch.ones(3, 1, 1, 9, dtype=torch.bool), torch.zeros(4)
     counts = {"num_jobs": 200, "num_combines": 1, "num_partials": 2, "cta_groups": 1}
-    problem = PROBLEM.pack_named(keys=9)
+    problem = PROBLEM.pack_named(DENSE_SHAPE.pack_named(LAYER.pack_named(), keys=9))
     work = Work(problem=problem, out_sizes=(), out_strides=(), ctas_per_sm=1, **counts)
     _, lse = launcher.attend(work, AttentionInputs(q, k, v, mask, sinks, out))
 
@@ -79,6 +81,22 @@ def test_each_value_reaches_the_field_of_its_name(mock_driver):
         assert params[f"{name}_map"].startswith(b"(%d," % tensor.data_ptr())
 
 
+def test_both_kernels_get_the_strides_of_a_cache_of_small_blocks(mock_driver):
+    spec = make_spec("paged", dtype=torch.float16, value_head_size=32)
+    launcher = launch.Launcher(spec, KernelTraits.of(spec, 3), torch.device("cuda", 0))
+    k, v = torch.zeros(5, 2, 3, 96).half().transpose(1, 2).split([64, 32], -1)
+    q, out = torch.zeros(1, 4, 64).half(), torch.zeros(1, 4, 32).half()
+    counts = {"num_jobs": 1, "num_combines": 0, "num_partials": 0, "cta_groups": 1}
+    work = Work(problem=b"", out_sizes=(), out_strides=(), ctas_per_sm=1, **counts)
+    launcher.attend(work, AttentionInputs(q, k, v, None, None, out))
+
+    expected = {"block_bytes": 1152, "token_bytes": 192, "head_bytes": 576, "blocks": 5}
+    for struct, kernel in ((TILE_PARAMS, "tile"), (DECODE_PARAMS, "decode")):
+        for name, tensor in (("k_cache", k), ("v_cache", v)):
+            cache = fields(PAGED_CACHE, fields(struct, mock_driver[kernel])[name])
+            assert cache == expected | {"data": tensor.data_ptr()}
+
+
 @pytest.mark.parametrize("stride", [0, 3, 2**39, 2**40 + 8])
 def test_a_tensor_map_gets_no_stride_that_the_driver_refuses(mock_driver, stride):
     encoded = tma.tensor_map((1024, (1, 16, 1, 64), (stride, 64, stride, 1)), 16)
@@ -86,3 +104,16 @@ def test_a_tensor_map_gets_no_stride_that_the_driver_refuses(mock_driver, stride
     assert not tma.can_read(1024, (stride, 64, 64, 1))
     with pytest.raises(InvalidInputError, match="cannot read a cache"):
         tma.tensor_map((1024, (2, 16, 1, 64), (stride, 64, 64, 1)), 16)
+
+
+def test_a_plans_values_reach_the_fields_of_their_names():
+    spec = llama(window=100, dtype=torch.float16)
+    planner = WorkPlanner(spec, KernelTraits.of(spec, 16), RUNTIME)
+    work = planner.on_host(metadata_of(spec, [70, 1], [900, 5], padded_tables([900, 5], 16)))
+    listed, problem = work.work_list, fields(PROBLEM, work.problem)
+    same = ("combines_at", "sequences_at", "max_combines", "max_sequences")
+    expected = {name: getattr(listed, name) for name in same}
+    expected |= {"work_list": listed.address, "work_list_ints": listed.size, "list_is_published": 0}
+    expected |= {"block_table": listed.block_table_address, "num_work_tiles": listed.max_tiles}
+    expected |= {"swizzle_heads": 8, "batch": 1, "kv_heads": 8, "window_left": 99}
+    assert {name: problem[name] for name in expected} == expected
