@@ -10,7 +10,6 @@ from accel.utils.index import cdiv
 
 INT32 = torch.iinfo(torch.int32)
 TOP_K = 24
-
 PORTABLE_FP8_MAX = 240  # some devices read a larger fp8 number as NaN
 
 

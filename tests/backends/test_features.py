@@ -149,7 +149,7 @@ def ones(*shape, dtype=torch.bool):
         ("chunk", "alibi_slopes", ones(8, dtype=torch.float32), "has_alibi=True"),
         ("latent", "v", ones(5, 1, 512, dtype=torch.float32), "v was given"),
         ("fp8", "v", None, "give both k and v"),
-        ("fp8", "k", ones(5, 2, 128, dtype=FP8), "k is torch.float8"),
+        ("fp8", "k", lambda k: k.to(FP8), "k is torch.float8"),
     ],
 )
 def test_a_bad_argument_is_named_and_leaves_the_cache_intact(make, form, name, value, cause):
@@ -158,6 +158,7 @@ def test_a_bad_argument_is_named_and_leaves_the_cache_intact(make, form, name, v
     plan, before = backend.plan(batch), copy.deepcopy(cache)
     good = dict(zip("qkv", random_inputs(backend, (5,), (5,)), strict=False))
     plan.run(**good, cache=copy.deepcopy(cache), **keywords_for(backend, [4, 1], [9, 20]))
+    value = value(good[name]) if callable(value) else value
     value = value.to(backend.device) if torch.is_tensor(value) else value
     with pytest.raises(accel.InvalidInputError, match=cause):
         plan.run(**good | {name: value}, cache=cache)

@@ -5,6 +5,7 @@ import accel
 from accel import dense
 from accel.platform import detection
 from accel_hpu import standin
+from accel_hpu.backends.attention import HpuPlan
 from accel_hpu.standin import operator
 from tests.support import make_spec
 
@@ -50,18 +51,22 @@ def part_of(batch, group):
     return accel.Batch(**{name: [values[i] for i in group] for name, values in given.items()})
 
 
-class Unpadded:
-    """A plan whose indices stop at the real rows, as the common suite expects without capacity."""
+class UnpaddedPlan(HpuPlan):
+    """Its indices stop at the real rows, as the common suite expects without a capacity."""
 
-    def __init__(self, plan):
-        self._plan, step = plan, plan.metadata
-        self.positions = plan.positions[: step.total_queries]
-        self.slots = plan.slots[: step.total_new_keys]
-        assert not plan.positions[step.total_queries :].any()
-        assert (plan.slots[step.total_new_keys :] == -1).all()
+    @property
+    def positions(self):
+        return self._real(super().positions, self.metadata.total_queries, filler=0)
 
-    def __getattr__(self, name):
-        return getattr(self._plan, name)
+    @property
+    def slots(self):
+        return self._real(super().slots, self.metadata.total_new_keys, filler=-1)
+
+    def _real(self, index, rows, filler):
+        if self.metadata.capacity is not None or torch.compiler.is_compiling():
+            return index
+        assert (index[rows:] == filler).all()
+        return index[:rows]
 
 
 def conformance_maker(platform, **settings):
@@ -77,10 +82,7 @@ def conformance_maker(platform, **settings):
         assert backend.name == ("TORCH_SDPA" if is_declined else "HPU_ATTN")
         if layout != "dense" and backend.name == "HPU_ATTN":
             backend = backend.with_settings(**settings)
-            plan = backend.plan
-            backend.plan = lambda batch, capacity=None: (
-                plan(batch, capacity) if capacity else Unpadded(plan(batch))
-            )
+            backend.plan_class = UnpaddedPlan
         return backend
 
     return make

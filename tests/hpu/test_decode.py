@@ -51,14 +51,15 @@ def test_a_long_list_is_gathered_in_parts(make, monkeypatch):
     assert [len(q) for q, *_ in calls] == [5, 5, 2]
 
 
-def test_every_bucket_is_compiled_and_serves_any_caller(make, graphs, use_buckets):
-    use_buckets("(1, 8, 0)\n([1, 2], 1, range(1, 6))")  # more than the 8 that torch keeps
+def test_every_bucket_is_compiled_and_serves_any_caller(make, graphs, use_buckets, monkeypatch):
+    use_buckets("(1, 8, 0)\n(2, 1, [3, 4, 5])")
+    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 2)
     backend = make("paged", has_sinks=True, head_size=8)
     batch, cache = cached_batch(backend, [1, 1], [300, 129])
     with compilations():
         backend.warm_up(cache)
     compiled = stand_in_compiler(backend).graphs
-    assert len(compiled) == 10
+    assert len(compiled) == 3
     q, k, v, sinks = inputs_for(backend, [2], [2])
     strided, learnt = torch.cat([q, q], -1)[..., :8], torch.nn.Parameter(sinks.bfloat16())
     for mode in (torch.no_grad, torch.inference_mode):
@@ -68,7 +69,7 @@ def test_every_bucket_is_compiled_and_serves_any_caller(make, graphs, use_bucket
                 with compilations():
                     out = backend.plan(batch).run(given_q, k, v, cache, sinks=given_sinks)
                 assert_same(out, expected)
-    assert len(compiled) == 10
+    assert len(compiled) == 3
 
 
 def test_it_runs_inside_a_compiled_model(make, graphs):
