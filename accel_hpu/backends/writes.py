@@ -74,9 +74,9 @@ class Writes:
                 rows = self._quantize(rows, scales, cache.key.dtype, self._is_gaudi2)
         with torch.inference_mode():  # which may write to tensors made inside it or outside
             for store, new in zip(stores, rows, strict=True):
-                flat = _bits(store).flatten(0, 1)
-                # A warm-up must compile the write, and so rewrites what the slot holds.
-                written = flat.index_select(0, targets) if writes_nothing else _bits(new)
+                flat, written = _bits(store).flatten(0, 1), _bits(new)
+                if writes_nothing:  # a warm-up must compile the write, so it rewrites one slot
+                    written = flat.index_select(0, targets)
                 flat.index_copy_(0, targets, written)
 
 

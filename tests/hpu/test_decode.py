@@ -51,12 +51,11 @@ def test_a_long_list_is_gathered_in_parts(make, monkeypatch):
     assert [len(q) for q, *_ in calls] == [5, 5, 2]
 
 
-def test_every_bucket_is_compiled_and_serves_any_caller(make, graphs, use_buckets, monkeypatch):
+def test_every_bucket_is_compiled_and_serves_any_caller(make, graphs, use_buckets):
     use_buckets("(1, 8, 0)\n(2, 1, [3, 4, 5])")
-    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 2)
     backend = make("paged", has_sinks=True, head_size=8)
     batch, cache = cached_batch(backend, [1, 1], [300, 129])
-    with compilations():
+    with compilations(), torch._dynamo.config.patch(recompile_limit=2):
         backend.warm_up(cache)
     compiled = stand_in_compiler(backend).graphs
     assert len(compiled) == 3
