@@ -1,6 +1,7 @@
 """A function as one graph on the card, in place of a launch for each of its operators."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -14,6 +15,7 @@ from accel_hpu.device.bridge import NAMESPACE
 
 MAX_GRAPHS = 2**20  # the buckets bound them; past torch's default of 8, calls would run eagerly
 logger = logging.getLogger("accel")
+_thread = threading.local()
 
 
 @contextmanager
@@ -32,9 +34,13 @@ class Compiled:
     def __call__(self, *arguments: Any) -> Any:
         if self._is_compiled:
             dynamo = import_module("torch._dynamo")
-            limits = {"recompile_limit": MAX_GRAPHS, "accumulated_recompile_limit": MAX_GRAPHS}
+            # Made once for each thread, as torch never frees a patch that has been entered.
+            if not hasattr(_thread, "limits"):
+                _thread.limits = dynamo.config.patch(
+                    recompile_limit=MAX_GRAPHS, accumulated_recompile_limit=MAX_GRAPHS
+                )
             try:
-                with dynamo.config.patch(limits):
+                with _thread.limits:
                     return self._graph(*arguments)
             except (ImportError, dynamo.exc.TorchDynamoException) as error:
                 self._is_compiled = False

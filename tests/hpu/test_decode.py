@@ -1,5 +1,6 @@
 """A decode is one compiled graph, whose products stay in bfloat16."""
 
+import contextvars
 import logging
 import sys
 
@@ -69,6 +70,15 @@ def test_every_bucket_is_compiled_and_serves_any_caller(make, graphs, use_bucket
                     out = backend.plan(batch).run(given_q, k, v, cache, sinks=given_sinks)
                 assert_same(out, expected)
     assert len(compiled) == 3
+
+
+def test_a_step_leaves_nothing_behind_in_torchs_settings(make):
+    backend, limit = make("paged"), torch._dynamo.config.recompile_limit
+    check_paged(backend, [1], [9])
+    variables = len(contextvars.copy_context())
+    check_paged(backend, [1], [9])
+    assert len(contextvars.copy_context()) == variables
+    assert torch._dynamo.config.recompile_limit == limit
 
 
 def test_it_runs_inside_a_compiled_model(make, graphs):
