@@ -119,7 +119,8 @@ class _Inputs:
         spec, scales = self.backend.spec, {}
         if spec.kv_dtype is torch.int8:  # fp8 keeps one scale, as most checkpoints do
             scales["key_scale"] = torch.ones(spec.num_kv_heads, device=self.backend.device)
-        cache = samples.fill_cache(self.backend.new_cache(sum(counts) + 1, **scales), self.random)
+        cache = self.backend.new_cache(sum(counts) + 1, **scales)
+        samples.fill_cache(cache, self.random, saturate_fp8=False)
         ids = torch.randperm(cache.num_blocks, generator=self.random).tolist()
         tables = [ids[a:b] for a, b in pairwise(accumulate(counts, initial=0))]
         places = (

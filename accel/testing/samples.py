@@ -10,6 +10,7 @@ from accel.utils.index import cdiv
 
 INT32 = torch.iinfo(torch.int32)
 TOP_K = 24
+PORTABLE_FP8_MAX = 240  # some devices read a larger fp8 number as NaN
 
 
 def optional_inputs(
@@ -54,15 +55,23 @@ def random_spans(
     return spans
 
 
-def fill_cache(cache: KVCache, random: torch.Generator | None = None) -> KVCache:
-    """With rows of about unit spread. A quantised cache gets new scales, at which some saturate."""
+def fill_cache(
+    cache: KVCache, random: torch.Generator | None = None, saturate_fp8: bool = True
+) -> KVCache:
+    """With rows of about unit spread. A quantised cache gets new scales, at which some saturate.
+
+    Devices differ in where fp8 saturates, so a comparison of two gives `saturate_fp8=False`.
+    """
     for store, scale in ((cache.key, cache.key_scale), (cache.value, cache.value_scale)):
         if store is None:
             continue
         rows = torch.randn(store.shape, generator=random)
         if scale is not None:
             most = (torch.finfo if store.is_floating_point() else torch.iinfo)(store.dtype).max
+            if store.is_floating_point() and not saturate_fp8:
+                most /= 4
             scale.copy_((2.5 + 2 * torch.rand(scale.shape, generator=random)) / most)
-            rows = (rows * most / 3.5).clamp(-most, most)
+            limit = min(most, PORTABLE_FP8_MAX)
+            rows = (rows * most / 3.5).clamp(-limit, limit)
         store.copy_(rows.to(store.dtype))
     return cache

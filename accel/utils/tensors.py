@@ -14,8 +14,8 @@ from accel.utils.index import Ints, ragged_arange
 Result = tuple[torch.Tensor, torch.Tensor | None]  # the output, and its log-sum-exp if computed
 Rows = slice | torch.Tensor
 Returned = TypeVar("Returned")
-UNPINNED_DEVICES = ("mps",)  # they share the host's memory, and torch pins none for them
 ALIGNMENT = 16  # bytes: the widest load of today's accelerators
+_unpinned_types: set[str] = set()
 
 
 def to_device(values: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -23,9 +23,14 @@ def to_device(values: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(values)
     if device.type == "cpu":
         return tensor
-    if device.type in UNPINNED_DEVICES:
-        return tensor.to(device)
-    return tensor.pin_memory().to(device, non_blocking=True)
+    if device.type not in _unpinned_types:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def disable_pinning(device_type: str) -> None:
+    """For a device that copies ordinary host memory without waiting, and pinned memory with it."""
+    _unpinned_types.add(device_type)
 
 
 def row_index(firsts: Ints, counts: Ints, device: torch.device) -> Rows:

@@ -1,11 +1,12 @@
-import dataclasses
-
+import pytest
 import torch
 
 import accel
 from accel import dense
 from accel.platform import detection
 from accel_hpu import standin
+from accel_hpu.backends.attention import HpuPlan
+from accel_hpu.standin import operator
 from tests.support import make_spec
 
 
@@ -19,34 +20,53 @@ def forget_platforms():
 
 def spy_on_kernel(backend, kernel=None):
     """The arguments of each call to FusedSDPA, as they are made."""
-    calls, kernel = [], kernel or backend._bridge.fused_sdpa
+    calls, kernel = [], kernel or backend._kernel.fused_sdpa
 
     def spy(*args):
         calls.append(args)
         return kernel(*args)
 
-    backend._bridge = dataclasses.replace(backend._bridge, fused_sdpa=spy)
+    backend._kernel.fused_sdpa = spy
     return calls
 
 
+def spy_on_operator():
+    """The same for the stand-in's `sdpa_recomp_fwd`, which gives the log-sum-exp."""
+    if not operator.listeners:
+        pytest.skip("watches the stand-in")
+    calls = []
+    operator.listeners.append(lambda *args: calls.append(args))
+    return calls
+
+
+def stand_in_compiler(backend):
+    if not operator.listeners:
+        pytest.skip("watches the stand-in")
+    return backend._bridge.fused_sdpa.__self__._compiler
+
+
 def part_of(batch, group):
-    fields = ("query_lens", "kv_lens", "new_kv_lens", "block_tables")
+    fields = ("query_lens", "kv_lens", "new_kv_lens", "block_tables", "spans")
     given = {name: getattr(batch, name) for name in fields if getattr(batch, name) is not None}
     return accel.Batch(**{name: [values[i] for i in group] for name, values in given.items()})
 
 
-class Unpadded:
-    """A plan whose indices stop at the real rows, as the common suite expects without capacity."""
+class UnpaddedPlan(HpuPlan):
+    """Its indices stop at the real rows, as the common suite expects without a capacity."""
 
-    def __init__(self, plan):
-        self._plan, step = plan, plan.metadata
-        self.positions = plan.positions[: step.total_queries]
-        self.slots = plan.slots[: step.total_new_keys]
-        assert not plan.positions[step.total_queries :].any()
-        assert (plan.slots[step.total_new_keys :] == -1).all()
+    @property
+    def positions(self):
+        return self._real(super().positions, self.metadata.total_queries, filler=0)
 
-    def __getattr__(self, name):
-        return getattr(self._plan, name)
+    @property
+    def slots(self):
+        return self._real(super().slots, self.metadata.total_new_keys, filler=-1)
+
+    def _real(self, index, rows, filler):
+        if self.metadata.capacity is not None or torch.compiler.is_compiling():
+            return index
+        assert (index[rows:] == filler).all()
+        return index[:rows]
 
 
 def conformance_maker(platform, **settings):
@@ -58,13 +78,11 @@ def conformance_maker(platform, **settings):
             heads = {"num_heads": 4, "num_kv_heads": 4, "head_size": 16}
         spec = make_spec(layout, attn_type, **heads | {"dtype": torch.bfloat16} | fields)
         backend = platform.get_attn_backend(spec)
-        assert backend.name == ("TORCH_SDPA" if spec.dtype is torch.float16 else "HPU_ATTN")
+        is_declined = spec.dtype is torch.float16 or spec.has_key_indices or spec.sparse_block
+        assert backend.name == ("TORCH_SDPA" if is_declined else "HPU_ATTN")
         if layout != "dense" and backend.name == "HPU_ATTN":
             backend = backend.with_settings(**settings)
-            plan = backend.plan
-            backend.plan = lambda batch, capacity=None: (
-                plan(batch, capacity) if capacity else Unpadded(plan(batch))
-            )
+            backend.plan_class = UnpaddedPlan
         return backend
 
     return make

@@ -2,6 +2,7 @@
 
 import pkgutil
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ import transformers
 
 import accel
 from accel.runtime import GenerationWorker
+from accel.runtime.sampling import sample
+from tests.hpu.support import stand_in_compiler
 from tests.hpu.test_warm_up import compilations
 from tests.runtime.tiny import generated, prompt, tiny
 from tests.vendor_workers import check_busy_traffic, check_pipelines, check_whisper, tiny_whisper
@@ -65,6 +68,17 @@ def test_whisper_compiles_nothing(platform):
     assert counts and not any(counts)
 
 
+def test_the_warm_up_compiles_every_decode_graph(platform, graphs):
+    worker = warmed(worker_on(platform, model := tiny("llama"), max_sequences=2))
+    counts, prompts = counted(worker), [prompt(5), prompt(140)]
+    requests = [worker.submit(ids, max_tokens=3 + i) for i, ids in enumerate(prompts)]
+    worker.run()
+    assert [each.tokens for each in requests] == [
+        generated(model, prompts[i], 3 + i) for i in (0, 1)
+    ]
+    assert counts and not any(counts)
+
+
 def test_without_warm_up_the_count_sees_the_model_compile(platform):
     counts = counted(worker := worker_on(platform, tiny("llama")))
     worker.submit([3, 4], max_tokens=2)
@@ -93,7 +107,7 @@ def test_prompts_share_a_pass_on_the_vendors_operators(platform):
     (backend,) = worker._model.layers.backends.values()
     assert (backend.settings.max_tokens, backend.settings.max_sequences) == (200, 3)
     assert backend.settings.max_model_len == 512
-    shapes = backend._bridge.fused_sdpa.__self__._compiler.shapes
+    shapes = stand_in_compiler(backend).shapes
     shapes.clear()
     passes = []
     worker._model._model.model.embed_tokens.register_forward_pre_hook(
@@ -103,7 +117,7 @@ def test_prompts_share_a_pass_on_the_vendors_operators(platform):
         worker.submit(prompt(length), max_tokens=2)
     worker.run()
     assert passes == [(1, 128), (1, 3)]
-    assert {name for name, _ in shapes} == {"FusedSDPA", "FusedRMSNorm", "RoPE"}
+    assert {name for name, _ in shapes} == {"FusedSDPA", "sdpa_recomp_fwd", "FusedRMSNorm", "RoPE"}
 
 
 def test_buckets_from_a_file(platform, merging, use_buckets):
@@ -157,3 +171,10 @@ def test_embedding_compiles_nothing(platform, merging, monkeypatch, family, pool
 @pytest.mark.models
 def test_the_four_pipelines(platform, capsys):
     check_pipelines(capsys)
+
+
+def test_sampling_breaks_ties_as_a_stable_sort_would(platform):
+    logits = torch.tensor([0.0, 1, 0, 1, 1] * 10).repeat(4, 1).to(platform.get_torch_device())
+    draws = [SimpleNamespace(temperature=1, top_k=4, top_p=1, draw=x) for x in (0.1, 0.3, 0.6, 0.9)]
+    with compilations():
+        assert sample(logits, draws).tolist() == [1, 3, 4, 6]
