@@ -19,11 +19,15 @@ class DeviceCapability(NamedTuple):
 
 @dataclass(frozen=True)
 class Package:
-    """An installed library. `fault` says why it does not work, if it does not."""
+    """An installed library or tool. `fault` says why it does not work, if it does not.
+
+    Tuning results hold for the versions of the libraries, whatever tools come and go.
+    """
 
     name: str
     version: str = "unknown"
     fault: str | None = None
+    is_library: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

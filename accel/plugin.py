@@ -41,7 +41,7 @@ from accel.machine import Machine, Package, probe_package
 from accel.platform.base import Device, DeviceEvent
 from accel.utils import files
 from accel.utils.index import Ints, cdiv, indptr, ragged_arange
-from accel.utils.jit import compiling
+from accel.utils.jit import cached_binary, compiling
 from accel.utils.report import Report, printable, table
 from accel.utils.tensors import (
     Result,
@@ -97,6 +97,7 @@ __all__ = [
     "add_sinks",
     "aligned",
     "attend_dense",
+    "cached_binary",
     "capture_refusal",
     "cdiv",
     "compiling",

@@ -9,8 +9,10 @@ from accel.attn.backends.reference import ReferenceBackend
 from accel.attn.descriptor import BatchDescriptor
 from accel.attn.dispatch.select import BackendClass
 from accel.attn.spec import AttentionSpec
+from accel.cpu.compiler import compiler_package
+from accel.cpu.native import CpuAttnBackend
 from accel.cpu.sdpa import CpuSdpaBackend
-from accel.machine import Machine
+from accel.machine import Machine, Package
 from accel.platform.base import Device, DeviceEvent, OmniPlatform
 from accel.utils.host import host_memory
 
@@ -18,6 +20,7 @@ from accel.utils.host import host_memory
 class CpuPlatform(OmniPlatform):
     name = "cpu"
     dist_backend = "gloo"
+    bench_class = "accel.bench.cpu.CpuBench"
 
     @classmethod
     def attention_order(
@@ -26,7 +29,10 @@ class CpuPlatform(OmniPlatform):
         spec: AttentionSpec | None = None,
         shape: BatchDescriptor | None = None,
     ) -> Sequence[BackendClass]:
-        return CpuSdpaBackend, ReferenceBackend
+        return CpuAttnBackend, CpuSdpaBackend, ReferenceBackend
+
+    def kernel_packages(self) -> tuple[Package, ...]:
+        return (compiler,) if (compiler := compiler_package()) else ()
 
     def get_torch_device(self, device: Device = None) -> torch.device:
         self.device_index(device)

@@ -1,16 +1,12 @@
 """Compiling CUDA C++ with NVRTC, which comes with torch, so that no toolkit is needed."""
 
-import hashlib
-import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from accel.plugin import files, settings
+from accel.plugin import cached_binary
 
 OPTIONS = (b"-std=c++17", b"-default-device", b"--ptxas-options=-v")
-logger = logging.getLogger("accel")
 
 
 @dataclass(frozen=True)
@@ -21,21 +17,10 @@ class Program:
 
 
 def cached_cubin(program: Program) -> bytes:
-    """A stored file is its content's hash and then the content, so damage only costs a compile."""
     from cuda.bindings import nvrtc
 
     recipe = repr((program, nvrtc.nvrtcVersion()[1:]))
-    path = settings.cache_dir() / "kernels" / f"{hashlib.sha256(recipe.encode()).hexdigest()}.v1"
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    cubin, _ = compile_cubin(program)
-    try:
-        files.write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
-    except OSError as error:
-        logger.warning("accel cannot keep a compiled kernel for next time: %s", error)
-    return cubin
+    return cached_binary(recipe, lambda: compile_cubin(program)[0])
 
 
 def compile_cubin(program: Program) -> tuple[bytes, str]:

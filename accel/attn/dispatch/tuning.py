@@ -102,7 +102,7 @@ def _load(path: Path, stamp: object, machine: Machine) -> dict[str, Timings]:
 
 
 def _identity(machine: Machine) -> dict[str, Any]:
-    libraries = {p.name: p.version for p in machine.packages if not p.fault}
+    libraries = {p.name: p.version for p in machine.packages if p.is_library and not p.fault}
     return {"device": machine.device_name, "libraries": libraries}
 
 
