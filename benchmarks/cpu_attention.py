@@ -76,7 +76,7 @@ def main() -> None:
     makers: dict[str, Callable[[Problem], Contender | None]] = {
         "CPU_ATTN": partial(through, "CPU_ATTN"),
         "interleaved": interleaved,
-        "SDPA": partial(through, "SDPA"),
+        "TORCH_SDPA": partial(through, "TORCH_SDPA"),
         **{name: peer for name, peer in CpuBench(CPU).peers().items() if name != "torch"},
     }
     for dtype in args.dtypes:

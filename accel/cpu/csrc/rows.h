@@ -46,6 +46,10 @@ inline void interleave_rows(const char* low, const char* high, int64_t stride, i
   }
 }
 
+inline void write_column(const float* row, int size, int width, float* column) {
+  for (int i = 0; i < size; i++) memcpy(column + i * width, row + i, sizeof(float));
+}
+
 template <class T> NOINLINE void narrow_row(const float* from, float factor, int size, T* to) {
   for (int i = 0; i < size; i += LANES) {
     T last[LANES];

@@ -4,8 +4,7 @@
 #include "params.h"
 #include "softmax.h"
 
-constexpr int MAX_PANELS = 16;         // of one item
-constexpr int MAX_ROWS = 256;          // of one item and KV head, which then fit the L2 cache
+constexpr int MAX_PANELS = 16;  // of one item, whose queries and outputs then fit the L2 cache
 constexpr int MIN_SPLIT_KEYS = 256;
 constexpr int ITEMS_PER_THREAD = 4;
 constexpr int64_t MIN_THREAD_COST = 1 << 19;  // multiplications; less does not repay waking one
@@ -75,7 +74,7 @@ class Schedule {
 
   // A sequence's last rows come first, as they see the most keys.
   template <class Visit> void each_tile(Visit visit) const {
-    const int64_t group = layer.group_size(), most = min(MAX_ROWS, MAX_PANELS * PANEL_ROWS);
+    const int64_t group = layer.group_size(), most = MAX_PANELS * PANEL_ROWS;
     for (int64_t i = 0; i < step.sequences; i++) {
       const int64_t start = step.query_starts[i], rows = (step.query_starts[i + 1] - start) * group;
       for (int64_t row = round_up(rows, most) - most; row >= 0; row -= most) {

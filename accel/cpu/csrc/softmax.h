@@ -20,7 +20,7 @@ struct alignas(64) Panel {
   float *q, *out;
   int rows, width;
   float scale, softcap;
-  bool has_slopes;
+  bool has_slopes, has_tree;
 
   bool sees_any(int first, int end) const { return first_keys[0] < end && first < key_ends[rows - 1]; }
   bool sees_all(int first, int end) const { return first_keys[rows - 1] <= first && end <= key_ends[0]; }
@@ -32,11 +32,13 @@ struct alignas(64) Panel {
   }
 
   // Scales, caps, biases and masks the products with keys `first` to `end`, and any overrun.
-  NOINLINE void make_logits(float* scores, int first, int end) const {
+  // If there is only the scale, it is left to `make_weights`. The result is the factor still due.
+  NOINLINE float make_logits(float* scores, int first, int end) const {
 #define LANE(i) i
     const int step = max(width, LANES), keys_per_step = step / width;
     const int total = (end - first + (end - first) % 2) * width;
     const bool is_masked = !sees_all(first, end) || (end - first) % max(keys_per_step, 2);
+    if (!is_masked && !softcap && !has_slopes && !has_tree) return scale;
     for (int lane = 0; lane < width; lane += LANES) {
       Ints keys = (Ints{EACH_LANE(LANE)} >> __builtin_ctz(width)) + first;
       Ints firsts = load<Ints>(first_keys + lane), own = load<Ints>(positions + lane);
@@ -52,14 +54,19 @@ struct alignas(64) Panel {
         store(scores + i, x);
       }
     }
+    return 1;
   }
 
   // Turns logits into weights, and finds by how much the output so far must shrink.
-  NOINLINE void make_weights(float* scores, int count) {
+  NOINLINE void make_weights(float* scores, int count, float factor) {
     const int step = max(width, LANES), total = (count + count % 2) * width;
     for (int lane = 0; lane < width; lane += LANES) {
       Floats before = load<Floats>(maxima + lane), top = before, sum = {};
-      for (int i = lane; i < total; i += step) top = max(top, load<Floats>(scores + i));
+      for (int i = lane; i < total; i += step) {
+        Floats logit = load<Floats>(scores + i) * factor;
+        store(scores + i, logit);
+        top = max(top, logit);
+      }
       top = max_across(top, width);
       Floats shift = select(top == -INF, Floats{}, top), correction = exp(before - shift);
       for (int i = lane; i < total; i += step) {

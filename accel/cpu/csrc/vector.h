@@ -189,7 +189,7 @@ struct Exponential {
   INLINE explicit Exponential(Floats x) {
     constexpr float LEAST = -80, ROUNDER = 0x1.8p23f + 127;
     Ints is_zero = x < LEAST;
-    x = select(is_zero, Floats{}, x);
+    x = max(splat(LEAST), x);  // which keeps a NaN
     Floats biased = x * 1.44269504f + ROUNDER, n = biased - ROUNDER;
     Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
     Floats series = (r * (1.f / 720) + 1.f / 120) * r + 1.f / 24;

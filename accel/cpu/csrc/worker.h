@@ -137,7 +137,7 @@ class Worker {
     panel.rows = min(width, item.rows - first_row), panel.width = width;
     panel.q = queries + index * width * q_size, panel.out = outs + index * width * out_size;
     panel.scale = layer.scale * (call.key_scales ? call.key_scales[kv_head] : 1);
-    panel.softcap = layer.softcap, panel.has_slopes = call.slopes;
+    panel.softcap = layer.softcap, panel.has_slopes = call.slopes, panel.has_tree = call.tree;
     memset(panel.out, 0, width * out_size * sizeof(float));
     for (int i = 0; i < width; i++) {
       const int row = first_row + min(i, panel.rows - 1);  // padding repeats the last row
@@ -151,7 +151,7 @@ class Worker {
       const int64_t offset = token * call.q.row_stride + head * call.q.head_stride;
       float* to = width < LANES ? panel.q + i * q_size : key_copies;
       read_row(layer.type, call.q.data + offset * size_of(layer.type), call.q.stride, to);
-      for (int d = 0; width >= LANES && d < q_size; d++) memcpy(panel.q + d * width + i, to + d, 4);
+      if (width >= LANES) write_column(to, q_size, width, panel.q + i);
     }
   }
 
@@ -199,9 +199,9 @@ class Worker {
       // A pair's second value is in use even if its key is hidden.
       const int count = min<int>(tile.count, round_up(panel.key_ends[panel.rows - 1] - first, 2));
       score(panel.q, keys, count, q_size, scores, next_keys);
-      panel.make_logits(scores, first, first + count);
+      const float factor = panel.make_logits(scores, first, first + count);
       if (call.tree) apply_tree(panel, i * PANEL_ROWS, first, first + count);
-      panel.make_weights(scores, count);
+      panel.make_weights(scores, count, factor);
       if (pairs_values) panel.pair_weights(scores, count);
       const int terms = pairs_values ? cdiv(count, 2) : count;
       accumulate({scores, panel.corrections, values, terms, panel.rows, width, out_size, panel.out}, next_values);
