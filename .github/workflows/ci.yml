@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        lane: [lint, core, cuda, npu, hpu, oldest, packaging, sweep, triton, vllm]
+        lane: [lint, core, cpu, cuda, npu, hpu, oldest, packaging, sweep, triton, vllm]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

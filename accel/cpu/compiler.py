@@ -66,6 +66,13 @@ def compiler_package() -> Package | None:
     return compiler and Package(PACKAGE, compiler.version, is_library=False)
 
 
+def has_amx() -> bool:
+    """Whether the processor has Intel's matrix unit, which our kernel does not use."""
+    package = compiler_package()
+    compiler = system_compiler() if package and not package.fault else None
+    return compiler is not None and "__AMX_BF16__" in compiler.macros
+
+
 def _run(*command: str) -> str:
     done = subprocess.run(
         command,

@@ -9,12 +9,14 @@ from accel.attn.backends.reference import ReferenceBackend
 from accel.attn.descriptor import BatchDescriptor
 from accel.attn.dispatch.select import BackendClass
 from accel.attn.spec import AttentionSpec
-from accel.cpu.compiler import compiler_package
+from accel.cpu.compiler import compiler_package, has_amx
 from accel.cpu.native import CpuAttnBackend
 from accel.cpu.sdpa import CpuSdpaBackend
 from accel.machine import Machine, Package
 from accel.platform.base import Device, DeviceEvent, OmniPlatform
 from accel.utils.host import host_memory
+
+AMX_QUERIES = 128  # from here, products outweigh the copy that torch needs to use the matrix unit
 
 
 class CpuPlatform(OmniPlatform):
@@ -29,6 +31,9 @@ class CpuPlatform(OmniPlatform):
         spec: AttentionSpec | None = None,
         shape: BatchDescriptor | None = None,
     ) -> Sequence[BackendClass]:
+        is_long = shape is not None and shape.max_query_len >= AMX_QUERIES
+        if is_long and spec is not None and spec.dtype is torch.bfloat16 and has_amx():
+            return CpuSdpaBackend, CpuAttnBackend, ReferenceBackend
         return CpuAttnBackend, CpuSdpaBackend, ReferenceBackend
 
     def kernel_packages(self) -> tuple[Package, ...]:
