@@ -62,6 +62,7 @@ def test_our_kernels_ran_in_graphs_with_prefix_hits(engines, name):
     assert backends
     if torch.cuda.get_device_capability() == (9, 0):
         assert backends == {"HOPPER_ATTN"}
+        assert engines.counted(name, "planned") == {"on the device"}
     assert result["async"]
     assert result["served"]["replays"] >= harness.NEW_TOKENS // 4
     assert result["cached"] >= 1024
@@ -81,11 +82,9 @@ def test_requests_were_preempted(engines):
 
 
 def test_ngram_drafts_were_accepted_and_rejected(engines):
-    drafted = engines.metric("ngram", "spec_decode_num_draft_tokens")
-    assert 0 < engines.metric("ngram", "spec_decode_num_accepted_tokens") < drafted
+    assert 0 < engines.acceptance("ngram") < 1
 
 
 def test_a_model_that_drafts_for_itself_is_mostly_right(engines):
     """Wrong attention in the drafter changes no output, but at most a third is then accepted."""
-    drafted = engines.metric("draft", "spec_decode_num_draft_tokens")
-    assert engines.metric("draft", "spec_decode_num_accepted_tokens") > 0.6 * drafted > 0
+    assert engines.acceptance("draft") > 0.6

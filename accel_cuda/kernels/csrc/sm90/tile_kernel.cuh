@@ -6,9 +6,21 @@
 #include "sm90/tile_scheduler.cuh"
 
 template <class T>
+DEVICE void init_kv(Pipeline<T::KV_STAGES>& pipeline, const TensorMap& map) {
+  if (!T::SMALL_BLOCKS) prefetch_tensor_map(map);
+  pipeline.init(T::KV_ARRIVALS, 4 * T::WARPGROUPS);
+}
+
+template <class T>
 DEVICE void run_tile_kernel(const TileParams& p) {
   static_assert(sizeof(SharedStorage<T>) <= T::SHARED_BYTES, "traits.py sizes shared memory");
   constexpr int CONSUMER_WARPS = 4 * T::WARPGROUPS;
+  // A gather needs registers for its addresses, or each copy waits for the one before it to issue.
+  // Each of three consumer warpgroups can lend some. Four would spill.
+  constexpr int LENT = T::SMALL_BLOCKS && T::WARPGROUPS == 3 ? 8 : 0;
+  constexpr int PRODUCER_REGISTERS = (T::WARPGROUPS == 2 ? 40 : 32) + T::WARPGROUPS * LENT;
+  constexpr int CONSUMER_REGISTERS =
+      (T::WARPGROUPS == 2 ? 232 : T::WARPGROUPS == 3 ? 160 : 112) - LENT;
   extern __shared__ __align__(1024) char memory[];
   SharedStorage<T>& shared = *(SharedStorage<T>*)memory;
   const int warp = warp_uniform(threadIdx.x / 32);
@@ -24,22 +36,21 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   }
   if (lane_id() == 0) {
     if (warp == 0) shared.job_pipeline.init(1, CONSUMER_WARPS + 3), shared.wants_job.init(1);
-    if (warp == 1) prefetch_tensor_map(p.k_map), shared.k_pipeline.init(1, CONSUMER_WARPS);
-    if (warp == 2) prefetch_tensor_map(p.v_map), shared.v_pipeline.init(1, CONSUMER_WARPS);
+    if (warp == 1) init_kv<T>(shared.k_pipeline, p.k_map);
+    if (warp == 2) init_kv<T>(shared.v_pipeline, p.v_map);
     if (warp == 3) prefetch_tensor_map(p.q_map), shared.q_pipeline.init(1, CONSUMER_WARPS);
     fence_proxy_async();
   }
   __syncthreads();
   pdl_wait();
   if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(T::WARPGROUPS == 2 ? 40 : 32));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     if (warp == 0) schedule_jobs(p, shared);
     else if (warp == 1) produce_kv<T, false>(p, shared);
     else if (warp == 2) produce_kv<T, true>(p, shared);
     else produce_q(p, shared);
   } else {
-    constexpr int REGISTERS = T::WARPGROUPS == 2 ? 232 : T::WARPGROUPS == 3 ? 160 : 112;
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     Consumer<T>{p, shared, warp / 4 - 1, warp % 4}.run();
   }
 }
