@@ -1,8 +1,12 @@
+import functools
 import os
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
+
+from accel.cpu import library
 
 VENDORS = ("cuda", "npu", "hpu")
 
@@ -27,6 +31,25 @@ def own_settings(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("ACCEL_")]:
             patch.delenv(name)
         patch.setenv("ACCEL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_cpu_build(own_settings, tmp_path_factory):
+    """All workers share one build of CPU_ATTN, whichever test first needs it."""
+    own, base = Path(os.environ["ACCEL_CACHE_DIR"]), tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"
+    shared.mkdir(exist_ok=True)
+    (own / "kernels").symlink_to(shared)
+    load = library._library_or_error.__wrapped__
+
+    def load_shared():
+        with FileLock(shared / "lock"), pytest.MonkeyPatch.context() as patch:
+            patch.setenv("ACCEL_CACHE_DIR", str(own))
+            return load()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "_library_or_error", functools.cache(load_shared))
         yield
 
 

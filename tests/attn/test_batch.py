@@ -40,7 +40,7 @@ def test_host_values_in_any_form(form):
     plan = plan_of({name: form(values) for name, values in fields.items()})
     assert plan.positions.tolist() == [1, 2, 3, 4, 5, 2]
     assert plan.slots.tolist() == [13, 14, 15, 36, 37, 18]
-    assert (plan.num_tokens, plan.num_kv_tokens, plan.backend_name) == (6, 6, "TORCH_SDPA")
+    assert (plan.num_tokens, plan.num_kv_tokens, plan.backend_name) == (6, 6, "CPU_ATTN")
 
 
 @pytest.mark.parametrize("form", [list, np.int32, torch.IntTensor])

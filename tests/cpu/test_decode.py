@@ -1,4 +1,4 @@
-"""Decode that reads the cache in place. The suite for all backends covers its results."""
+"""The fallback's decode, which reads the cache in place. The suite for all covers its results."""
 
 import pytest
 import torch
@@ -11,9 +11,13 @@ from tests.backends.helpers import expected_for
 from tests.support import assert_same, check_paged, make_spec, random_cache, random_inputs
 
 
+def fallback(spec):
+    return accel.get_platform("cpu").get_attn_backend(spec, "TORCH_SDPA")
+
+
 @pytest.fixture
 def backend():
-    return accel.get_platform("cpu").get_attn_backend(make_spec("paged", num_kv_heads=1))
+    return fallback(make_spec("paged", num_kv_heads=1))
 
 
 def test_it_gathers_nothing(backend, monkeypatch):
@@ -41,5 +45,5 @@ def test_a_long_cache_is_gathered_in_splits(monkeypatch, attn_type, window, dtyp
     monkeypatch.setattr(split_kv, "attend_in_splits", lambda *a: cut.append(1) or attend(*a))
     options = {"window": window, "dtype": dtype, "has_sinks": True, "return_lse": True}
     spec = make_spec("paged", attn_type, num_heads=10, **options)
-    check_paged(accel.get_platform("cpu").get_attn_backend(spec), [1, 16, 3, 40], [200, 65, 97, 99])
+    check_paged(fallback(spec), [1, 16, 3, 40], [200, 65, 97, 99])
     assert len(cut) == (1 if window else 3)
