@@ -36,7 +36,9 @@ SHAPES = {
 def interleaved(problem: Problem) -> Contender:
     """CPU_ATTN on one tensor [blocks, kv_heads, block, 2 * size], as vLLM has on other devices."""
     own = problem.k, problem.v
-    problem.k, problem.v = torch.cat(own, -1).transpose(1, 2).contiguous().transpose(1, 2).chunk(2, -1)
+    problem.k, problem.v = (
+        torch.cat(own, -1).transpose(1, 2).contiguous().transpose(1, 2).chunk(2, -1)
+    )
     contender = through("CPU_ATTN", problem)
     problem.k, problem.v = own
     return contender

@@ -7,6 +7,7 @@ import torch
 from filelock import FileLock
 
 from accel.cpu import library
+from accel.utils import jit
 
 VENDORS = ("cuda", "npu", "hpu")
 
@@ -46,6 +47,7 @@ def one_cpu_build(own_settings, tmp_path_factory):
     def load_shared():
         with FileLock(shared / "lock"), pytest.MonkeyPatch.context() as patch:
             patch.setenv("ACCEL_CACHE_DIR", str(own))
+            patch.setattr(jit, "MOMENT_SECONDS", 600)  # or some test would find it in its log
             return load()
 
     with pytest.MonkeyPatch.context() as patch:

@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -27,9 +29,10 @@ def vllm_attention(problem: Problem) -> Contender | None:
     spec, workload = problem.spec, problem.workload
     if spec.layout is not Layout.PAGED or not spec.is_causal or spec.dtype is torch.float64:
         return None
-    if spec.value_head_size != spec.head_size or spec.return_lse or workload.shared_prefix:
+    if spec.value_head_size != spec.head_size or workload.shared_prefix:
         return None
-    ops = importlib.import_module("vllm._custom_ops")
+    with redirect_stdout(sys.stderr):  # its log would land in the report
+        ops = importlib.import_module("vllm._custom_ops")
     if not hasattr(torch.ops._C, "cpu_attention_with_kv_cache"):  # a build for another device
         return None
     backend = importlib.import_module("vllm.v1.attention.backends.cpu_attn")
@@ -52,8 +55,8 @@ def vllm_attention(problem: Problem) -> Contender | None:
         alibi_slopes=None,
         sliding_window=window,
         block_table=tables,
-        softcap=spec.softcap or 0,
-        s_aux=None if problem.sinks is None else problem.sinks.float(),
+        softcap=0,
+        s_aux=None,
     )
     schedule = None
 

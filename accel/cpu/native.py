@@ -87,7 +87,8 @@ class CpuAttnImpl(AttentionImpl):
         for name, tensor in optional.items():
             setattr(call, name, tensor.data_ptr())
         if inputs.mask is not None:
-            call.tree_width = inputs.mask.shape[1]
+            call.tree = inputs.mask.data_ptr()
+            call.tree_row_stride, call.tree_stride = inputs.mask.stride()
         if not self._kernels.attend(self._layer, self._step, call):
             raise MemoryError("CPU_ATTN cannot allocate its scratch space")
         return out, lse
@@ -99,8 +100,6 @@ class CpuAttnImpl(AttentionImpl):
             given["sinks"] = inputs.sinks.float().contiguous()
         if inputs.alibi_slopes is not None:
             given["slopes"] = inputs.alibi_slopes.contiguous()
-        if inputs.mask is not None:
-            given["tree"] = inputs.mask.contiguous()
         if cache is not None and (key_scale := cache.key_scale) is not None:
             value_scale = key_scale if cache.value_scale is None else cache.value_scale
             given["key_scales"] = key_scale.expand(spec.num_kv_heads).contiguous()

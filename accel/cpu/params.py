@@ -62,5 +62,5 @@ class Call(Structure):
         *_fields(c_void_p, "out"),
         *_fields(c_int64, "threads"),
         *_fields(c_void_p, "run_on_team lse sinks slopes key_scales value_scales tree"),
-        *_fields(c_int64, "tree_width"),
+        *_fields(c_int64, "tree_row_stride tree_stride"),
     ]

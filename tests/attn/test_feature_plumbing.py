@@ -156,7 +156,8 @@ def test_copies_keep_scales_and_spans(duplicate, fields):
     ],
 )
 def test_warm_up_makes_a_call_with_each_input(monkeypatch, layout, fields):
-    backend, seen = backend_of(layout, num_heads=1, num_kv_heads=1, **fields), set()
+    spec = make_spec(layout, num_heads=1, num_kv_heads=1, **fields)
+    backend, seen = CPU.get_attn_backend(spec, "TORCH_SDPA"), set()
     attend = CpuSdpaBackend.attend_dense
 
     def spy(self, inputs, *others):
@@ -319,7 +320,9 @@ def test_hidden_blocks_are_not_computed(monkeypatch):
 @pytest.mark.parametrize(
     "fields", [PLANNED | {"window": None, "chunk": None}, {"has_key_indices": True}], ids=str
 )
-def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch, fields):
+@pytest.mark.parametrize("name", ["", "TORCH_SDPA"])
+def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch, fields, name):
+    monkeypatch.setenv("ACCEL_ATTENTION_BACKEND", name)
     monkeypatch.setattr(placed, "TILE_ELEMENTS", 2**16)
     backend, tokens = backend_of("packed", num_heads=1, num_kv_heads=1, head_size=4, **fields), 2048
     given = keywords_for(backend, [tokens], [tokens])

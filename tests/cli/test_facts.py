@@ -53,7 +53,7 @@ def test_explain_knows_each_cache_mask_and_bias(accel_says, flags, words):
 
 def test_explain_here(accel_says):
     verdict = accel_says(f"{LAYER} --json")
-    assert verdict["chosen"] == "TORCH_SDPA"
+    assert verdict["chosen"] == "CPU_ATTN"
     assert {"name": "REFERENCE", "reasons": ["runs only by name"]} in verdict["candidates"]
 
 

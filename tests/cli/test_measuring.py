@@ -49,7 +49,7 @@ def test_bench_writes_a_table_json_and_a_chart(accel_says, workloads, tmp_path):
     output, chart = tmp_path / "out" / "results.json", tmp_path / "chart.svg"
     assert "Geometric mean" in accel_says("bench", workloads, "--output", output, "--chart", chart)
     rows = json.loads(output.read_text())["rows"]
-    assert [row["backend"] for row in rows] == ["TORCH_SDPA"] * len(ROWS)
+    assert [row["backend"] for row in rows] == ["CPU_ATTN"] * 3 + ["TORCH_SDPA"] * 2
     assert all(row["lead"] == row["peers"]["torch"]["us"] / row["accel"]["us"] for row in rows)
     assert "$<b>&$" in [element.text for element in ElementTree.parse(chart).iter()]
 

@@ -12,11 +12,17 @@ import accel
 from accel.attn.dispatch.tuning import load_timings, save_timings
 from accel.cli import info
 from accel.cpu import compiler, library, platform
+from accel.utils import jit
 from accel.utils.jit import cached_binary
 from tests.support import check_paged, make_spec
 
 CPU = accel.get_platform("cpu")
 SPEC = make_spec("paged")
+REMEMBERING = {
+    compiler.system_compiler: (compiler, library),
+    compiler.compiler_package: (compiler, platform),
+    library._library_or_error: (library,),
+}
 
 
 @pytest.fixture
@@ -28,14 +34,10 @@ def folder(monkeypatch, tmp_path):
 @pytest.fixture
 def new_process(monkeypatch):
     """What a process remembers is put aside, so that the session's one build is kept."""
-    for name, modules in (
-        ("system_compiler", (compiler, library)),
-        ("compiler_package", (compiler, platform)),
-        ("_library_or_error", (library,)),
-    ):
-        forgetful = functools.cache(getattr(modules[0], name).__wrapped__)
+    for function, modules in REMEMBERING.items():
+        forgetful = functools.cache(function.__wrapped__)
         for module in modules:
-            monkeypatch.setattr(module, name, forgetful)
+            monkeypatch.setattr(module, function.__name__, forgetful)
     monkeypatch.setenv("ACCEL_PLATFORM", "cpu")
 
 
@@ -73,7 +75,9 @@ def test_with_a_broken_compiler(new_process, monkeypatch, command, cause):
 def test_a_failed_build_is_told_and_not_tried_again(new_process, folder, monkeypatch, caplog):
     (source := folder.parent / "attention.cpp").write_text("#error out of order\n")
     monkeypatch.setattr(library, "SOURCE", source)
+    monkeypatch.setattr(jit, "MOMENT_SECONDS", 0)
     assert_the_fallback_serves()
+    assert "is compiling its CPU attention kernel" in caplog.text
     assert "skips CPU_ATTN" in caplog.text and "out of order" in caplog.text
     source.unlink()
     with pytest.raises(accel.AccelError, match="out of order"):
@@ -82,7 +86,9 @@ def test_a_failed_build_is_told_and_not_tried_again(new_process, folder, monkeyp
 
 def test_a_build_is_kept_by_source_compiler_and_processor(folder, monkeypatch):
     source, header = folder.parent / "attention.cpp", folder.parent / "name.h"
-    source.write_text('#include "name.h"\nEXPORT int attend() { return N; }\nEXPORT void write_cache() {}')
+    source.write_text(
+        '#include "name.h"\nEXPORT int attend() { return N; }\nEXPORT void write_cache() {}'
+    )
     monkeypatch.setattr(library, "SOURCE", source)
     own = compiler.system_compiler()
     other_processor = dataclasses.replace(own, macros=own.macros + "\n#define __MORE__ 1")

@@ -35,7 +35,7 @@ struct Step {
 // GOMP_parallel, of the OpenMP runtime that torch uses.
 typedef void (*RunOnTeam)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
 
-// One layer's tensors. Those from `lse` on are contiguous, and may be null.
+// One layer's tensors. Those from `lse` on may be null.
 struct Call {
   Tensor q, k, v;
   char* out;
@@ -45,5 +45,5 @@ struct Call {
   const float *sinks, *slopes;
   const float *key_scales, *value_scales;  // one for each KV head
   const bool* tree;
-  int64_t tree_width;
+  int64_t tree_row_stride, tree_stride;
 };

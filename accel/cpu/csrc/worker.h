@@ -237,9 +237,9 @@ class Worker {
   NOINLINE void apply_tree(const Panel& panel, int first_row, int first, int end) const {
     const int64_t own = first_position();
     for (int i = 0; end > own && i < panel.rows; i++) {
-      const bool* seen = call.tree + token_of(first_row + i) * call.tree_width;
+      const bool* seen = call.tree + token_of(first_row + i) * call.tree_row_stride;
       for (int64_t key = max<int64_t>(first, own); key < end; key++)
-        if (!seen[key - own]) scores[(key - first) * width + i] = -INF;
+        if (!seen[(key - own) * call.tree_stride]) scores[(key - first) * width + i] = -INF;
     }
   }
 
