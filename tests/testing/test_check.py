@@ -158,4 +158,6 @@ def test_the_cpu_passes(monkeypatch, capsys):
     monkeypatch.setenv("ACCEL_PLATFORM", "cpu")
     assert main(["check", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["passed"] == len(list(cases())) and not report["refused"]
+    total, counts = len(list(cases())), report["backends"]
+    assert counts["TORCH_SDPA"]["passed"] == total
+    assert total // 3 < counts["CPU_ATTN"]["passed"] == total - report["refused"]

@@ -21,7 +21,8 @@ struct Queue {
     if (thread >= queue.job.schedule.threads) return;
     Arena arena = {queue.scratch + thread * queue.scratch_bytes};
     Worker worker(queue.job, arena);
-    for (int64_t i; (i = take(queue.next_item)) < queue.job.schedule.count;) worker.run(queue.job.items[i]);
+    for (int64_t i; (i = take(queue.next_item)) < queue.job.schedule.count;)
+      worker.run(queue.job.items[i]);
   }
 
   void drain_on_new_threads(pthread_t* others, int wanted) {
@@ -45,7 +46,8 @@ EXPORT bool attend(const Layer& layer, const Step& step, const Call& call) {
     queue.job.items = arena.take<Item>(schedule.count);
     queue.job.finished = arena.take<int>(schedule.count);
     queue.job.partials = arena.take<Partial>(schedule.partial_rows);
-    queue.job.partial_outs = arena.take<float>(schedule.partial_rows * round_up(layer.value_size, LANES));
+    queue.job.partial_outs =
+        arena.take<float>(schedule.partial_rows * round_up(layer.value_size, LANES));
     queue.scratch = arena.take<char>(schedule.threads * queue.scratch_bytes);
     others = arena.take<pthread_t>(schedule.threads);
     return arena.used;
@@ -70,15 +72,18 @@ EXPORT bool attend(const Layer& layer, const Step& step, const Call& call) {
 // Row i of `rows` goes to slot slots[i] of the cache, if it has one such.
 EXPORT void write_cache(const Layer& layer, const Tensor& cache, const Tensor& rows, int64_t size,
                         const int64_t* slots, int64_t count, int64_t blocks) {
-  const int64_t bytes = size_of(layer.kv_type), run = cache.stride == 1 && rows.stride == 1 ? size : 1;
+  const int64_t bytes = size_of(layer.kv_type),
+                run = cache.stride == 1 && rows.stride == 1 ? size : 1;
   for (int64_t i = 0; i < count; i++) {
     if (slots[i] < 0 || slots[i] >= blocks * layer.block_size) continue;
     const int64_t block = slots[i] / layer.block_size, row = slots[i] % layer.block_size;
     for (int64_t head = 0; head < layer.kv_heads; head++) {
-      const int64_t to = block * cache.block_stride + row * cache.row_stride + head * cache.head_stride;
+      const int64_t to =
+          block * cache.block_stride + row * cache.row_stride + head * cache.head_stride;
       const int64_t from = i * rows.row_stride + head * rows.head_stride;
       for (int64_t d = 0; d < size; d += run)
-        memcpy(cache.data + (to + d * cache.stride) * bytes, rows.data + (from + d * rows.stride) * bytes, run * bytes);
+        memcpy(cache.data + (to + d * cache.stride) * bytes,
+               rows.data + (from + d * rows.stride) * bytes, run * bytes);
     }
   }
 }

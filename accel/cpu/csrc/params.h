@@ -5,7 +5,9 @@
 
 enum class Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, FLOAT8, INT8 };
 
-constexpr int64_t size_of(Type type) { return type == Type::FLOAT32 ? 4 : type < Type::FLOAT8 ? 2 : 1; }
+constexpr int64_t size_of(Type type) {
+  return type == Type::FLOAT32 ? 4 : type < Type::FLOAT8 ? 2 : 1;
+}
 
 // [blocks, rows, heads, size], with strides in elements. Only a cache has more than one block.
 struct Tensor {

@@ -25,8 +25,8 @@ typedef void (*Score)(const float* q, Rows keys, int count, int size, float* sco
 constexpr int OVERRUN = 16;
 
 // For fewer rows than lanes, as in decode. Vectors run along the head, and `q` is [WIDTH][size].
-template <class T, int WIDTH>
-void score_along_head(const float* q, Rows keys, int count, int size, float* scores, Prefetch& ahead) {
+template <class T, int WIDTH> void score_along_head(const float* q, Rows keys, int count, int size,
+                                                    float* scores, Prefetch& ahead) {
   constexpr int KEYS = LANES / WIDTH;
   Prefetch prefetch = ahead;
   for (int j = 0; j < count; j += KEYS) {
@@ -48,8 +48,8 @@ void score_along_head(const float* q, Rows keys, int count, int size, float* sco
 }
 
 // For whole vectors of rows. `q` is [size][VECTORS * LANES], so keys need no transposing.
-template <class T, int VECTORS>
-void score_along_rows(const float* q, Rows keys, int count, int size, float* scores, Prefetch& ahead) {
+template <class T, int VECTORS> void score_along_rows(const float* q, Rows keys, int count,
+                                                      int size, float* scores, Prefetch& ahead) {
   constexpr int KEYS = REGISTERS == 16 && VECTORS == 2 ? 6 : 8;
   Prefetch prefetch = ahead;
   for (int j = 0; j < count; j += KEYS) {
@@ -65,7 +65,8 @@ void score_along_rows(const float* q, Rows keys, int count, int size, float* sco
         }
       }
     }
-    UNROLL for (int i = 0; i < KEYS * VECTORS; i++) store(scores + (j * VECTORS + i) * LANES, sums[i]);
+    UNROLL for (int i = 0; i < KEYS * VECTORS; i++)
+        store(scores + (j * VECTORS + i) * LANES, sums[i]);
   }
   ahead = prefetch;
 }
@@ -102,7 +103,8 @@ INLINE void accumulate_columns(const Update& update, int64_t column, Prefetch& p
     for (int j = 0; j < update.count; j++, weights += update.width) {
       if (j % 2 == 0) prefetch.one();
       Floats v[VECTORS];
-      UNROLL for (int i = 0; i < VECTORS; i++) v[i] = widen((const T*)update.values[j] + column + i * LANES);
+      UNROLL for (int i = 0; i < VECTORS; i++) v[i] =
+          widen((const T*)update.values[j] + column + i * LANES);
       UNROLL for (int row = 0; row < ROWS; row++) {
         Floats weight = broadcast(weights + row);
         UNROLL for (int i = 0; i < VECTORS; i++) {
@@ -114,23 +116,29 @@ INLINE void accumulate_columns(const Update& update, int64_t column, Prefetch& p
     float* out = update.out + first * update.size + column;
     UNROLL for (int row = 0; row < ROWS; row++, out += update.size) {
       float correction = update.corrections[first + row];
-      UNROLL for (int i = 0; i < VECTORS; i++)
-        store(out + i * LANES, load<Floats>(out + i * LANES) * correction + sums[row * VECTORS + i]);
+      UNROLL for (int i = 0; i < VECTORS; i++) store(
+          out + i * LANES, load<Floats>(out + i * LANES) * correction + sums[row * VECTORS + i]);
     }
   }
 }
 
 template <class T, int ROWS> void accumulate(const Update& given, Prefetch& ahead) {
-  constexpr int VECTORS = REGISTERS == 16 && ROWS == 4 ? 2 : 4;
+  constexpr int VECTORS = min(4, REGISTERS / 2 / ROWS);
   const Update update = given;  // copies, which stay in registers
   Prefetch prefetch = ahead;
   int column = 0;
   for (; column + VECTORS * LANES <= update.size; column += VECTORS * LANES)
     accumulate_columns<T, ROWS, VECTORS>(update, column, prefetch);
-  for (; column < update.size; column += LANES) accumulate_columns<T, ROWS, 1>(update, column, prefetch);
+  for (; column < update.size; column += LANES)
+    accumulate_columns<T, ROWS, 1>(update, column, prefetch);
   ahead = prefetch;
 }
 
-template <class T> Accumulate accumulate_for(int width) {
-  return width == 1 ? accumulate<T, 1> : width == 2 ? accumulate<T, 2> : accumulate<T, 4>;
+// Half of the registers hold sums.
+constexpr int MAX_SUM_ROWS = REGISTERS / 4;
+
+template <class T, int ROWS = 1> Accumulate accumulate_for(int width) {
+  if constexpr (ROWS < MAX_SUM_ROWS)
+    if (width > ROWS) return accumulate_for<T, 2 * ROWS>(width);
+  return accumulate<T, ROWS>;
 }

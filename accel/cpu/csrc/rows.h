@@ -35,7 +35,8 @@ inline void copy_pairs(const char* from, int64_t stride, int size, float* to) {
 }
 
 // Two bfloat16 rows as one row of pairs, with zeros up to a whole vector.
-inline void interleave_rows(const char* low, const char* high, int64_t stride, int size, float* to) {
+inline void interleave_rows(const char* low, const char* high, int64_t stride, int size,
+                            float* to) {
   int i = 0;
   for (; stride == 1 && i + LANES <= size; i += LANES)
     store(to + i, extend(low + 2 * i) | extend(high + 2 * i) << 16);

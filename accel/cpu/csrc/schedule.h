@@ -40,7 +40,8 @@ class Schedule {
     count = partial_rows = 0;
     each_tile([&](Item item) {
       // Few rows are bound by memory, so they read all the heads of a token, which lie together.
-      const int panels = item.panels_per_head(), first = item.first_key, keys = item.key_end - first;
+      const int panels = item.panels_per_head(), first = item.first_key,
+                keys = item.key_end - first;
       const int64_t parts = max(1.0, cost_of(item) / item_cost + 0.5);
       int64_t heads = panels > 1 ? 1 : min<int64_t>(layer.kv_heads, MAX_PANELS);
       const int64_t wanted = cdiv(parts, cdiv(layer.kv_heads, heads));

@@ -22,8 +22,12 @@ struct alignas(64) Panel {
   float scale, softcap;
   bool has_slopes, has_tree;
 
-  bool sees_any(int first, int end) const { return first_keys[0] < end && first < key_ends[rows - 1]; }
-  bool sees_all(int first, int end) const { return first_keys[rows - 1] <= first && end <= key_ends[0]; }
+  bool sees_any(int first, int end) const {
+    return first_keys[0] < end && first < key_ends[rows - 1];
+  }
+  bool sees_all(int first, int end) const {
+    return first_keys[rows - 1] <= first && end <= key_ends[0];
+  }
 
   float sum_of(int row) const {
     float sum = sums[row];

@@ -13,8 +13,9 @@
 
 #if defined(__AVX512F__)
 constexpr int LANES = 16, REGISTERS = 32;
-#define EACH_LANE(f) \
-  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define EACH_LANE(f)                                                                             \
+  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), \
+      f(15)
 #elif defined(__AVX2__)
 constexpr int LANES = 8, REGISTERS = 16;
 #define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
@@ -38,11 +39,19 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
 typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
-struct BFloat16 { uint16_t bits; };
-struct Half { uint16_t bits; };
-struct Float8 { uint8_t bits; };
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Half {
+  uint16_t bits;
+};
+struct Float8 {
+  uint8_t bits;
+};
 // Two bfloat16 in a float's place, for processors that multiply and add both in one instruction.
-struct Pair { uint32_t bits; };
+struct Pair {
+  uint32_t bits;
+};
 
 constexpr float INF = __builtin_inff();
 
@@ -64,10 +73,14 @@ INLINE Floats broadcast(const void* word) { return splat(load<float>(word)); }
 
 INLINE Floats select(Ints condition, Floats yes, Floats no) { return condition ? yes : no; }
 INLINE Floats absolute(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
-INLINE Floats with_sign_of(Floats x, Words sign) { return (Floats)((Words)x | (sign & 0x80000000)); }
+INLINE Floats with_sign_of(Floats x, Words sign) {
+  return (Floats)((Words)x | (sign & 0x80000000));
+}
 
 // sum + a * b, where the lanes hold a T.
-template <class T> INLINE Floats multiply_add(Floats sum, Floats a, Floats b) { return sum + a * b; }
+template <class T> INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
+  return sum + a * b;
+}
 
 #ifdef __AVX512BF16__
 constexpr bool HAS_PAIRS = true;
@@ -110,7 +123,9 @@ template <int MANTISSA, int BIAS> INLINE Floats decode(Ints bits) {
 INLINE Floats widen(const float* from) { return load<Floats>(from); }
 INLINE Floats widen(const Pair* from) { return load<Floats>(from); }
 INLINE Floats widen(const BFloat16* from) { return (Floats)(extend(from) << 16); }
-INLINE Floats widen(const int8_t* from) { return __builtin_convertvector(sign_extend(from), Floats); }
+INLINE Floats widen(const int8_t* from) {
+  return __builtin_convertvector(sign_extend(from), Floats);
+}
 
 INLINE Floats widen(const Float8* from) {
   Ints bits = sign_extend(from), size = bits & 0x7f;
@@ -192,8 +207,8 @@ struct Exponential {
     x = max(splat(LEAST), x);  // which keeps a NaN
     Floats biased = x * 1.44269504f + ROUNDER, n = biased - ROUNDER;
     Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
-    Floats series = (r * (1.f / 720) + 1.f / 120) * r + 1.f / 24;
-    rest = ((series * r + 1.f / 6) * r + 0.5f) * r * r + r;
+    Floats square = r * r, high = square * (1.f / 720) + (r * (1.f / 120) + 1.f / 24);
+    rest = (high * square + (r * (1.f / 6) + 0.5f)) * square + r;
     power = select(is_zero, Floats{}, (Floats)((Words)biased << 23));
   }
 };

@@ -35,7 +35,10 @@ struct Job {
 class Worker {
  public:
   Worker(const Job& job, Arena& arena)
-      : job(job), layer(job.layer), step(job.step), call(job.call),
+      : job(job),
+        layer(job.layer),
+        step(job.step),
+        call(job.call),
         use_pairs(HAS_PAIRS && layer.kv_type == Type::BFLOAT16),
         q_size(round_up(use_pairs ? cdiv(layer.head_size, 2) : layer.head_size, LANES)),
         out_size(round_up(layer.value_size, LANES)),
@@ -108,7 +111,8 @@ class Worker {
   // Rows are read where they lie, unless they need converting or many query rows will share a copy.
   void choose_products() {
     const bool is_wide = width >= LANES, is_plain = element_bytes > 1 && item.rows <= PANEL_ROWS;
-    const bool has_whole_keys = layer.head_size == q_size * (use_pairs ? 2 : 1) && call.k.stride == 1;
+    const bool has_whole_keys =
+        layer.head_size == q_size * (use_pairs ? 2 : 1) && call.k.stride == 1;
     const bool has_whole_values = layer.value_size == out_size && call.v.stride == 1;
     pairs_values = use_pairs && is_wide;
     copies_keys = !is_plain || !has_whole_keys || (is_wide && !use_pairs && element_bytes != 4);
@@ -121,7 +125,7 @@ class Worker {
                                            : accumulate_for<Half>(width);
     if constexpr (HAS_PAIRS) {
       if (use_pairs) score = score_for<Pair>(width);
-      if (pairs_values) accumulate = ::accumulate<Pair, 4>;
+      if (pairs_values) accumulate = accumulate_for<Pair, MAX_SUM_ROWS>(width);
     } else if (key == Type::BFLOAT16) {
       score = score_for<BFloat16>(width);
     }
@@ -144,7 +148,8 @@ class Worker {
       const int64_t token = token_of(row), head = head_of(kv_head, row);
       for (int lane = i; lane < max(width, LANES); lane += width) {
         panel.maxima[lane] = -INF, panel.sums[lane] = 0;
-        panel.first_keys[lane] = step.first_keys[token], panel.key_ends[lane] = step.key_ends[token];
+        panel.first_keys[lane] = step.first_keys[token],
+        panel.key_ends[lane] = step.key_ends[token];
         panel.positions[lane] = first_position() + token - step.query_starts[item.sequence];
         panel.slopes[lane] = call.slopes ? call.slopes[head] : 0;
       }
@@ -163,7 +168,8 @@ class Worker {
     for (int j = 0; j < tile.count; j++) {
       const int64_t block = size ? step.blocks[start + column] : 0;
       auto place = [&](const Tensor& x) {
-        int64_t offset = block * x.block_stride + row * x.row_stride + item.first_head * x.head_stride;
+        int64_t offset =
+            block * x.block_stride + row * x.row_stride + item.first_head * x.head_stride;
         return x.data + offset * element_bytes;
       };
       tile.keys[j] = place(k), tile.values[j] = place(v);
@@ -173,7 +179,8 @@ class Worker {
 
   // All heads' rows, in the order in which they lie in memory.
   NOINLINE void list_rows(const Tile& tile) {
-    auto list = [count = tile.count, heads = item.heads, this](const Tensor& x, Rows rows, const char** to) {
+    auto list = [count = tile.count, heads = item.heads, this](const Tensor& x, Rows rows,
+                                                               const char** to) {
       const bool is_head_first = x.head_stride > x.row_stride && layer.block_size != 1;
       const int per_key = is_head_first ? 1 : heads, per_head = is_head_first ? count : 1;
       const int64_t apart = x.head_stride * element_bytes;
@@ -188,14 +195,18 @@ class Worker {
     const char *keys[TILE_KEYS + OVERRUN], *values[TILE_KEYS];
     take_keys(tile, head, keys);
     take_values(tile, head, values);
-    auto share = [&](Rows rows, int64_t size) {
-      return Prefetch{rows + head * count_ahead, rows + (head + 1) * count_ahead, int(size * element_bytes)};
-    };
-    Prefetch next_keys = share(keys_ahead, layer.head_size), next_values = share(values_ahead, layer.value_size);
     const int per_head = item.panels_per_head(), first = tile.first;
     for (int i = 0; i < per_head; i++) {
       Panel& panel = panels[head * per_head + i];
       if (!panel.sees_any(first, first + tile.count)) continue;
+      // Only the last panel prefetches, or the other panels would push the rows out again.
+      auto share = [&](Rows rows, int64_t size) {
+        const Rows own = rows + head * count_ahead;
+        return Prefetch{own, i == per_head - 1 ? own + count_ahead : own,
+                        int(size * element_bytes)};
+      };
+      Prefetch next_keys = share(keys_ahead, layer.head_size);
+      Prefetch next_values = share(values_ahead, layer.value_size);
       // A pair's second value is in use even if its key is hidden.
       const int count = min<int>(tile.count, round_up(panel.key_ends[panel.rows - 1] - first, 2));
       score(panel.q, keys, count, q_size, scores, next_keys);
@@ -204,7 +215,8 @@ class Worker {
       panel.make_weights(scores, count, factor);
       if (pairs_values) panel.pair_weights(scores, count);
       const int terms = pairs_values ? cdiv(count, 2) : count;
-      accumulate({scores, panel.corrections, values, terms, panel.rows, width, out_size, panel.out}, next_values);
+      accumulate({scores, panel.corrections, values, terms, panel.rows, width, out_size, panel.out},
+                 next_values);
     }
   }
 
@@ -227,7 +239,8 @@ class Worker {
     for (int j = 0, i = 0; copies_values && j < count; j += each, i++) {
       float* copy = value_copies + i * (out_size + LANES);
       if (pairs_values)
-        interleave_rows(rows[j], rows[min(j + 1, count - 1)], call.v.stride, layer.value_size, copy);
+        interleave_rows(rows[j], rows[min(j + 1, count - 1)], call.v.stride, layer.value_size,
+                        copy);
       else
         widen_row(layer.kv_type, rows[j], call.v.stride, layer.value_size, copy);
       rows[i] = (const char*)copy;
@@ -258,7 +271,8 @@ class Worker {
         write(i, result);
       } else {
         const int64_t at = item.first_partial + item.split * rows + i;
-        result.out = (float*)memcpy(job.partial_outs + at * out_size, result.out, out_size * sizeof(float));
+        result.out =
+            (float*)memcpy(job.partial_outs + at * out_size, result.out, out_size * sizeof(float));
         job.partials[at] = result;
       }
     }
@@ -266,7 +280,8 @@ class Worker {
     if (item.splits == 1 || __atomic_add_fetch(finished, 1, __ATOMIC_ACQ_REL) < item.splits) return;
     for (int i = 0; i < rows; i++) {
       Partial* parts = job.partials + item.first_partial + i;
-      for (int split = 1; split < item.splits; split++) merge(parts[0], parts[split * rows], out_size);
+      for (int split = 1; split < item.splits; split++)
+        merge(parts[0], parts[split * rows], out_size);
       write(i, parts[0]);
     }
   }
