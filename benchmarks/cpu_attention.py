@@ -20,6 +20,7 @@ from accel.bench.problem import Contender, Problem
 from accel.bench.workloads import Workload
 
 CPU = accel.get_platform("cpu")
+MIN_ROUNDS = 10
 # Sequences, queries, keys, heads, KV heads and head size.
 SHAPES = {
     "decode 1 x 2,048": (1, 1, 2048, 32, 8, 128),
@@ -52,7 +53,7 @@ def best_us(problem: Problem, contenders: dict[str, Contender], seconds: float) 
     clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     best = dict.fromkeys(contenders, math.inf)
     deadline, rounds = clock() + seconds, 0
-    while rounds < 3 or clock() < deadline:
+    while rounds < MIN_ROUNDS or clock() < deadline:
         for name, contender in contenders.items():
             if contender.plan:
                 contender.plan()

@@ -65,8 +65,8 @@ template <class T, int VECTORS> void score_along_rows(const float* q, Rows keys,
         }
       }
     }
-    UNROLL for (int i = 0; i < KEYS * VECTORS; i++)
-        store(scores + (j * VECTORS + i) * LANES, sums[i]);
+    float* to = scores + j * VECTORS * LANES;
+    UNROLL for (int i = 0; i < KEYS * VECTORS; i++) store(to + i * LANES, sums[i]);
   }
   ahead = prefetch;
 }
@@ -102,9 +102,9 @@ INLINE void accumulate_columns(const Update& update, int64_t column, Prefetch& p
     const float* weights = update.weights + first;
     for (int j = 0; j < update.count; j++, weights += update.width) {
       if (j % 2 == 0) prefetch.one();
+      const T* values = (const T*)update.values[j] + column;
       Floats v[VECTORS];
-      UNROLL for (int i = 0; i < VECTORS; i++) v[i] =
-          widen((const T*)update.values[j] + column + i * LANES);
+      UNROLL for (int i = 0; i < VECTORS; i++) v[i] = widen(values + i * LANES);
       UNROLL for (int row = 0; row < ROWS; row++) {
         Floats weight = broadcast(weights + row);
         UNROLL for (int i = 0; i < VECTORS; i++) {
@@ -116,8 +116,10 @@ INLINE void accumulate_columns(const Update& update, int64_t column, Prefetch& p
     float* out = update.out + first * update.size + column;
     UNROLL for (int row = 0; row < ROWS; row++, out += update.size) {
       float correction = update.corrections[first + row];
-      UNROLL for (int i = 0; i < VECTORS; i++) store(
-          out + i * LANES, load<Floats>(out + i * LANES) * correction + sums[row * VECTORS + i]);
+      UNROLL for (int i = 0; i < VECTORS; i++) {
+        Floats before = load<Floats>(out + i * LANES);
+        store(out + i * LANES, before * correction + sums[row * VECTORS + i]);
+      }
     }
   }
 }

@@ -206,7 +206,11 @@ struct Exponential {
     Ints is_zero = x < LEAST;
     x = max(splat(LEAST), x);  // which keeps a NaN
     Floats biased = x * 1.44269504f + ROUNDER, n = biased - ROUNDER;
-    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
+#ifdef __FP_FAST_FMAF
+    Floats r = x - n * 0.69314718f;
+#else
+    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, as products round
+#endif
     Floats square = r * r, high = square * (1.f / 720) + (r * (1.f / 120) + 1.f / 24);
     rest = (high * square + (r * (1.f / 6) + 0.5f)) * square + r;
     power = select(is_zero, Floats{}, (Floats)((Words)biased << 23));
