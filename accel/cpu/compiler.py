@@ -63,7 +63,7 @@ def compiler_package() -> Package | None:
         compiler = system_compiler()
     except (OSError, ValueError, RuntimeError, subprocess.TimeoutExpired) as error:
         return Package(PACKAGE, fault=one_line(error))
-    return compiler and Package(PACKAGE, compiler.version, is_library=False)
+    return Package(PACKAGE, compiler.version, is_library=False) if compiler else None
 
 
 def has_amx() -> bool:
