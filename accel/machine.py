@@ -19,17 +19,19 @@ class DeviceCapability(NamedTuple):
 
 @dataclass(frozen=True)
 class Package:
-    """An installed library.
+    """An installed library or tool.
 
     Attributes:
         fault: why it does not work, if it does not.
         may_be_unrecorded: an earlier accel did not look for it, so tuning results without it hold.
+        is_library: tuning results hold for the libraries' versions, whatever tools come and go.
     """
 
     name: str
     version: str = "unknown"
     fault: str | None = None
     may_be_unrecorded: bool = False
+    is_library: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,7 +44,7 @@ from accel.platform.devices import Device, DeviceEvent, listed_index
 from accel.platform.torch_device import GuardedSdpaBackend, TorchDevicePlatform
 from accel.utils import files
 from accel.utils.index import Ints, cdiv, indptr, ragged_arange
-from accel.utils.jit import compiling
+from accel.utils.jit import cached_binary, compiling
 from accel.utils.report import Report, printable, table
 from accel.utils.tensors import (
     Result,
@@ -106,6 +106,7 @@ __all__ = [
     "add_sinks",
     "aligned",
     "attend_dense",
+    "cached_binary",
     "capture_refusal",
     "cdiv",
     "compiling",

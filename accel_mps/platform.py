@@ -16,6 +16,7 @@ from accel.plugin import (
     Machine,
     SdpaBackend,
     TorchDevicePlatform,
+    disable_pinning,
 )
 
 
@@ -27,6 +28,7 @@ class MpsPlatform(TorchDevicePlatform):
         if not torch.backends.mps.is_available():
             torch.empty(1, device=self.device_type)  # raises, and says which macOS it needs
             raise PlatformError("Metal reports no GPU")
+        disable_pinning(self.device_type, non_blocking=False)  # it shares the host's memory
 
     # Devices
 

@@ -21,7 +21,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        lane: [lint, core, cuda, npu, hpu, rocm, xpu, mps, oldest, packaging, sweep, triton, vllm]
+        lane: [lint, core, cpu, cuda, npu, hpu, rocm, xpu, mps, oldest, packaging, sglang, sweep,
+          torch-npu, triton, vllm, vllm-omni]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
