@@ -26,7 +26,7 @@ from accel.plugin import (
 )
 from accel_cuda.kernels import cache_write
 from accel_cuda.kernels.sm90.launch import Launcher
-from accel_cuda.kernels.sm90.traits import KernelTraits
+from accel_cuda.kernels.sm90.traits import MAX_SPARSE_KEYS, KernelTraits
 
 logger = logging.getLogger("accel")
 
@@ -43,6 +43,8 @@ class HopperBackend(AttentionBackend):
         features=(
             *(Feature.WINDOW, Feature.TWO_SIDED_WINDOW, Feature.SOFTCAP, Feature.SINKS),
             *(Feature.LSE, Feature.MASK, Feature.OTHER_VALUE_SIZE, Feature.DEVICE_VALUES),
+            *(Feature.TREE_MASK, Feature.SPANS, Feature.WINDOW_IN_SPANS, Feature.CHUNK),
+            *(Feature.ALIBI, Feature.BLOCK_MASK),
         ),
     )
 
@@ -53,11 +55,8 @@ class HopperBackend(AttentionBackend):
     @classmethod
     def capabilities_on(cls, machine: Machine, spec: AttentionSpec | None = None) -> Capabilities:
         triton = machine.package("triton")  # the device's scheduler is written in it
-        return (
-            _with_device_plans(cls.capabilities)
-            if triton and not triton.fault
-            else cls.capabilities
-        )
+        is_sparse = bool(spec and spec.sparse_block)
+        return _adapted(cls.capabilities, bool(triton and not triton.fault), is_sparse)
 
     def _launcher(self, masked: bool = False) -> Launcher:
         if masked not in self._launchers:
@@ -116,15 +115,16 @@ class _HopperDeviceImpl(DeviceImpl):
         self._work_list = self._work.work_list
 
     def refresh(self, batch: Batch | None) -> None:
-        self._work_list.refresh()
+        self._work_list.refresh(batch)
 
     def forward(self, inputs: AttentionInputs) -> Result:
         return self._launcher.attend(self._work, inputs)
 
 
 @cache
-def _with_device_plans(capabilities: Capabilities) -> Capabilities:
-    return dataclasses.replace(capabilities, plans_on_device=True)
+def _adapted(capabilities: Capabilities, has_triton: bool, is_sparse: bool) -> Capabilities:
+    max_tokens = MAX_SPARSE_KEYS if is_sparse else None
+    return dataclasses.replace(capabilities, plans_on_device=has_triton, max_tokens=max_tokens)
 
 
 @cache

@@ -8,10 +8,11 @@ import torch
 from accel import AttentionSpec
 from accel.plugin import AttentionInputs, Result, compiling
 from accel_cuda.jit import driver, nvrtc, runtime
+from accel_cuda.kernels import optional_inputs
 from accel_cuda.kernels.device_runtime import runtime_for
 from accel_cuda.kernels.params import PARAMS
 from accel_cuda.kernels.sm90.counters import counter_set
-from accel_cuda.kernels.sm90.params import DECODE_PARAMS, TILE_PARAMS
+from accel_cuda.kernels.sm90.params import BLOCK_MASK, DECODE_PARAMS, TILE_PARAMS
 from accel_cuda.kernels.sm90.tma import View, can_read, paged_cache, readable, tensor_map
 from accel_cuda.kernels.sm90.traits import CTAS_PER_SM, KernelTraits
 from accel_cuda.kernels.sm90.work import Work, WorkPlanner
@@ -62,6 +63,7 @@ class Launcher:
         self._q_box = traits.box_tokens, traits.group
         self._box_keys, self._decode_box_keys = traits.box_keys, traits.decode_box_keys
         self._small_blocks = traits.small_blocks
+        self._has_optional = traits.masked or traits.alibi or spec.kv_dtype is not None
         self._cta_group_bytes = 2 * spec.num_kv_heads * traits.decode_partial_bytes
         self._ctas_per_combine = -(-spec.num_heads * spec.value_head_size // (4 * COMBINE_THREADS))
 
@@ -85,6 +87,10 @@ class Launcher:
         lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if spec.return_lse else None
         if sinks is not None:
             sinks = (sinks if sinks.dtype is spec.dtype else sinks.float()).contiguous()
+        optional = b""
+        if self._has_optional:
+            inputs = optional_inputs.with_unit_strides(inputs)
+            optional = optional_inputs.pack(inputs)
         stream = runtime.current_stream(self._index)
         if work.work_list is not None:
             work.work_list.use_on(stream)
@@ -101,11 +107,11 @@ class Launcher:
                 out.data_ptr(), 0 if lse is None else lse.data_ptr(),
                 scratch + partials_at, scratch + stats_at,
                 0 if sinks is None else sinks.data_ptr(),
-                sinks is not None and sinks.dtype is torch.float32, q_shape[0],
+                sinks is not None and sinks.dtype is torch.float32, q_shape[0], optional,
             )  # fmt: skip
             if work.num_jobs:
                 q_view = q_at, q_shape, q_strides
-                self._launch_tile(work, stream, params, q_view, k_view, v_view, inputs.mask)
+                self._launch_tile(work, stream, params, q_view, k_view, v_view, inputs.block_mask)
             if work.cta_groups:
                 self._launch_decode(work, stream, params, k_view, v_view, scratch)
             elif work.num_combines:
@@ -125,19 +131,14 @@ class Launcher:
         q: View,
         k: View,
         v: View,
-        mask: torch.Tensor | None,
+        block_mask: torch.Tensor | None,
     ) -> None:
         v_at, v_shape, v_strides = v
-        mask_at = mask_stride = 0
-        if mask is not None:
-            if mask.shape[3] != v_shape[1] or mask.stride(3) != 1:
-                mask = mask[:, 0, 0].expand(-1, v_shape[1]).contiguous()
-            mask_at, mask_stride = mask.data_ptr(), mask.stride(0) * (mask.shape[0] > 1)
         params = TILE_PARAMS.pack(
             common,
             v_at, v_strides[0], v_strides[-3], v_strides[-2], v_shape[0],
             counter_set(stream) if work.num_jobs > self.sms else 0,
-            mask_at, mask_stride,
+            b"" if block_mask is None else _pack_block_mask(block_mask),
             tensor_map(q, *self._q_box), *self._kv_sources(k, v, self._box_keys),
         )  # fmt: skip
         self._kernels.tile.launch(min(work.num_jobs, self.sms), 1, stream, params)
@@ -154,3 +155,8 @@ class Launcher:
         if self._small_blocks:
             return b"", b"", paged_cache(k), paged_cache(v)
         return tensor_map(k, box_keys), tensor_map(v, box_keys), b"", b""
+
+
+def _pack_block_mask(mask: torch.Tensor) -> bytes:
+    strides = (stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True))
+    return BLOCK_MASK.pack(mask.data_ptr(), *strides)

@@ -11,6 +11,16 @@ _KV_SOURCES: dict[str, str | abi.Struct] = {
     "v_cache": params.PAGED_CACHE,
 }
 
+# A stride is 0 where the mask broadcasts. With no mask, all are zeros.
+BLOCK_MASK = abi.Struct(
+    "BlockMask",
+    data="const u8*",
+    batch_stride="i64",
+    head_stride="i64",
+    query_stride="i64",
+    key_stride="i64",
+)
+
 TILE_PARAMS = abi.Struct(
     "TileParams",
     params.PARAMS,
@@ -20,8 +30,7 @@ TILE_PARAMS = abi.Struct(
     v_head_stride="i64",
     v_outer_size="int",
     counter_set="int",
-    key_mask="const u8*",  # [batch, keys], or null
-    key_mask_stride="i64",
+    block_mask=BLOCK_MASK,
     q_map="TensorMap",
     **_KV_SOURCES,
 )
@@ -34,4 +43,5 @@ DECODE_PARAMS = abi.Struct(
     **_KV_SOURCES,
 )
 
-HEADERS = params.HEADERS | {"generated/sm90_params.cuh": abi.header(TILE_PARAMS, DECODE_PARAMS)}
+_STRUCTS = BLOCK_MASK, TILE_PARAMS, DECODE_PARAMS
+HEADERS = params.HEADERS | {"generated/sm90_params.cuh": abi.header(*_STRUCTS)}

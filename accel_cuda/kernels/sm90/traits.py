@@ -17,6 +17,8 @@ CONTROL_BYTES = 1024  # of shared memory, for barriers and jobs
 TILE_KEYS = 64  # in a KV tile of the tile kernel
 DECODE_ROWS = 16  # the most query tokens times heads of a GQA group that the decode kernel takes
 CTAS_PER_SM = 1, 2  # among which the decode kernel may divide an SM's warps
+JOB_STAGES = 4
+MAX_SPARSE_KEYS = 1 << 20  # shared memory has a bit for each of their KV tiles
 MAX_SMS = 144  # of a whole Hopper chip
 
 
@@ -27,14 +29,20 @@ class KernelTraits:
     bf16: bool  # else fp16
     head_size: int
     value_head_size: int
-    group: int  # query heads for each KV head
+    group: int  # query heads that share a tile: those of one KV head, unless block-sparse
+    unpacked_group: int  # 1, unless each query head counts as a KV head; then those of a real one
     dense: bool
     paged: bool
     block_size: int
-    windowed: bool
+    windowed: bool  # whether a KV tile's first keys may be hidden
+    chunked: bool
+    spans: bool
+    window_in_spans: bool
+    sparse_block: int  # or 0
+    alibi: bool
     softcap: bool
     sinks: bool
-    masked: bool  # by a key mask
+    masked: bool  # by a key mask if dense, else by a tree
     warpgroups: int  # the tile kernel's consumers
     q_stages: int
     decode_warps: int  # on each SM
@@ -44,20 +52,29 @@ class KernelTraits:
     def of(cls, spec: AttentionSpec, block_size: int, masked: bool = False) -> "KernelTraits":
         widest = max(spec.head_size, spec.value_head_size)
         is_paged = spec.layout is Layout.PAGED
+        # Each head has its own block mask, and a job lies within one block of queries.
+        group = 1 if spec.sparse_block else spec.group_size
+        # As many as the registers allow: more rows share each key, and hide each softmax.
+        warpgroups = 2 if spec.sparse_block or widest > 128 else 3 if widest > 64 else 4
         return cls(
             bf16=spec.dtype is torch.bfloat16,
             head_size=spec.head_size,
             value_head_size=spec.value_head_size,
-            group=spec.group_size,
+            group=group,
+            unpacked_group=spec.group_size // group,
             dense=spec.layout is Layout.DENSE,
             paged=is_paged,
             block_size=block_size if is_paged else 1,
-            windowed=spec.window is not None,
+            windowed=bool(spec.window or spec.chunk or spec.sparse_block),
+            chunked=spec.chunk is not None,
+            spans=spec.has_spans,
+            window_in_spans=spec.window_in_spans,
+            sparse_block=spec.sparse_block or 0,
+            alibi=spec.has_alibi,
             softcap=spec.softcap is not None,
             sinks=spec.has_sinks,
-            masked=masked,
-            # As many as the registers allow: more rows share each key, and hide each softmax.
-            warpgroups=4 if widest <= 64 else 3 if widest <= 128 else 2,
+            masked=masked if spec.layout is Layout.DENSE else spec.has_mask,
+            warpgroups=warpgroups,
             q_stages=3 if widest <= 64 else 2 if widest <= 192 else 1,
             # The decode kernel has 64 KiB in flight. With more, memory serves CTAs less evenly.
             decode_warps=8 if widest <= 128 else 4,
@@ -66,7 +83,7 @@ class KernelTraits:
 
     @property
     def tile_tokens(self) -> int:
-        return 64 * self.warpgroups // self.group
+        return self.sparse_block or 64 * self.warpgroups // self.group
 
     @property
     def box_tokens(self) -> int:
@@ -90,11 +107,11 @@ class KernelTraits:
 
     @property
     def kv_stages(self) -> int:
-        return min(4, (SHARED_LIMIT - CONTROL_BYTES - self._q_bytes) // self._stage_bytes)
+        return min(4, (SHARED_LIMIT - self._control_bytes - self._q_bytes) // self._stage_bytes)
 
     @property
     def shared_bytes(self) -> int:
-        return self._q_bytes + self.kv_stages * self._stage_bytes + CONTROL_BYTES
+        return self._q_bytes + self.kv_stages * self._stage_bytes + self._control_bytes
 
     @property
     def has_decode(self) -> bool:
@@ -116,6 +133,14 @@ class KernelTraits:
         return CONTROL_BYTES + max(needed, SHARED_LIMIT // (ctas_per_sm + 1))
 
     @property
+    def _kv_tile_words(self) -> int:
+        return MAX_SPARSE_KEYS // TILE_KEYS // 32 * bool(self.sparse_block) + 1
+
+    @property
+    def _control_bytes(self) -> int:
+        return CONTROL_BYTES + JOB_STAGES * 4 * (self._kv_tile_words - 1)
+
+    @property
     def _q_bytes(self) -> int:
         widest = _padded(max(self.head_size, self.value_head_size))
         return self.q_stages * 64 * self.warpgroups * 2 * widest
@@ -128,6 +153,8 @@ class KernelTraits:
         config = abi.config(
             **asdict(self),
             tile_keys=TILE_KEYS,
+            job_stages=JOB_STAGES,
+            kv_tile_words=self._kv_tile_words,
             box_tokens=self.box_tokens,
             small_blocks=self.small_blocks,
             box_keys=self.box_keys,

@@ -1,7 +1,7 @@
 """What the launches of one dense shape or one plan have in common. It calls the scheduler."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from accel import AttentionSpec
 from accel.kernels import (
@@ -51,6 +51,7 @@ class WorkPlanner:
     """Makes the `Work` for one spec on one device. A server calls it at every step."""
 
     def __init__(self, spec: AttentionSpec, traits: KernelTraits, runtime: DeviceRuntime) -> None:
+        spec = replace(spec, num_kv_heads=spec.num_heads // traits.group)
         self._spec, self._runtime = spec, runtime
         self.sms = sms = min(runtime.target.sms, MAX_SMS)
         self._geometry = Geometry(traits.tile_tokens, TILE_KEYS, sms, partial_cost(spec))
@@ -67,8 +68,10 @@ class WorkPlanner:
             kv_heads=spec.num_kv_heads,
             window_left=visibility.window_left,
             window_right=visibility.window_right,
+            chunk=visibility.chunk,
             scale=(spec.softcap or spec.scale) * LOG2_E,
             softcap_scale=spec.scale / (spec.softcap or 1),
+            bias_scale=1 / (spec.softcap or spec.scale),
         )
         self._not_dense = DENSE_SHAPE.pack_named(self._layer, batch=1)
         self._row_sizes = heads, size = spec.num_heads, spec.value_head_size
@@ -136,6 +139,7 @@ class WorkPlanner:
         problem = PROBLEM.pack(
             self._not_dense, work_tiles, swizzle,
             listed.address, listed.size, listed.combines_at, listed.sequences_at,
+            listed.query_rows_at,
             listed.max_combines, listed.max_sequences, isinstance(listed, DeviceWorkList),
             block_table, table_stride, prefetched_lines,
         )  # fmt: skip

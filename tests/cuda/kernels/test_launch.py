@@ -9,7 +9,7 @@ import torch
 from accel.errors import InvalidInputError
 from accel.plugin import AttentionInputs
 from accel_cuda.jit import driver, runtime
-from accel_cuda.kernels.params import DENSE_SHAPE, LAYER, PAGED_CACHE, PROBLEM
+from accel_cuda.kernels.params import DENSE_SHAPE, LAYER, OPTIONAL_INPUTS, PAGED_CACHE, PROBLEM
 from accel_cuda.kernels.sm90 import launch, tma
 from accel_cuda.kernels.sm90.params import DECODE_PARAMS, TILE_PARAMS
 from accel_cuda.kernels.sm90.traits import KernelTraits
@@ -52,7 +52,7 @@ def mock_driver(monkeypatch):
 
 def test_each_value_reaches_the_field_of_its_name(mock_driver):
     spec = make_spec("dense", dtype=torch.float16, value_head_size=32, return_lse=True)
-    launcher = launch.Launcher(spec, KernelTraits.of(spec, 1), torch.device("cuda", 0))
+    launcher = launch.Launcher(spec, KernelTraits.of(spec, 1, masked=True), torch.device("cuda", 0))
     q, k, v, out = (
         torch.zeros(3, *shape).half() for shape in ((5, 4, 64), (9, 2, 64), (9, 2, 32), (5, 4, 32))
     )
@@ -64,15 +64,18 @@ def test_each_value_reaches_the_field_of_its_name(mock_driver):
 
     tile = fields(TILE_PARAMS, mock_driver["tile"])
     decode = fields(DECODE_PARAMS, mock_driver["decode"])
-    tensors = {"q": q, "v": v, "out": out, "lse": lse, "sinks": sinks, "key_mask": mask}
+    tensors = {"q": q, "v": v, "out": out, "lse": lse, "sinks": sinks}
     expected = {name: tensor.data_ptr() for name, tensor in tensors.items()}
     for name in "qv":
         for axis, stride in zip(("outer", "token", "head"), tensors[name].stride(), strict=False):
             expected[f"{name}_{axis}_stride"] = stride
     expected |= {"partial_out": SCRATCH, "partial_stats": SCRATCH + 2 * 4 * 32 * 4, "keys": 9}
     expected |= {"num_tokens": 3}
-    expected |= {"sinks_are_float32": 1, "v_outer_size": 3, "counter_set": 7, "key_mask_stride": 9}
+    expected |= {"sinks_are_float32": 1, "v_outer_size": 3, "counter_set": 7}
     assert {name: tile[name] for name in expected} == expected
+    optional = fields(OPTIONAL_INPUTS, tile["optional"])
+    given = {"mask": mask.data_ptr(), "mask_stride": 9, "mask_width": 9}
+    assert optional == dict.fromkeys(optional, 0) | given
     assert (decode["cta_partials"], decode["counter_set"]) == (SCRATCH, 7)
     for params, name, tensor in (
         *[(tile, "q", q), (tile, "k", k), (tile, "v", v)],

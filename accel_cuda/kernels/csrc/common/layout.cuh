@@ -28,7 +28,8 @@ struct QueryRows {
   u32 row;                      // the first of the thread's two
 
   DEVICE int head(int r) const { return kv_head * T::GROUP + (row + 8 * r) % T::GROUP; }
-  DEVICE int position(int r) const { return first_position + (row + 8 * r) / T::GROUP; }
+  DEVICE int query(int r) const { return (row + 8 * r) / T::GROUP; }
+  DEVICE int position(int r) const { return first_position + query(r); }
 };
 
 // A tile in shared memory is a list of panels, each 64 columns (128 bytes) wide. A row's 16-byte

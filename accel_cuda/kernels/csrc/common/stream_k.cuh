@@ -51,6 +51,7 @@ struct KvIterator {
   int blocks[BOXES];         // -1 past the sequence's end
 
   DEVICE int position() const { return sequence.kv_len - tokens; }  // of the first query
+  DEVICE QueryTile queries() const { return {sequence.first_token, tokens, position()}; }
 
   DEVICE void find_sequence(const Problem& p) {
     const Sequence* sequences = sequences_of(p);
@@ -60,7 +61,7 @@ struct KvIterator {
     end_kv_tile = next.first_kv_tile;
     // Only a step past its plan's capacity has more queries than fit.
     tokens = min(next.first_token - sequence.first_token, T::DECODE_ROWS / T::GROUP);
-    key_begin = T::WINDOWED ? visible_keys(p, {0, sequence.kv_len}, position()).begin : 0;
+    key_begin = T::WINDOWED ? visible_keys<T>(p, {0, sequence.kv_len}, queries(), 0).begin : 0;
     key = key_begin / T::DECODE_BOX_KEYS * T::DECODE_BOX_KEYS;
     key += ((kv_tile - sequence.first_kv_tile) * num_warps() + threadIdx.x / 32) * T::WARP_KEYS;
   }

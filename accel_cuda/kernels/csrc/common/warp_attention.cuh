@@ -52,8 +52,12 @@ struct WarpAttention {
     const KeyRange keys = {0, at.sequence.kv_len};
     apply_score_mod(p, scores, rows, at.key);
     UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = __fmul_rn(scores[i], p.scale);
-    if (covers<T>(visible_to_all(p, keys, at.position(), keys.end - 1), at.key, KEYS)) return false;
-    Mask<T>(p, keys, rows).template apply<KEYS>(scores, at.key);
+    const GivenMask tree = {T::MASKED && p.optional.mask ? at.position() : NO_KEY};
+    const QueryTile queries = at.queries();
+    KeyRange unmasked = visible_to_all<T>(p, keys, queries, 0, at.tokens - 1);
+    unmasked.end = min(unmasked.end, tree.first_key);
+    if (covers<T>(unmasked, at.key, KEYS)) return false;
+    Mask<T>(p, keys, queries, rows, tree).template apply<KEYS>(scores, at.key);
     return true;
   }
 

@@ -31,6 +31,13 @@ struct alignas(16) Sequence {
   int first_kv_tile, first_token, kv_len, kv_offset;
 };
 
+// One for each row of q, if the spec has spans or a tree.
+struct alignas(16) QueryRow {
+  int span_start, span_end;  // 2^30 and 0 for a query that is in none
+  int query_index;           // among its own sequence's queries
+  int unused;
+};
+
 DEVICE const WorkListHeader& header_of(const Problem& p) {
   return *(const WorkListHeader*)p.work_list;
 }
@@ -45,6 +52,10 @@ DEVICE const Combine* combines_of(const Problem& p) {
 
 DEVICE const Sequence* sequences_of(const Problem& p) {
   return (const Sequence*)(p.work_list + p.sequences_at);
+}
+
+DEVICE const QueryRow* query_rows_of(const Problem& p) {
+  return (const QueryRow*)(p.work_list + p.query_rows_at);
 }
 
 // A CTA reads a record, then block ids, then keys, and each read waits for the one before. With

@@ -4,6 +4,7 @@
 
 #include "common/score_mod.cuh"
 #include "sm90/epilogue.cuh"
+#include "sm90/kv_tiles.cuh"
 #include "sm90/tile_softmax.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -51,7 +52,7 @@ struct Consumer {
     const u32 warp_row = slice * 64 + warp * 16, q_tile = smem_address(shared.q[q.stage]);
     const u32 queries = q_tile + slice * 64 * 128;
     const int kv_tiles = job.kv_tiles;
-    const int key_end = visible_keys(p, job.keys, job.position + (slice * 64 + 63) / T::GROUP).end;
+    const int key_end = visible_keys<T>(p, job.keys, job, (slice * 64 + 63) / T::GROUP).end;
     Softmax softmax(p, job, warp_row);
     Output out = {};
     int first_partial[2];
@@ -77,10 +78,11 @@ struct Consumer {
       apply_score_mod(p, scores, softmax.rows(job), key);
       softmax.template update<true>(scores, probs, out, p, job, key);
       NO_UNROLL for (int kv_tile = 1; kv_tile < kv_tiles; ++kv_tile) {
-        key += T::TILE_KEYS;
+        if (!T::SPARSE_BLOCK) key = next_kv_tile(shared, job, key);
         k.wait_full(shared.k_pipeline);
         v.wait_full(shared.v_pipeline);
-        const bool has_edge_box = T::PAGED && T::WINDOWED && kv_tile == 1;
+        constexpr bool STARTS_AT_EDGE = IS_DESCENDING<T> ? !T::DENSE : T::PAGED && T::WINDOWED;
+        const bool has_edge_box = STARTS_AT_EDGE && kv_tile == 1;
         if (T::SMALL_BLOCKS || has_edge_box) fence_proxy_async();
         if (takes_turns) take_turn();
         fence_operand(out);
@@ -89,6 +91,7 @@ struct Consumer {
         UNROLL for (int strip = 0; strip < Softmax::STRIPS; ++strip) issue_pv(out, probs, strip);
         wgmma_commit();
         if (takes_turns) pass_turn();
+        if (T::SPARSE_BLOCK) key = next_kv_tile(shared, job, key);  // while the products run
         wgmma_wait();
         fence_operand(scores), fence_operand(out);
         k.release(shared.k_pipeline);

@@ -3,8 +3,7 @@
 
 #include "common/gather.cuh"
 #include "common/work_list.cuh"
-#include "sm90/params.cuh"
-#include "sm90/traits.cuh"
+#include "sm90/kv_tiles.cuh"
 
 // TMA loads the boxes that fit the tile, and cp.async the other rows. Rows past the job's own
 // may hold anything, as they reach no output.
@@ -102,14 +101,16 @@ DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
       if (T::PAGED) return block_of<T>(p, kv_offset, key);
       return T::DENSE ? kv_offset : 0;
     };
-    int key = job.first_key + lane_id() * T::BOX_KEYS, next_outer = outer_of(key);
+    const int lane_key = lane_id() * T::BOX_KEYS;
+    int next_key = job.first_key + lane_key, next_outer = outer_of(next_key);
     int remaining = job.kv_tiles, claim_at = min(remaining, T::CLAIM_AHEAD);
-    for (;; --remaining, key += T::TILE_KEYS, state.advance()) {
+    for (;; --remaining, state.advance()) {
       if (!VALUES && remaining == claim_at) shared.wants_job.arrive_as_warp();
       if (!remaining) break;
-      int outer = next_outer;
+      const int key = next_key, outer = next_outer;
       int token = T::PAGED ? offset_in_block<T>(key) : T::DENSE ? key : kv_offset + key;
-      next_outer = outer_of(key + T::TILE_KEYS);
+      next_key = next_kv_tile(shared, job, key - lane_key) + lane_key;
+      next_outer = outer_of(next_key);
       u32 tile = smem_address(VALUES ? shared.v[state.stage] : shared.k[state.stage]);
       Barrier& full = pipeline.full[state.stage];
       bool uses_tma = has_box && (VALUES || key < end);
@@ -132,7 +133,8 @@ DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
       if (uses_tma) {
         UNROLL for (int panel = 0; panel < PANELS; ++panel) {
           u32 to = tile + panel * T::KV_PANEL_BYTES + lane_id() * BOX_BYTES;
-          tma_load(to, map, full, panel * 64, token, job.kv_head, outer, T::PAGED && is_decode);
+          const int head = (u32)job.kv_head / T::UNPACKED_GROUP;
+          tma_load(to, map, full, panel * 64, token, head, outer, T::PAGED && is_decode);
         }
       }
       __syncwarp();
@@ -160,13 +162,14 @@ DEVICE void gather_kv(const TileParams& p, SharedStorage<T>& shared) {
       return int2{lane_block<T, 32>(p, job.kv_offset, key, job.keys.end),
                   lane_block<T, 32>(p, job.kv_offset, key + 32, job.keys.end)};
     };
-    int key = job.first_key, remaining = job.kv_tiles;
-    int2 next = blocks_from(key);
+    int next_key = job.first_key, remaining = job.kv_tiles;
+    int2 next = blocks_from(next_key);
     for (const int claim_at = min(remaining, T::CLAIM_AHEAD);; --remaining, state.advance()) {
       if (!VALUES && remaining == claim_at) shared.wants_job.arrive_as_warp();
       if (!remaining) break;
       const int2 blocks = next;
-      next = blocks_from(key + T::TILE_KEYS);
+      int key = next_key;
+      next_key = next_kv_tile(shared, job, key), next = blocks_from(next_key);
       u32 to = smem_address(VALUES ? shared.v[state.stage] : shared.k[state.stage]);
       state.wait_empty(pipeline);
       NO_UNROLL for (int half = 0; half < 2; ++half, key += 32, to += 32 * 128) {

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "common/work_list.cuh"
-#include "sm90/params.cuh"
-#include "sm90/traits.cuh"
+#include "sm90/kv_tiles.cuh"
 
+template <class T>
 DEVICE void trim_to_visible_keys(const Problem& p, Job& job) {
-  job.keys = visible_to_any(p, job.keys, job.position, job.position + job.tokens - 1);
+  job.keys = visible_to_any<T>(p, job.keys, job, 0, job.tokens - 1);
   job.keys.end = max(job.keys.end, job.keys.begin);
 }
 
@@ -19,8 +19,8 @@ DEVICE Job dense_job(const TileParams& p, int work_tile, int num_work_tiles, int
   job.first_token = job.kv_offset * p.queries + first;
   job.tokens = min(p.queries - first, p.tile_tokens);
   job.position = first + p.keys - p.queries;
-  job.keys.end = p.keys, job.split = -1;
-  trim_to_visible_keys(p, job);
+  job.keys.end = p.keys, job.split = -1, job.masked_from = NO_KEY;
+  trim_to_visible_keys<T>(p, job);
   KeyRange& keys = job.keys;
   if (p.num_splits > 1) {
     int kv_tiles = (keys.end - keys.begin + T::TILE_KEYS - 1) / T::TILE_KEYS;
@@ -29,19 +29,24 @@ DEVICE Job dense_job(const TileParams& p, int work_tile, int num_work_tiles, int
     keys.begin += kv_tiles * job.split / p.num_splits * T::TILE_KEYS;
   }
   if (T::MASKED && keys.begin < keys.end) {
-    job.has_holes = trim_to_key_mask(keys, p.key_mask + job.kv_offset * p.key_mask_stride);
+    const u8* key_mask = p.optional.mask + job.kv_offset * p.optional.mask_stride;
+    if (trim_to_key_mask(keys, key_mask)) job.masked_from = 0;
   }
   return job;
 }
 
 // A list from the device may name rows that q does not have. They may leave the job no tokens.
+template <class T>
 DEVICE Job listed_job(const Params& p, int work_tile, int kv_head) {
   const WorkTile tile = work_tiles_of(p)[work_tile];
-  Job job{tile.first_token, tile.tokens, tile.position, {tile.key_begin, tile.key_end}};
+  Job job{{tile.first_token, tile.tokens, tile.position}, {tile.key_begin, tile.key_end}};
   job.kv_offset = tile.kv_offset, job.kv_head = kv_head;
   if (job.first_token >= 0) job.tokens = min(job.tokens, p.num_tokens - job.first_token);
-  job.combine = tile.combine, job.split = tile.split;
-  trim_to_visible_keys(p, job);
+  job.combine = tile.combine, job.split = tile.split, job.masked_from = NO_KEY;
+  if (T::MASKED && p.optional.mask && job.first_token >= 0) {
+    job.masked_from = job.position - query_rows_of(p)[job.first_token].query_index;
+  }
+  trim_to_visible_keys<T>(p, job);
   return job;
 }
 
@@ -57,13 +62,14 @@ DEVICE void schedule_jobs(const TileParams& p, SharedStorage<T>& shared) {
     if (index < total) {
       u32 per_swizzle = work_tiles * swizzle, within = index % per_swizzle;
       int tile = within / swizzle, head = index / per_swizzle * swizzle + within % swizzle;
-      job = T::DENSE ? dense_job<T>(p, tile, work_tiles, head) : listed_job(p, tile, head);
-      const auto [begin, end] = job.keys;
-      job.first_key = T::PAGED ? begin / T::BOX_KEYS * T::BOX_KEYS : begin;
-      job.kv_tiles = begin < end ? (end - job.first_key + T::TILE_KEYS - 1) / T::TILE_KEYS : 0;
+      job = T::DENSE ? dense_job<T>(p, tile, work_tiles, head) : listed_job<T>(p, tile, head);
+      cover_keys<T>(job);
     }
     if (T::DENSE || index >= total || job.tokens > 0) {
       state.wait_empty(shared.job_pipeline);
+      if constexpr (T::SPARSE_BLOCK > 0) {
+        cover_shown_blocks<T>(p, job, shared.kv_tile_bits[state.stage]);
+      }
       if (lane_id() == 0) {
         shared.jobs[state.stage] = job;
         shared.job_pipeline.full[state.stage].arrive();

@@ -21,11 +21,10 @@ struct TileSoftmax : OnlineSoftmax<T> {
 
   DEVICE TileSoftmax(const Problem& p, const Job& job, u32 warp_row)
       : row(warp_row + lane_id() / 4) {
-    const int first = job.position + warp_row / T::GROUP;
-    const int last = job.position + (warp_row + 15) / T::GROUP;
-    key_end = warp_row < job.tokens * T::GROUP ? visible_keys(p, job.keys, last).end : 0;
-    unmasked = visible_to_all(p, {job.keys.begin, key_end}, first, last);
-    if (T::MASKED && job.has_holes) unmasked.end = 0;
+    const int first = warp_row / T::GROUP, last = (warp_row + 15) / T::GROUP;
+    key_end = warp_row < job.tokens * T::GROUP ? visible_keys<T>(p, job.keys, job, last).end : 0;
+    unmasked = visible_to_all<T>(p, {job.keys.begin, key_end}, job, first, last);
+    if (T::MASKED) unmasked.end = min(unmasked.end, job.masked_from);
   }
 
   DEVICE QueryRows<T> rows(const Job& job) const { return {job.kv_head, job.position, row}; }
@@ -55,9 +54,7 @@ struct TileSoftmax : OnlineSoftmax<T> {
     if (IS_FIRST && is_unmasked(key, T::TILE_KEYS)) {  // the usual start has no branches
       UNROLL for (int strip = 0; strip < STRIPS; ++strip) scan(strip);
     } else {
-      const bool has_holes = T::MASKED && job.has_holes;
-      const u8* key_mask = has_holes ? p.key_mask + job.kv_offset * p.key_mask_stride : nullptr;
-      const Mask<T> mask(p, job.keys, rows(job), key_mask);
+      const Mask<T> mask(p, job.keys, job, rows(job), {job.masked_from, job.kv_offset});
       UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
         const int first = key + 32 * strip;
         if (first >= key_end) break;

@@ -14,20 +14,19 @@ struct TileTraits : AttentionTraits<Config> {
   static constexpr int Q_PANELS = Base::K_PANELS > Base::V_PANELS ? Base::K_PANELS : Base::V_PANELS;
   static constexpr int Q_PANEL_BYTES = TILE_ROWS * 128, KV_PANEL_BYTES = Config::TILE_KEYS * 128;
   static constexpr int OUT_REGISTERS = Base::V_PANELS * 32;
-  static constexpr int JOB_STAGES = 4;
-  static constexpr int CLAIM_AHEAD = 2;    // KV tiles, enough to hide the latency of claiming a job
+  // In KV tiles: enough to hide the latency of claiming a job, and of reading its block mask.
+  static constexpr int CLAIM_AHEAD = Config::SPARSE_BLOCK ? 4 : 2;
   static constexpr int DECODE_TOKENS = 4;  // up to which no other job reads the same keys
   // What fills a K or V tile: each lane's `cp_async` copies, or one lane's TMA loads.
   static constexpr int KV_ARRIVALS = Config::SMALL_BLOCKS ? 32 : 1;
 };
 
 // A `WorkTile` for one KV head, with what the tile scheduler has derived from it.
-struct alignas(16) Job {
-  int first_token, tokens, position;
+struct alignas(16) Job : QueryTile {
   KeyRange keys;            // that any of its queries sees
-  int first_key, kv_tiles;  // the KV tiles that cover them
+  int first_key, kv_tiles;  // of the first KV tile to be taken, and how many there are
   int kv_offset, kv_head, combine, split;
-  int has_holes;  // whether the key mask hides any of `keys`
+  int masked_from;  // `GivenMask::first_key`
 };
 
 template <class T>
@@ -36,6 +35,7 @@ struct SharedStorage {
   char k[T::KV_STAGES][T::K_PANELS * T::KV_PANEL_BYTES];
   char v[T::KV_STAGES][T::V_PANELS * T::KV_PANEL_BYTES];
   Job jobs[T::JOB_STAGES];
+  u32 kv_tile_bits[T::JOB_STAGES][T::KV_TILE_WORDS];  // if block-sparse: those that each job takes
   Pipeline<T::JOB_STAGES> job_pipeline;
   Pipeline<T::Q_STAGES> q_pipeline;
   Pipeline<T::KV_STAGES> k_pipeline, v_pipeline;
