@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from accel.attn.mask import Spans, Visibility
 from accel.kernels import CtaGroups, Geometry, InterpreterRuntime, partial_cost
 from accel.kernels.schedule import worklist
 from accel.utils.index import ragged_arange
@@ -20,24 +21,39 @@ CARDS = {
 }
 
 
-def check_coverage(work, spec, block_size, query_lens, kv_lens, tables, table, groups=None):
+def check_coverage(work, spec, query_lens, kv_lens, tables, table, groups=None, spans=None):
     """`tables` are the sequences' own. `table` is the flat one that the list's offsets lead to."""
     ints = work.buffer.numpy().astype(np.int64)
     query_lens, kv_lens = np.array(query_lens, int), np.array(kv_lens, int)
-    left = (spec.window or 2**40) - 1
-    right = 0 if spec.is_causal else left
+    visibility, block_size = Visibility.of(spec), spec.block_size
+    owners = np.arange(len(query_lens)).repeat(query_lens)
+    positions = ragged_arange(kv_lens - query_lens, query_lens)
+    around = Spans(spans).around(owners, positions) if spans else ()
+    wanted_begin, wanted_end = visibility.key_range(positions, kv_lens[owners], *around)
+
+    assert bool(work.query_rows_at) == (spec.has_spans or spec.has_mask) or not len(owners)
+    rows = np.tile([2**30, 0, 0, 0], (ints[worklist.END_TOKEN], 1))
+    if work.query_rows_at:
+        assert work.query_rows_at % 4 == 0
+        rows[: len(owners)] = ints[work.query_rows_at :][: 4 * len(owners)].reshape(-1, 4)
+        assert (rows[: len(owners), 2] == ragged_arange(0, query_lens)).all()
     if ints[worklist.RANGE_TILES]:
-        parts = _stream_k_parts(work, ints, left, groups)
+        parts = _stream_k_parts(work, ints, visibility, rows, groups)
     else:
         parts = _tile_parts(work, ints)
     token, position, begin, end, offset = parts
-    begin, end = np.maximum(begin, position - left), np.minimum(end, position + right + 1)
-    token, begin, end, offset = (x[end > begin] for x in (token, begin, end, offset))
+    first, end = visibility.key_range(position, end, rows[token, 0], rows[token, 1])
+    begin = np.maximum(begin, first)
+    token, position, begin, end, offset = (
+        x[end > begin] for x in (token, position, begin, end, offset)
+    )
+    # Only a shared prefix has made-up positions, and by neither kind does a tree reach into it.
+    is_moved = position != positions[token]
+    assert not (spec.has_alibi and is_moved.any())
+    if spec.has_mask:
+        tree_starts = np.minimum(position, positions[token]) - rows[token, 2]
+        assert (end <= tree_starts)[is_moved].all()
 
-    owners = np.arange(len(query_lens)).repeat(query_lens)
-    positions = ragged_arange(kv_lens - query_lens, query_lens)
-    wanted_begin = np.maximum(positions - left, 0)
-    wanted_end = np.minimum(positions + right + 1, kv_lens[owners])
     order = np.lexsort((begin, token))
     token, begin, end, offset = token[order], begin[order], end[order], offset[order]
     is_first = np.diff(token, prepend=-1) != 0
@@ -78,14 +94,15 @@ def _tile_parts(work, ints):
     return token, position + within, begin, end, offset
 
 
-def _stream_k_parts(work, ints, left, groups):
+def _stream_k_parts(work, ints, visibility, query_rows, groups):
     rows = ints[work.sequences_at :][: 4 * (work.max_sequences + 1)].reshape(-1, 4)
     kv_tiles, tokens = np.diff(rows[:, 0]), np.diff(rows[:, 1])
     keys, offset = rows[:-1, 2], rows[:-1, 3]
     assert ((kv_tiles > 0) == (tokens > 0)).all() and not ints[worklist.NUM_TILES]
     assert groups.most * ints[worklist.RANGE_TILES] >= rows[-1, 0]
     assert rows[-1, 1] == ints[worklist.END_TOKEN]
-    begin = np.maximum(keys - tokens - left, 0) // 32 * 32  # the widest box starts the earliest
+    span_starts = np.append(query_rows[:, 0], 0)[rows[:-1, 1]]
+    begin = visibility.first_key(keys - tokens, span_starts) // 32 * 32  # at the widest box
     end = np.minimum(begin + kv_tiles * groups.tile_keys, keys)
     return (
         ragged_arange(rows[:-1, 1], tokens),
@@ -105,7 +122,7 @@ def padded_tables(kv_lens, block_size, shared_blocks=(), width=None):
 
 
 def random_step(rng, most_queries):
-    """A spec's fields, lengths and shared blocks of 16, as varied as a scheduler can meet."""
+    """A spec's fields, lengths, spans and shared blocks of 16, as varied as they come."""
     shared = rng.choice([(), (), (37,), (16, 80), (0, 200)])
     window = None if shared else rng.choice([None, 1, 50, 300])
     count = rng.choice([rng.randint(0, 9), rng.randint(10, 40)])
@@ -113,4 +130,18 @@ def random_step(rng, most_queries):
     extra = [rng.choice([0, 3, rng.randint(0, 1500), rng.randint(0, 9000)]) for _ in range(count)]
     kv_lens = [16 * max(shared, default=0) * (rng.random() < 0.9) + n for n in extra]
     fields = {"attn_type": rng.choice(["decoder", "encoder"]), "window": window}
-    return fields, query_lens, kv_lens, shared
+    fields |= {"has_mask": rng.random() < 0.3, "has_alibi": rng.random() < 0.1}
+    spans = None
+    if fields["attn_type"] == "decoder" and (not shared or rng.random() < 0.3):
+        fields["chunk"] = rng.choice([None, 1, 40, 1024])
+        if rng.random() < 0.6:
+            fields |= {"has_spans": True, "window_in_spans": rng.random() < 0.5}
+            spans = [_random_spans(rng, keys) for keys in kv_lens]
+    return fields, query_lens, kv_lens, spans, shared
+
+
+def _random_spans(rng, keys):
+    """Most lie about the last keys, where the queries are."""
+    reaches = rng.choices([5, 60, 700], k=2 * rng.choice([0, 1, 2, 5]))
+    edges = sorted(max(keys + 3 - rng.randint(0, reach), 0) for reach in reaches)
+    return [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]

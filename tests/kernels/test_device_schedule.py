@@ -3,6 +3,7 @@
 import random
 from importlib.util import find_spec
 from itertools import accumulate
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,16 +23,16 @@ pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
 H100 = CARDS["h100"]
 
 
-def scheduled(spec, room, starts, kv_lens, tables, geometry, groups):
+def scheduled(spec, room, starts, kv_lens, tables, geometry, groups, spans=None):
     tensors = (torch.as_tensor(x, dtype=torch.int32) for x in (starts, kv_lens, tables))
     metadata = DeviceMetadata(spec, spec.block_size, RUNTIME.device, room, *tensors)
     work = DeviceWorkList(RUNTIME, metadata, geometry, groups, decode_queries=4)
     work.buffer.fill_(-7777)  # so that nothing passes by being zero
-    work.refresh()
+    work.refresh(spans and accel.Batch(query_lens=[1] * len(spans), spans=spans))
     return work
 
 
-def checked(spec, query_lens, kv_lens, geometry, groups=None, shared=(), spare=0):
+def checked(spec, query_lens, kv_lens, geometry, groups=None, shared=(), spare=0, spans=None):
     query_lens, kv_lens = query_lens + [0] * spare, kv_lens + [55] * spare
     room = accel.Capacity(
         sequences=len(kv_lens),
@@ -40,8 +41,9 @@ def checked(spec, query_lens, kv_lens, geometry, groups=None, shared=(), spare=0
         max_kv_len=max(*kv_lens, 1),
     )
     tables = padded_tables(kv_lens, spec.block_size, shared)
-    work = scheduled(spec, room, [0, *accumulate(query_lens)], kv_lens, tables, geometry, groups)
-    check_coverage(work, spec, spec.block_size, query_lens, kv_lens, tables, tables.ravel(), groups)
+    starts = [0, *accumulate(query_lens)]
+    work = scheduled(spec, room, starts, kv_lens, tables, geometry, groups, spans)
+    check_coverage(work, spec, query_lens, kv_lens, tables, tables.ravel(), groups, spans)
     return work
 
 
@@ -65,12 +67,12 @@ def test_every_count_of_work_tiles(card):
 def test_random_steps(seed):
     rng = random.Random(seed)
     for _ in range(15):
-        layer, query_lens, kv_lens, shared = random_step(rng, rng.choice([1, 4, 100]))
+        layer, query_lens, kv_lens, spans, shared = random_step(rng, rng.choice([1, 4, 100]))
         spec = make_spec("paged", block_size=16, **layer)
         sizes = rng.choice([1, 8, 32]), rng.choice([32, 160]), rng.choice([3, 16, 132])
         geometry = Geometry(*sizes, partial_cost=rng.choice([0, 0.02, 0.5]))
         groups = rng.choice([None, CtaGroups(rng.choice([32, 256]), rng.choice([1, 3, 132]))])
-        checked(spec, query_lens, kv_lens, geometry, groups, shared, spare=rng.randint(1, 3))
+        checked(spec, query_lens, kv_lens, geometry, groups, shared, rng.randint(1, 3), spans)
 
 
 @pytest.mark.parametrize("block_size", [1, 16])
@@ -107,6 +109,30 @@ def test_it_divides_a_step_as_the_host_does(query_lens, kv_lens):
 
 
 @interpreted
+def test_a_chunked_decode_reads_one_chunk_or_its_span():
+    spec, spans = llama(chunk=1024, has_spans=True), [[], [(19 * 1024, 21 * 1024)]]
+    work = checked(spec, [1, 1], [20 * 1024 + 600] * 2, *H100, spans=spans)
+    assert work.buffer[work.sequences_at :][4:12:4].tolist() == [10, 10 + 26]
+
+
+@interpreted
+def test_trees_share_what_lies_before_them():
+    spec = llama(attn_type="encoder", has_mask=True)
+    tiles = tiles_of(checked(spec, [20] * 16, [4096] * 16, *H100, [256]))
+    assert tiles[tiles[:, 4] == 4096, 3].tolist() == [4032] * 16
+
+
+@interpreted
+def test_a_graph_holds_no_spans():
+    work = checked(llama(has_spans=True), [4], [9], *H100, spans=[[(2, 8)]])
+    with mock.patch.object(RUNTIME, "is_capturing", lambda: True):
+        with pytest.raises(accel.InvalidInputError, match="cannot hold spans"):
+            work.refresh(accel.Batch(query_lens=[4], spans=[[(2, 8)]]))
+        work.refresh()
+    assert work.buffer[work.query_rows_at :][1:16:4].tolist() == [0] * 4
+
+
+@interpreted
 def test_a_mixed_step_spreads_its_prefill_among_the_first_decodes():
     tokens = tiles_of(checked(llama(), [480] + [1] * 40, [1024] * 41, *H100))[:, 1]
     assert np.flatnonzero(tokens > 1).tolist() == list(range(0, 40, 4))
@@ -121,7 +147,9 @@ def test_wild_values_stay_inside_the_list_and_the_tables():
         starts = rng.choices(wild, k=10)
         starts = sorted(starts) if attempt % 2 else starts
         tables = np.zeros((9, 40)) + rng.choice(wild)
-        work = scheduled(llama(), room, starts, rng.choices(wild, k=9), tables, *H100)
+        spec = llama(chunk=100, has_spans=True) if attempt % 3 == 0 else llama()
+        spans = [[(3, 700)]] * 9 * spec.has_spans
+        work = scheduled(spec, room, starts, rng.choices(wild, k=9), tables, *H100, spans)
         first, tokens, _, begin, end, offset, _, _ = tiles_of(work).T
         assert len(first) <= work.max_tiles and (first + tokens <= room.tokens).all()
         assert (begin >= 0).all() and (end <= 640).all() and (offset <= 8 * 40).all()
@@ -141,13 +169,14 @@ def test_its_size_does_not_follow_the_longest_context(monkeypatch):
 
 
 def test_it_compiles_with_no_spills():
-    from accel.kernels.triton import launcher, prefixes, scheduler
+    from accel.kernels.triton import launcher, prefixes, query_rows, scheduler
     from accel.kernels.triton.traits import SchedulerTraits
 
     traits = SchedulerTraits.holding(256)
     for kernel, warps in (
         (prefixes.rank_sequences, traits.ranking_warps),
         (scheduler.schedule, traits.warps),
+        (query_rows.describe_queries, 4),
     ):
         compiled = launcher.compile_kernel(
             launcher.KernelBuild(kernel, traits, warps), RUNTIME.target

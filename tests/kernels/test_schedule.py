@@ -18,7 +18,7 @@ from tests.support import make_spec
 H100, _ = CARDS["h100"]
 
 
-def metadata_of(spec, query_lens, kv_lens, tables, room=None, slack=None):
+def metadata_of(spec, query_lens, kv_lens, tables, room=None, slack=None, spans=None):
     """With `slack`, the host knows only bounds that are so much above the lengths."""
     batch = accel.Batch(
         query_lens=query_lens,
@@ -26,17 +26,20 @@ def metadata_of(spec, query_lens, kv_lens, tables, room=None, slack=None):
         device_kv_lens=None if slack is None else torch.tensor(kv_lens, dtype=torch.int32),
         block_tables=tables,
         new_kv_lens=[0] * len(kv_lens),
+        spans=spans,
     )
     where = {"block_size": spec.block_size, "device": RUNTIME.device, "device_is_host": False}
     return AttentionMetadata(spec, batch, capacity=room, **where)
 
 
-def checked(spec, query_lens, kv_lens, geometry, groups=None, shared=(), room=None, slack=None):
+def checked(
+    spec, query_lens, kv_lens, geometry, groups=None, shared=(), room=None, slack=None, spans=None
+):
     tables = padded_tables([n + (slack or 0) for n in kv_lens], spec.block_size, shared)
-    metadata = metadata_of(spec, query_lens, kv_lens, tables, room, slack)
+    metadata = metadata_of(spec, query_lens, kv_lens, tables, room, slack, spans)
     work = HostWorkList(RUNTIME, metadata, geometry, groups)
     table = work.buffer[work.block_table_at :].numpy()
-    check_coverage(work, spec, spec.block_size, query_lens, kv_lens, tables, table, groups)
+    check_coverage(work, spec, query_lens, kv_lens, tables, table, groups, spans)
     return work
 
 
@@ -67,9 +70,9 @@ def test_a_dense_sweep(card, slack, has_capacity):
 @pytest.mark.parametrize("seed", range(10))
 def test_random_steps(seed):
     rng = random.Random(seed)
-    for _ in range(40):
+    for _ in range(80):
         most = rng.choice([1, 4, 100])
-        layer, query_lens, kv_lens, shared = random_step(rng, most)
+        layer, query_lens, kv_lens, spans, shared = random_step(rng, most)
         spec = make_spec("paged", block_size=16, **layer)
         sizes = rng.choice([1, 8, 32]), rng.choice([32, 160]), rng.choice([3, 16, 132])
         geometry = Geometry(*sizes, partial_cost=rng.choice([0, 0.02, 0.5]))
@@ -81,7 +84,9 @@ def test_random_steps(seed):
             shared,
             rng.choice([None, room]),
         )
-        checked(spec, query_lens, kv_lens, geometry, *options, rng.choice([None, None, 0, 40]))
+        checked(
+            spec, query_lens, kv_lens, geometry, *options, rng.choice([None, None, 0, 40]), spans
+        )
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -142,6 +147,20 @@ def stream_k(kv_lens, heads):
 )
 def test_stream_k_fills_the_chip_unless_combining_would_cost_more(kv_lens, heads, groups):
     assert stream_k(kv_lens, heads).cta_groups == groups
+
+
+@pytest.mark.parametrize(("slack", "kv_tiles"), [(None, 5), (900, 9)])
+def test_a_chunked_decode_reads_one_chunk(slack, kv_tiles):
+    lengths = [1] * 3, [20 * 1024 + 600] * 3
+    work = checked(llama(chunk=1024), *lengths, H100, CtaGroups(128, 16), slack=slack)
+    assert work.schedule.sequences[-1, 0] == 3 * kv_tiles
+
+
+@pytest.mark.parametrize("attn_type", ["decoder", "encoder"])
+def test_trees_share_what_lies_before_them(attn_type):
+    spec = llama(attn_type=attn_type, has_mask=True)
+    tiles = checked(spec, [20] * 16, [4096] * 16, H100, None, [256]).schedule.tiles
+    assert tiles[fields.KEY_BEGIN, tiles[fields.KEY_END] == 4096].tolist() == [4064] * 16
 
 
 def test_sequences_of_equal_length_are_not_split_for_a_last_group():

@@ -36,8 +36,12 @@ class Cascade(NamedTuple):
 
 
 def may_share(spec: AttentionSpec, sequences: int, max_kv_len: int) -> bool:
-    is_plain = spec.layout is Layout.PAGED and spec.window is None
-    return is_plain and sequences > 1 and max_kv_len >= MIN_SHARED_KEYS
+    """A prefix's work tiles know no positions, and show each of its keys to every query."""
+    if spec.layout is not Layout.PAGED or sequences < 2 or max_kv_len < MIN_SHARED_KEYS:
+        return False
+    return not (
+        spec.window or spec.chunk or spec.has_spans or spec.has_alibi or spec.has_key_indices
+    )
 
 
 def find_cascade(metadata: AttentionMetadata, geometry: Geometry) -> Cascade | None:
@@ -73,7 +77,8 @@ def _split_prefixes(
         first_tiles += [len(tiles)] * members
         for at in range(0, tokens, tile_tokens):
             token, count = -1 if first < 0 else first + at, min(tile_tokens, tokens - at)
-            tiles.append((token, count, keys, 0, keys, 0, combine + at, 0, first_member))
+            # With these positions, no member's tree begins inside the prefix.
+            tiles.append((token, count, keys + at, 0, keys, 0, combine + at, 0, first_member))
         combine += tokens
     columns = np.array(tiles).T
     kv_tiles = (columns[KEY_END] + (tile_keys - 1)) // tile_keys
@@ -96,9 +101,9 @@ def _groups(metadata: AttentionMetadata, max_query_len: int) -> list[tuple[list[
         return []
 
     queries, firsts = metadata.query_lens.tolist(), starts.tolist()
-    seen_by_all = (
-        metadata.kv_lens - metadata.query_lens if metadata.spec.is_causal else metadata.kv_lens
-    )
+    seen_by_all = metadata.kv_lens
+    if metadata.spec.is_causal or metadata.spec.has_mask:
+        seen_by_all = seen_by_all - metadata.query_lens
     blocks = (seen_by_all // size).tolist()
     alike = defaultdict(list)
     for sequence, block in enumerate(probed):

@@ -2,13 +2,17 @@
 
 from typing import Any
 
+from accel.attn.batch import Batch
 from accel.attn.device_metadata import DeviceMetadata
+from accel.errors import InvalidInputError
 from accel.kernels.runtime import DeviceRuntime
 from accel.kernels.schedule.cascade import may_share
+from accel.kernels.schedule.query_rows import has_query_rows, span_table
 from accel.kernels.schedule.split_kv import SPLITS_PER_CTA
 from accel.kernels.schedule.stream_k import CtaGroups
 from accel.kernels.schedule.tiles import Geometry, l2_keys
 from accel.kernels.schedule.worklist import WorkList
+from accel.utils.tensors import to_device
 
 MAX_DEVICE_SEQUENCES = 1 << 14  # one CTA holds them all
 SHARING_TOKENS = 4  # for each sequence, on average, that scratch memory has room for
@@ -29,16 +33,18 @@ class DeviceWorkList(WorkList):
         groups: CtaGroups | None = None,
         decode_queries: int = 0,
     ) -> None:
-        from accel.kernels.triton import prefixes, scheduler
+        from accel.kernels.triton import prefixes, query_rows, scheduler
         from accel.kernels.triton.traits import SchedulerTraits
+        from accel.kernels.triton.visibility import rule_of
 
         super().__init__(runtime)
-        spec, room, visibility = metadata.spec, metadata.capacity, metadata.visibility
+        spec, room = metadata.spec, metadata.capacity
         shares = may_share(spec, room.sequences, room.max_kv_len)
         tiles = combines = partials = 0
         if shares or not groups or room.max_query_len > decode_queries:
             tiles, combines, partials = _room_for_tiles(metadata, geometry)
-        scratch_at = self._lay_out(tiles, combines, partials, room.sequences if groups else None)
+        sequences, rows = room.sequences if groups else None, room.tokens * has_query_rows(spec)
+        scratch_at = self._lay_out(tiles, combines, partials, sequences, rows)
         traits = SchedulerTraits.holding(room.sequences)
         self._allocate(scratch_at + scheduler.SCRATCH_ARRAYS * traits.width * bool(tiles))
         self.size = scratch_at  # what attention reads
@@ -51,10 +57,10 @@ class DeviceWorkList(WorkList):
             table_stride=metadata.table_stride,
             block_size=metadata.block_size,
             max_shared_queries=geometry.tile_tokens // 2 * shares,
-            window_left=visibility.window_left,
-            window_right=visibility.window_right,
+            shares_own_keys=int(not (spec.is_causal or spec.has_mask)),
             scratch_at=scratch_at,
         )
+        rule = rule_of(metadata.visibility, self.query_rows_at)
         tiling = scheduler.Tiling(
             tile_tokens=geometry.tile_tokens,
             tile_keys=geometry.tile_keys,
@@ -71,28 +77,42 @@ class DeviceWorkList(WorkList):
             groups=groups.most if groups else 1,
             sequences_at=self.sequences_at,
         )
-        self._traits = traits
         self._launches: list[tuple[Any, ...]] = []
         lengths = metadata.query_start_loc, metadata.kv_lens
+        self._tensors, self._step, self._rule = (*lengths, self.buffer), step, rule
+        if rows:
+            self._describe = self._build(query_rows.describe_queries, None, 4)
         if tiles:
+            rank = self._build(prefixes.rank_sequences, traits, traits.ranking_warps)
             tensors = *lengths, metadata.block_tables, self.buffer
-            self._add(prefixes.rank_sequences, traits.ranking_warps, room.sequences, tensors, step)
-        others = step, tiling, decode, float(geometry.partial_cost)
-        self._add(scheduler.schedule, traits.warps, 1, (*lengths, self.buffer), *others)
+            self._launches.append((rank, room.sequences, tensors, (step,)))
+        others = step, rule, tiling, decode, float(geometry.partial_cost)
+        divide = self._build(scheduler.schedule, traits, traits.warps)
+        self._launches.append((divide, 1, self._tensors, others))
 
-    def _add(self, kernel: Any, warps: int, programs: int, tensors: Any, *others: Any) -> None:
+    def _build(self, kernel: Any, traits: Any, warps: int) -> Any:
         from accel.kernels.triton import launcher
 
-        build = launcher.KernelBuild(kernel, self._traits, warps)
-        launch = launcher.build([build], self._runtime, "the device's scheduler")
-        self._launches.append((launch, programs, tensors, others))
+        build = launcher.KernelBuild(kernel, traits, warps)
+        return launcher.build([build], self._runtime, "the device's scheduler")
 
-    def refresh(self) -> None:
+    def refresh(self, batch: Batch | None = None) -> None:
+        """Only the spans are taken from `batch`. A graph may hold a refresh that has none."""
+        spans = batch.spans if batch and batch.spans and any(batch.spans) else ()
         if self._runtime.is_capturing():
+            if spans:
+                raise InvalidInputError(
+                    "a graph cannot hold spans, which are host values; "
+                    "call plan.refresh(batch) before each replay, and capture plan.run alone"
+                )
             stream = self._runtime.current_stream()
             self.use_on(stream)
         else:
             stream = self._begin_fill()
+        if self.query_rows_at:
+            table = to_device(span_table(spans), self._runtime.device) if spans else self.buffer
+            arguments = len(spans), self._step, self._rule
+            self._describe(self._step.sequences, stream, (*self._tensors, table), arguments)
         for launch, programs, tensors, others in self._launches:
             launch(programs, stream, tensors, others)
 

@@ -51,10 +51,12 @@ def schedule(
     )
     queries, keys = metadata.query_lens, metadata.kv_lens
     is_decode = 0 < metadata.max_query_len <= tile_tokens and len(queries) <= MAX_REMEMBERED
-    if not is_decode or metadata.spec.window is not None:
+    if not is_decode or metadata.spec.window or metadata.spec.chunk:
         return _new_schedule(metadata, geometry, kv_offsets, cascade)
     own_keys, shared = keys, None
     if cascade:
+        if metadata.spec.has_mask:  # its prefixes' positions must stay as they are
+            return _new_schedule(metadata, geometry, kv_offsets, cascade)
         own_keys, shared = keys.copy(), (cascade.prefixes, cascade.members.tobytes())
         own_keys[cascade.members] -= cascade.keys
     negated_kv_tiles = own_keys // -tile_keys
@@ -109,8 +111,8 @@ def _new_schedule(
         tiles = np.concatenate([tiles, cascade.tiles], 1)
         kv_tiles = np.concatenate([kv_tiles, cascade.kv_tiles])
         kv_offsets.take(tiles[SEQUENCE], out=tiles[KV_OFFSET], mode="clip")
-    if metadata.device_kv_lens is not None and spec.window is not None:
-        # The true window may begin sooner than the one that the upper bounds gave.
+    if metadata.device_kv_lens is not None and (spec.window or spec.chunk):
+        # The true window or chunk may begin sooner than the one that the upper bounds gave.
         tiles[KEY_BEGIN, tiles[SPLIT] <= 0] = 0
 
     swizzle = heads
@@ -118,7 +120,7 @@ def _new_schedule(
         order, is_mixed = _prefill_order(metadata, tiles[SEQUENCE], kv_tiles, tile_tokens)
         tiles = tiles.take(order, 1)
         if not is_mixed:
-            keys = min(metadata.max_kv_len, 2 * (spec.window or MAX_TOKENS))
+            keys = min(metadata.max_kv_len, 2 * (spec.window or spec.chunk or MAX_TOKENS))
             swizzle = swizzle_heads(spec, heads, keys)
     elif len(kv_tiles) * heads > ctas:  # else all start at once
         tiles = tiles.take((-kv_tiles).argsort(kind="stable"), 1)
@@ -156,11 +158,21 @@ def _tiles(metadata: AttentionMetadata, tile_tokens: int, kv_offsets: Ints) -> I
         tiles[TOKENS] = np.minimum(tiles[TOKENS] - skipped, tile_tokens)
         if visibility.window_right < MAX_TOKENS:
             last_positions = tiles[POSITION] + tiles[TOKENS] - 1
-            tiles[KEY_END] = visibility.key_end(last_positions, tiles[KEY_END])
-    if metadata.spec.window is not None:
-        first_seen = visibility.first_key(tiles[POSITION]) // 16 * 16
+            _, span_ends = _spans_around(metadata, tiles, last_positions)
+            tiles[KEY_END] = visibility.key_end(last_positions, tiles[KEY_END], span_ends)
+    if metadata.spec.window or metadata.spec.chunk:
+        span_starts, _ = _spans_around(metadata, tiles, tiles[POSITION])
+        first_seen = visibility.first_key(tiles[POSITION], span_starts) // 16 * 16
         tiles[KEY_BEGIN] = np.minimum(first_seen, tiles[KEY_END])
     return tiles
+
+
+def _spans_around(
+    metadata: AttentionMetadata, tiles: Ints, positions: Ints
+) -> tuple[Ints | None, Ints | None]:
+    if metadata.spans is None:
+        return None, None
+    return metadata.spans.around(np.minimum(tiles[SEQUENCE], len(metadata.kv_lens) - 1), positions)
 
 
 def _members_first(tiles: Ints, cascade: Cascade) -> Ints:

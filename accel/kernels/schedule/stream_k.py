@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from accel.attn.mask import UNBOUNDED
 from accel.attn.metadata import AttentionMetadata
 from accel.kernels.schedule.tiles import NO_COMBINES, NO_TILES, Schedule
-from accel.utils.index import Ints, cdiv
+from accel.utils.index import Ints, cdiv, largest
 
 # A row for each sequence, and a last one that holds the totals of the first two.
 FIRST_KV_TILE, FIRST_TOKEN, KV_LEN, KV_OFFSET = range(4)
 SEQUENCE_INTS = 4
 MAX_KV_TILES = 1 << 30
-MAX_BOX_KEYS = 32  # a window's first KV tile begins fewer keys than this before the window
+MAX_BOX_KEYS = 32  # a first KV tile begins at the box of the first key seen; boxes divide this
 TOLERATED_SURPLUS = 0.04
 COMBINES_PER_KV_TILE = 8  # one CTA combines this many groups' partials in the time of a KV tile
 
@@ -32,7 +33,11 @@ def schedule(metadata: AttentionMetadata, groups: CtaGroups, kv_offsets: Ints) -
     rows = np.zeros((len(keys) + 1, SEQUENCE_INTS), np.int64)
     rows[:, FIRST_TOKEN], rows[:-1, KV_LEN] = metadata.cu_seqlens_q, keys
     rows[:-1, KV_OFFSET] = kv_offsets
-    if (window := metadata.spec.window) is not None:
+    window = metadata.spec.window
+    if metadata.spec.chunk or (window and metadata.spans):
+        keys = _keys_read(metadata)
+        longest = largest(keys) if len(keys) else 0
+    elif window:
         longest = min(longest, window + metadata.max_query_len + MAX_BOX_KEYS - 2)
         keys = np.minimum(keys, longest)
     kv_tiles = cdiv(keys, groups.tile_keys)
@@ -46,3 +51,17 @@ def schedule(metadata: AttentionMetadata, groups: CtaGroups, kv_offsets: Ints) -
         size += surplus  # then sequences of equal length are not split
     heads = metadata.spec.num_kv_heads
     return Schedule(NO_TILES, NO_COMBINES, 0, heads, rows, size, cdiv(total, size))
+
+
+def _keys_read(metadata: AttentionMetadata) -> Ints:
+    """For each sequence; or a bound on them, if only the device knows where its queries stand."""
+    if metadata.device_kv_lens is None:
+        return metadata.kv_lens - metadata.first_keys // MAX_BOX_KEYS * MAX_BOX_KEYS
+    visibility, spans = metadata.visibility, metadata.spans
+    reach: Ints | int = min(visibility.window_left + 1, visibility.chunk or UNBOUNDED)
+    if spans is not None:
+        longest = [max([end - start for start, end in own], default=0) for own in spans.by_sequence]
+        reach = np.maximum(reach, longest)
+        if visibility.window_in_spans:
+            reach = np.minimum(reach, visibility.window_left + 1)
+    return np.minimum(metadata.kv_lens, reach + metadata.query_lens + (MAX_BOX_KEYS - 2))

@@ -2,7 +2,7 @@
 
 A work tile is a tile of query tokens and a range of keys. A kernel runs it once for each KV head,
 with the tokens times that head's query heads as the rows of one matrix product. It intersects the
-range with what causality and the window show, which may leave nothing.
+range with what each query sees, which may leave nothing.
 
 A work tile whose `SPLIT` is -1 writes the output. Any other writes, for its token `t`, the partial
 `combines[COMBINE + t].first_partial + SPLIT`, and a later kernel combines each token's partials.

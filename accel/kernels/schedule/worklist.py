@@ -9,9 +9,10 @@ from accel.attn.metadata import AttentionMetadata
 from accel.attn.spec import Layout
 from accel.errors import InvalidInputError
 from accel.kernels.runtime import DeviceRuntime
-from accel.kernels.schedule import stream_k
+from accel.kernels.schedule import query_rows, stream_k
 from accel.kernels.schedule.cascade import find_cascade, may_share
 from accel.kernels.schedule.host import bounds, schedule
+from accel.kernels.schedule.query_rows import QUERY_INTS, has_query_rows
 from accel.kernels.schedule.stream_k import SEQUENCE_INTS, CtaGroups
 from accel.kernels.schedule.tiles import (
     COMBINE_INTS,
@@ -34,11 +35,12 @@ _captured: set[torch.Tensor] = set()  # a graph may outlive its plan, and nothin
 
 
 class WorkList:
-    """The buffer holds a header, work tiles, combines and, for stream-K, sequences.
+    """The buffer holds a header, work tiles, combines, query rows and, for stream-K, sequences.
 
     Attributes:
         max_tiles, max_combines, max_partials, max_sequences: enough to size grids and scratch by.
         combines_at, sequences_at: where those parts begin, in ints.
+        query_rows_at: the same, a multiple of 4; or 0 if the spec has neither spans nor a tree.
         size: the buffer's length.
     """
 
@@ -67,12 +69,15 @@ class WorkList:
         self._filled_on, self._streams = stream, {stream}
         return stream
 
-    def _lay_out(self, tiles: int, combines: int, partials: int, sequences: int | None) -> int:
+    def _lay_out(
+        self, tiles: int, combines: int, partials: int, sequences: int | None, rows: int
+    ) -> int:
         """Gives where the parts end. `sequences` is `None` without stream-K."""
         self.max_tiles, self.max_combines, self.max_partials = tiles, combines, partials
         self.max_sequences = sequences or 0
         self.combines_at = HEADER_INTS + tiles * TILE_INTS
-        self.sequences_at = self.combines_at + combines * COMBINE_INTS
+        rows_at = self.combines_at + combines * COMBINE_INTS
+        self.query_rows_at, self.sequences_at = rows and rows_at, rows_at + rows * QUERY_INTS
         return self.sequences_at + (0 if sequences is None else (sequences + 1) * SEQUENCE_INTS)
 
     def _allocate(self, size: int) -> None:
@@ -148,8 +153,9 @@ class HostWorkList(WorkList):
             if not self._groups or may_share(spec, room.sequences, room.max_kv_len):
                 tiles, partials = bounds(room, spec.num_kv_heads, self._geometry)
                 combines = room.tokens
+        rows = metadata.num_tokens if has_query_rows(spec) else 0
         self.slots_at = self._lay_out(
-            tiles, combines, partials, sequences if self._groups else None
+            tiles, combines, partials, sequences if self._groups else None, rows
         )
         self.block_table_at = self.slots_at + metadata.num_kv_tokens * is_paged
         self._allocate(self.block_table_at + ids)
@@ -164,6 +170,9 @@ class HostWorkList(WorkList):
             listed = host[HEADER_INTS : HEADER_INTS + count * TILE_INTS]
             listed.reshape(-1, TILE_INTS)[:] = tiles[:TILE_INTS].T
             host[self.combines_at : self.combines_at + combines.size] = combines.ravel()
+        if self.query_rows_at:
+            rows = host[self.query_rows_at : self.sequences_at].reshape(-1, QUERY_INTS)
+            query_rows.fill_on_host(metadata, rows[: metadata.total_queries])
         if sequences is not None:
             end = self.sequences_at + sequences.size
             host[self.sequences_at : end] = sequences.ravel()
@@ -183,6 +192,9 @@ class HostWorkList(WorkList):
             self.buffer[self.slots_at : self.block_table_at] = slots
         if (lens := metadata.device_kv_lens) is None:
             return
+        if metadata.spans is not None and self.query_rows_at:
+            rows = self.buffer[self.query_rows_at : self.sequences_at].view(-1, QUERY_INTS)
+            query_rows.add_spans_on_device(metadata, rows[: metadata.total_queries])
         if self._groups:
             rows = self.buffer[self.sequences_at : self.slots_at].view(-1, SEQUENCE_INTS)
             rows[: len(lens), stream_k.KV_LEN] = lens

@@ -67,7 +67,7 @@ def _parameter(name: str, traits: KernelTraits) -> tuple[Any, int]:
             return "*fp32", 1
         case "work":
             return "*i32", ALIGNMENT
-        case "slots" | "starts" | "kv_lens" | "block_table":
+        case "slots" | "starts" | "kv_lens" | "block_table" | "spans":
             return "*i32", 1
         case "mask":
             return f"*{traits.mask if traits.has_bias else 'u8'}", 1

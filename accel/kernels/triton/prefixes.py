@@ -22,7 +22,7 @@ RANKED_ARRAYS = 9
 
 
 class Step(NamedTuple):
-    """What both kernels know of the capacity and the layer."""
+    """What the kernels know of the capacity and the layer."""
 
     sequences: tl.tensor
     tokens: tl.tensor
@@ -30,8 +30,7 @@ class Step(NamedTuple):
     table_stride: tl.tensor
     block_size: tl.tensor
     max_shared_queries: tl.tensor  # of a sequence that may share a prefix; 0 if none may
-    window_left: tl.tensor
-    window_right: tl.tensor
+    shares_own_keys: tl.tensor  # 1 if a prefix may reach the queries' own positions, else 0
     scratch_at: tl.tensor
 
 
@@ -51,7 +50,7 @@ def load_lengths(
 @triton.jit
 def _shareable_blocks(queries: tl.tensor, keys: tl.tensor, step: Step) -> tl.tensor:
     """The whole blocks that all of a sequence's queries see, or 0 if it cannot share them."""
-    seen_by_all = tl.minimum(keys - queries + step.window_right, keys)
+    seen_by_all = keys - queries * (1 - step.shares_own_keys)
     blocks = tl.where(queries <= step.max_shared_queries, tl.maximum(seen_by_all, 0), 0)
     blocks //= step.block_size
     return tl.where(blocks * step.block_size >= MIN_SHARED_KEYS, blocks, 0)

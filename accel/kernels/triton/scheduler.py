@@ -13,6 +13,7 @@ from accel.kernels.schedule import host, stream_k, tiles, worklist
 from accel.kernels.triton import prefixes
 from accel.kernels.triton.prefixes import MIN_SHARED_KEYS, Step, load_lengths
 from accel.kernels.triton.split_kv import COMBINE_COST, cheaper_splits, count_splits
+from accel.kernels.triton.visibility import Rule, first_key, key_end
 
 HEADER_INTS = tl.constexpr(worklist.HEADER_INTS)
 NUM_TILES = tl.constexpr(worklist.NUM_TILES)
@@ -66,6 +67,7 @@ def schedule(
     kv_lens: tl.tensor,
     work: tl.tensor,
     step: Step,
+    rule: Rule,
     tiling: Tiling,
     decode: StreamK,
     partial_cost: tl.tensor,
@@ -73,7 +75,7 @@ def schedule(
 ) -> None:
     index = tl.arange(0, T.width)
     first_token = tl.minimum(tl.maximum(tl.load(starts), 0), step.tokens)
-    _, queries, keys = load_lengths(starts, kv_lens, index, step)
+    rows, queries, keys = load_lengths(starts, kv_lens, index, step)
     total = tl.sum(queries.to(tl.int64))
     is_sound = total <= step.tokens - first_token  # or rows overlap, and the step counts as empty
     queries = tl.where(is_sound, queries, 0)
@@ -87,9 +89,11 @@ def schedule(
         needs_tiles = tl.max(tl.maximum(shared, queries - decode.max_queries)) > 0
     count, combines, range_tiles = first_token * 0, first_token * 0, first_token * 0
     if needs_tiles:
-        count, combines = _list_tiles(work, shared, step, tiling, partial_cost, T)
+        count, combines = _list_tiles(work, shared, step, rule, tiling, partial_cost, T)
     elif decode.max_queries > 0:
-        range_tiles = _list_sequences(work, first_token, queries, keys, step, decode, T)
+        first_seen = first_key(rule, work, tl.where(queries > 0, rows, -1), keys - queries)
+        read = keys - first_seen // MAX_BOX_KEYS * MAX_BOX_KEYS
+        range_tiles = _list_sequences(work, first_token, queries, keys, read, step, decode, T)
     tl.store(work + NUM_COMBINES, combines)
     tl.store(work + RANGE_TILES, range_tiles)
     # A kernel that starts early (PDL) reads the list before it waits. This release publishes it.
@@ -103,13 +107,13 @@ def _list_sequences(
     first_token: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
+    read: tl.tensor,
     step: Step,
     decode: StreamK,
     T: tl.constexpr,
 ) -> tl.tensor:
     """As `schedule/stream_k.py` does. Gives the KV tiles of a range."""
     index = tl.arange(0, T.width)
-    read = tl.minimum(keys, step.window_left + queries + MAX_BOX_KEYS - 1)
     kv_tiles = tl.where(queries > 0, tl.maximum(tl.cdiv(read, decode.tile_keys), 1), 0)
     tile_ends, token_ends = tl.cumsum(kv_tiles, 0), first_token + tl.cumsum(queries, 0)
     rows, exists = work + decode.sequences_at + 4 * index, index < step.sequences
@@ -156,16 +160,19 @@ def _shared_keys(scratch: tl.tensor, step: Step, tiling: Tiling, T: tl.constexpr
 
 @triton.jit
 def _kv_tiles(
+    work: tl.tensor,
+    row: tl.tensor,
     position: tl.tensor,
     tokens: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    step: Step,
+    rule: Rule,
     tiling: Tiling,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The part of a range of keys that a tile of queries sees, and its length in KV tiles."""
-    end = tl.maximum(tl.minimum(end, position + tokens + step.window_right), 0)
-    first_seen = tl.maximum(position - step.window_left, 0) // 16 * 16
+    last_row = tl.where(row < 0, -1, row + tokens - 1)
+    end = tl.maximum(tl.minimum(end, key_end(rule, work, last_row, position + tokens - 1)), 0)
+    first_seen = first_key(rule, work, row, position) // 16 * 16
     begin = tl.minimum(tl.maximum(begin, first_seen), end)
     return begin, end, tl.cdiv(end - begin, tiling.tile_keys)
 
@@ -175,6 +182,7 @@ def _list_tiles(
     work: tl.tensor,
     shared: tl.tensor,
     step: Step,
+    rule: Rule,
     tiling: Tiling,
     partial_cost: tl.tensor,
     T: tl.constexpr,
@@ -214,8 +222,11 @@ def _list_tiles(
         combine += _ranked(scratch, prefixes.GROUP_OFFSET, shared > 0, T)
 
     position, tile_tokens = keys - queries, tl.minimum(queries, size)
-    _, _, of_first = _kv_tiles(position, tile_tokens, shared, keys, step, tiling)
-    _, _, of_last = _kv_tiles(keys - tile_tokens, tile_tokens, shared, keys, step, tiling)
+    row, rest = tl.where(queries > 0, first, -1), queries - tile_tokens
+    _, _, of_first = _kv_tiles(work, row, position, tile_tokens, shared, keys, rule, tiling)
+    _, _, of_last = _kv_tiles(
+        work, row + rest, position + rest, tile_tokens, shared, keys, rule, tiling
+    )
     longest, mean = tl.maximum(of_first, of_last), (of_first + of_last) * 0.5
     splits, share = count_splits(own_tiles, longest, mean, wave)
     splits = cheaper_splits(splits, own_tiles, longest, mean, queries * partial_cost, share, wave)
@@ -233,12 +244,13 @@ def _list_tiles(
     taken = combined * partials
     tl.store(scratch + (TOKEN_ENDS + 1) * T.width + index, tl.cumsum(taken, 0) - taken)
 
+    read = tl.minimum(keys, 2 * rule.window_left + 2)
     order = _order_jobs(
-        work, prefix_jobs, own_tiles * splits, own_tiles * mean, queries, keys, step, tiling, T
+        work, prefix_jobs, own_tiles * splits, own_tiles * mean, queries, read, step, tiling, T
     )
     combines = tl.sum(combined)
     tl.debug_barrier()
-    _expand_tiles(work, order, step, tiling, T)
+    _expand_tiles(work, order, step, rule, tiling, T)
     _expand_combines(work, combines, step, tiling, T)
     return order.count, combines
 
@@ -290,9 +302,7 @@ def _order_jobs(
             is_early = tl.cumsum(decode_costs, 0) - decode_costs < PREFILL_ENDS_AT * decode_cost
             among = tl.sum(tl.where(is_early, others, 0))
         else:  # the most heads that divide them all, and whose keys stay in the L2 cache together
-            most = tiling.l2_keys // tl.maximum(
-                tl.minimum(tl.max(keys), 2 * step.window_left + 2), 1
-            )
+            most = tiling.l2_keys // tl.maximum(tl.max(keys), 1)
             heads = tl.arange(0, 128) + 1
             swizzle = tl.max(tl.where((tiling.kv_heads % heads == 0) & (heads <= most), heads, 1))
     tl.store(work + SWIZZLE_HEADS, swizzle)
@@ -301,7 +311,7 @@ def _order_jobs(
 
 @triton.jit
 def _expand_tiles(
-    work: tl.tensor, order: Order, step: Step, tiling: Tiling, T: tl.constexpr
+    work: tl.tensor, order: Order, step: Step, rule: Rule, tiling: Tiling, T: tl.constexpr
 ) -> None:
     scratch = work + step.scratch_at
     for start in range(0, order.count, AT_ONCE):
@@ -319,11 +329,11 @@ def _expand_tiles(
 
         skipped = (tl.cdiv(tokens, tiling.tile_tokens) - 1 - within // splits) * tiling.tile_tokens
         tokens, position = tl.minimum(tokens - skipped, tiling.tile_tokens), position + skipped
-        begin, end, kv_tiles = _kv_tiles(position, tokens, begin, end, step, tiling)
+        first = tl.where(exists & (first >= 0), first + skipped, -1)
+        begin, end, kv_tiles = _kv_tiles(work, first, position, tokens, begin, end, rule, tiling)
         split, whole, spare = within % splits, kv_tiles // splits, kv_tiles % splits
         begin += (split * whole + tl.minimum(split, spare)) * tiling.tile_keys
         end = tl.minimum(end, begin + (whole + (split < spare)) * tiling.tile_keys)
-        first = tl.where(first < 0, -1, first + skipped)
         split = tl.where(first_split < 0, -1, first_split + split)
         tile = first, tokens, position, begin, end, kv_offset, combine + skipped, split
         _store_row(work + HEADER_INTS + _place(item, order) * TILE_INTS, tile, exists)

@@ -123,4 +123,4 @@ class TritonDeviceImpl(_ListedAttention, DeviceImpl):
         self._work = DeviceWorkList(builder.runtime, metadata, self._build(builder, metadata))
 
     def refresh(self, batch: Batch | None) -> None:
-        self._work.refresh()
+        self._work.refresh(batch)
