@@ -1,0 +1,41 @@
+// The entry points of latent attention. The host defines `Config` before this file.
+
+#include "sm90/latent/combine.cuh"
+#include "sm90/latent/scores.cuh"
+#include "sm90/latent/values.cuh"
+
+using Traits = AttentionTraits<Config>;
+static_assert(sizeof(LatentStorage) <= Traits::SHARED_BYTES, "traits.py sizes shared memory");
+
+extern "C" __global__ void __launch_bounds__(384, 1)
+    attend(const __grid_constant__ LatentParams p) {
+  extern __shared__ __align__(1024) char memory[];
+  LatentStorage& shared = *(LatentStorage*)memory;
+  const u32 warp = warp_uniform(threadIdx.x / 32);
+  if (warp == 1) prefetch_work_list(p);
+  if (warp == 2) prefetch_block_table(p);
+  if (threadIdx.x == 96) {
+    if (Traits::USES_TMA) prefetch_tensor_map(p.map);
+    for (int i = 0; i < STAGES; ++i) shared.full[i].init(8), shared.scored[i].init(4);
+    fence_proxy_async();
+  }
+  pdl_wait();
+  pdl_launch_dependents();  // only now, so that the combine kernel may read the list at once
+  if (warp < 4) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
+    ScoreWarps<Traits>{p, shared}.run();
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 160;");
+    ValueWarps<Traits>{p, shared, warp - 4}.run();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(128, 8)
+    combine(const __grid_constant__ LatentParams p) {
+  pdl_launch_dependents();
+  const WorkListHeader header = header_of(p);
+  const bool is_listed = !Traits::TOP_K && !header.range_tiles;
+  pdl_wait();
+  combine_partials<Traits>(p, is_listed, is_listed ? header.num_combines : p.num_split_records);
+  clear_padding<Traits>(p, header.first_token, header.end_token);
+}
