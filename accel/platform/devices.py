@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Protocol
 
-import psutil
 import torch
 
 from accel.errors import InvalidInputError, UnsupportedError
@@ -160,6 +159,8 @@ class DeviceQueries(ABC):
         target = self.get_torch_device(device)
         if allocated := getattr(self.device_module, "memory_allocated", None):
             return int(allocated(target))
+        import psutil  # importing accel does not pay for it
+
         return psutil.Process().memory_info().rss
 
     def memory_reserved(self, device: Device = None) -> int:

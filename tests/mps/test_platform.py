@@ -107,7 +107,8 @@ def test_the_fallback_makes_no_float64_tensor(mac):
     assert torch.float32 in seen and torch.float64 not in seen
 
 
-def test_an_upload_pins_no_memory(monkeypatch):
+def test_an_upload_pins_no_memory(mac, monkeypatch):
+    device = accel.get_platform().get_torch_device()
     monkeypatch.setattr(torch.Tensor, "pin_memory", None)
-    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: (tensor.tolist(), device.type))
-    assert to_device(np.arange(2), torch.device("mps")) == ([0, 1], "mps")
+    monkeypatch.setattr(torch.Tensor, "to", lambda _, device, non_blocking: (device, non_blocking))
+    assert to_device(np.arange(2), device) == (device, False)

@@ -21,7 +21,7 @@ def place(request, monkeypatch):
     """The device, and the providers to use there."""
     if IS_INTERPRETED:
         providers = {"triton": "accel_cuda.ops"}
-        monkeypatch.setattr(type(accel.get_platform("cpu")), "_op_providers", providers)
+        monkeypatch.setattr(type(accel.get_platform("cpu")), "op_providers", providers)
         return "cpu", ["triton"]
     return request.param
 

@@ -1,6 +1,7 @@
 """The keywords and general methods that callers know from vLLM and vLLM-Omni."""
 
 import json
+import mmap
 import os
 import pkgutil
 import subprocess
@@ -72,8 +73,10 @@ def test_the_cpus_answers(cpu):
     assert cpu.get_device_uuid() is cpu.get_graph_wrapper_cls() is None
     assert pkgutil.resolve_name(cpu.get_profiler_cls()) is torch.profiler.profile
     assert cpu.device_id_to_physical_device_id(0) == cpu.memory_reserved() == 0
-    before, held = cpu.get_current_memory_usage(), torch.ones(64 << 20, dtype=torch.uint8)
-    assert cpu.get_current_memory_usage() - before > len(held) // 2
+    with mmap.mmap(-1, 64 << 20) as fresh:  # the allocator might reuse resident memory
+        before = cpu.get_current_memory_usage()
+        fresh[:: mmap.PAGESIZE] = bytes(len(fresh) // mmap.PAGESIZE)
+        assert cpu.get_current_memory_usage() - before > len(fresh) // 2
     with pytest.raises(accel.UnsupportedError, match="no variable"):
         cpu.set_device_control_env_var(0)
 
