@@ -21,7 +21,6 @@ THREADS = 384
 DIVISION = abi.Struct(
     "Division",
     params.PARAMS,
-    slices="int",  # of 64 rows, which a CTA group has for each KV head
     stream_tokens="int",  # the most queries of a sequence, for stream-K
     is_read_once="int",  # whether a stream-K job's keys should leave the L2 cache first
     num_split_records="int",
@@ -48,6 +47,7 @@ class LatentTraits:
 
     bf16: bool  # else fp16
     head_size: int
+    kv_heads: int
     group: int  # query heads for each KV head
     block_size: int
     sinks: bool
@@ -61,6 +61,7 @@ class LatentTraits:
         return cls(
             bf16=spec.dtype is torch.bfloat16,
             head_size=spec.head_size,
+            kv_heads=spec.num_kv_heads,
             group=spec.group_size,
             block_size=block_size,
             sinks=spec.has_sinks,

@@ -118,7 +118,7 @@ class LatentPlanner:
         )
         return LatentWork(
             problem=problem,
-            division=(slices, stream_tokens or 0, ONCE and not spec.has_key_indices),
+            division=(stream_tokens or 0, ONCE and not spec.has_key_indices),
             work_list=listed,
             group_ctas=slices * spec.num_kv_heads,
             cta_groups=cta_groups,

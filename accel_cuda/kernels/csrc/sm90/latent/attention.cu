@@ -16,7 +16,8 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   if (warp == 2) prefetch_block_table(p);
   if (threadIdx.x == 96) {
     if (Traits::USES_TMA) prefetch_tensor_map(p.map);
-    for (int i = 0; i < STAGES; ++i) shared.full[i].init(8), shared.scored[i].init(4);
+    for (int i = 0; i < STAGES; ++i) shared.full[i].init(8);
+    shared.handover.init(4, 8);
     fence_proxy_async();
   }
   pdl_wait();

@@ -25,7 +25,7 @@ struct Cell {
       UNROLL for (int i = 0; i < AT_ONCE; ++i) {
         stats[i] = {NO_SCORE, 0.f}, chunks[i] = {};
         if (first + i * step >= end) continue;
-        const i64 row = (i64)(first + i * step) * (p.kv_heads * T::GROUP) + head;
+        const i64 row = (i64)(first + i * step) * (T::KV_HEADS * T::GROUP) + head;
         stats[i] = p.partial_stats[row];
         chunks[i] = ((const uint4*)p.partial_out)[row * (VALUE_SIZE / 8) + chunk];
       }
@@ -62,7 +62,7 @@ struct Cell {
 // which stands for a share of the token's cells. So the work is even, however long a sequence is.
 template <class T>
 DEVICE void combine_partials(const LatentParams& p, bool is_listed, int num_records) {
-  const u32 heads = p.kv_heads * T::GROUP, warps = blockDim.x / 32;
+  const u32 heads = T::KV_HEADS * T::GROUP, warps = blockDim.x / 32;
   const Combine* records = is_listed ? combines_of(p) : (const Combine*)p.split_records;
   NO_UNROLL for (int index = blockIdx.y; index < num_records; index += gridDim.y) {
     const auto [token, first, count, split] = records[index];

@@ -43,7 +43,7 @@ DEVICE bool stream_k_job(const LatentParams& p, u32 range_tiles, int n, Job& job
     job.kv_offset = sequence.kv_offset;
     const int first_group = first / range_tiles;
     job.splits = (next.first_kv_tile - 1) / range_tiles - first_group + 1;
-    job.split = job.splits > 1 ? blockIdx.y - first_group : -1;
+    job.split = job.splits > 1 ? (int)blockIdx.y - first_group : -1;
     job.first_partial = 2 * first_group * p.stream_tokens;
   }
   return next.first_kv_tile < min(end, sequences_of(p)[p.max_sequences].first_kv_tile);
@@ -96,9 +96,12 @@ DEVICE void find_jobs(const LatentParams& p, LatentStorage& shared, int round) {
   const bool is_listed = !T::TOP_K && !range_tiles;
   Job job{};
   job.combine = job.split = -1;
-  const bool has_next = T::TOP_K    ? token_job<T>(p, n, job)
-                        : is_listed ? listed_job(p, n, job)
-                                    : stream_k_job(p, range_tiles, n, job);
+  bool has_next = false;
+  if (lane_id() < ROUND_JOBS) {
+    has_next = T::TOP_K    ? token_job<T>(p, n, job)
+               : is_listed ? listed_job(p, n, job)
+                           : stream_k_job(p, range_tiles, n, job);
+  }
   // A list from the device may name rows that q does not have.
   QueryTile& queries = job.queries;
   if (queries.first_token >= 0) {
@@ -107,10 +110,12 @@ DEVICE void find_jobs(const LatentParams& p, LatentStorage& shared, int round) {
   if (!is_listed && blockIdx.x == 0) record_split<T>(p, job, round == 0);
   if (!T::TOP_K) job.keys = visible_keys<T>(p, job.keys, queries, queries.tokens - 1);
   job.kv_tiles = max((job.keys.end - job.keys.begin + TILE - 1) / TILE, 1);
-  const bool has_rows = queries.tokens * T::GROUP > (int)first_row_of_cta(p);
+  const bool has_rows = queries.tokens * T::GROUP > (int)first_row_of_cta<T>();
   const u32 found = __ballot_sync(FULL_WARP, has_rows);
   if (has_rows) shared.jobs[__popc(found & (1u << lane_id()) - 1)] = job;
-  if (lane_id() == 31) shared.num_jobs = __popc(found), shared.is_last_round = !has_next;
+  if (lane_id() == ROUND_JOBS - 1) {
+    shared.num_jobs = __popc(found), shared.is_last_round = !has_next;
+  }
 }
 
 // One of the CTA's 64 rows.
@@ -119,16 +124,16 @@ struct JobRow {
   int query, head;
   bool exists;
 
-  DEVICE JobRow(const LatentParams& p, const Job& job, u32 row) {
-    row += first_row_of_cta(p);
-    query = row / T::GROUP, head = kv_head_of_cta(p) * T::GROUP + row % T::GROUP;
+  DEVICE JobRow(const Job& job, u32 row) {
+    row += first_row_of_cta<T>();
+    query = row / T::GROUP, head = kv_head_of_cta<T>() * T::GROUP + row % T::GROUP;
     exists = query < job.queries.tokens;
   }
 
   // Its row of q.
   DEVICE int token(const LatentParams& p, const Job& job) const {
     if (T::TOP_K || job.queries.first_token >= 0) return job.queries.first_token + query;
-    return min(combines_of(p)[job.combine + query].token, p.num_tokens - 1);
+    return min(combines_of(p)[job.combine + query * exists].token, p.num_tokens - 1);
   }
 
   // Its row of the output, or of the partials if the job is a split.
@@ -139,6 +144,6 @@ struct JobRow {
       at = job.split + (is_listed ? combines_of(p)[job.combine + query].first_partial
                                   : job.first_partial + query * job.splits);
     }
-    return (i64)at * (p.kv_heads * T::GROUP) + head;
+    return (i64)at * (T::KV_HEADS * T::GROUP) + head;
   }
 };

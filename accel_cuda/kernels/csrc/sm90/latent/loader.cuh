@@ -17,53 +17,109 @@ DEVICE void tma_load_band(u32 to, const TensorMap& map, Barrier& full, int token
       : "memory");
 }
 
-// Walks the round's jobs: each one's queries, then its KV tiles. Lane i finds row i % 8 of the band.
+// A branch would make the compiler take the warp's loop counters out of uniform registers.
+DEVICE int load_if(bool is_wanted, const int* from, int otherwise) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.b32 %0, [%1];}"
+               : "+r"(otherwise)
+               : "l"(from), "r"((u32)is_wanted));
+  return otherwise;
+}
+
+// What a warp is to load into its band. Lane i speaks for row i % 8.
+struct Band {
+  enum Kind { NOTHING, BOX, ROWS, NARROW_ROWS } kind;
+  u64 source;  // a row's address, or 0 for zeros; for a box, the block and the token in it
+  bool is_read_once;
+};
+
+// Walks the round's jobs: each one's queries, then its KV tiles.
 template <class T>
-struct Loader {
+struct BandFinder {
   static constexpr int QUERIES = -1;
 
   const LatentParams& p;
   LatentStorage& shared;
   const u32 band;
-  int job_index = 0, kv_tile = QUERIES;  // what is loaded next
+  int job_index = 0, kv_tile = QUERIES;  // what comes next
   int key, block;                        // of the lane's row of it; the block is -1 for no key
   int next_key;                          // an index, read yet another KV tile ahead
-  bool must_widen = false;               // the stage that was loaded last
 
-  DEVICE u32 band_of(int stage) const {
-    return smem_address(shared.stages[stage]) + band * BAND_BYTES;
+  DEVICE u32 row() const { return 8 * band + threadIdx.x % 8; }
+
+  DEVICE Band queries(const Job& job) const {
+    const JobRow<T> at(job, row());
+    const u16* from = p.q + at.token(p, job) * p.q_token_stride + at.head * p.q_head_stride;
+    return {Band::ROWS, at.exists ? (u64)from : 0};
   }
 
-  // Rows that are not valid are zeros, as a probability of zero would not hide a NaN.
-  template <bool IS_READ_ONCE>
-  DEVICE void copy_rows(u32 to, const char* row, bool is_valid) const {
-    const u32 valid = __ballot_sync(FULL_WARP, is_valid), chunk = (u32)lane_id() % 8;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const u32 r = (u32)lane_id() / 8 + 4 * half;
-      const char* from = (const char*)__shfl_sync(FULL_WARP, (u64)row, r) + 16 * chunk;
-      UNROLL for (int panel = 0; panel < T::K_PANELS; ++panel) {
-        cp_async_line<IS_READ_ONCE>(swizzled(to, 0, r, chunk) + panel * PANEL_BYTES,
-                                    from + 128 * panel, valid >> r & 1);
-      }
+  // Rows with no key are zeros, as a probability of zero would not hide a NaN.
+  DEVICE Band keys(const Job& job, int stage) const {
+    const PagedCache& cache = p.cache;
+    const bool exists = (u32)block < (u32)cache.blocks;
+    const u32 token = offset_in_block<T>(key);
+    if (T::TOP_K) {
+      const u32 bits = __ballot_sync(FULL_WARP, (u32)key < (u32)job.visible_end);
+      ((u8*)&shared.listed_keys[stage])[band] = bits;
     }
+    if (T::USES_TMA && __all_sync(FULL_WARP, exists)) {
+      return {Band::BOX, (u64)block << 32 | token, p.is_read_once && job.combine < 0};
+    }
+    const char* from = cache.data + kv_head_of_cta<T>() * cache.head_bytes;
+    from += (u32)block * cache.block_bytes + token * cache.token_bytes;
+    return {T::NARROW ? Band::NARROW_ROWS : Band::ROWS, exists ? (u64)from : 0};
   }
 
-  // Sixteen bytes wait in the first of the two chunks that they will become.
-  DEVICE u32 narrow_chunk(u32 to) const {
-    return swizzled(to, 0, (u32)lane_id() / 4, (u32)lane_id() % 4 * 2);
+  // The key of the lane's row in a KV tile, or -1. An index may be anything.
+  DEVICE int key_of(const Job& job, int tile) const {
+    const int column = job.keys.begin + tile * TILE + row();
+    const int key = column < job.keys.end ? column : -1;
+    if (!T::TOP_K) return key;
+    const int* indices = p.key_indices + job.queries.first_token * p.indices_stride;
+    return load_if((key >= 0) & (p.key_indices != nullptr), indices + column, key);
   }
 
-  DEVICE void copy_narrow_rows(u32 to, const char* row, bool is_valid) const {
-    const u32 r = (u32)lane_id() / 4;
-    const char* from = (const char*)__shfl_sync(FULL_WARP, (u64)row, r) + (u32)lane_id() % 4 * 16;
-    is_valid = __shfl_sync(FULL_WARP, is_valid, r);
+  DEVICE Band next(int stage) {
+    if (job_index >= warp_uniform(shared.num_jobs)) return {Band::NOTHING};
+    const Job& job = shared.jobs[job_index];
+    if (T::TOP_K && kv_tile == QUERIES) next_key = key_of(job, 0);
+    const Band found = kv_tile == QUERIES ? queries(job) : keys(job, stage);
+    if (++kv_tile == warp_uniform(job.kv_tiles)) {
+      ++job_index, kv_tile = QUERIES;
+      return found;
+    }
+    key = T::TOP_K ? next_key : key_of(job, kv_tile);
+    const bool is_seen = T::TOP_K ? (u32)key < (u32)job.visible_end : key >= 0;
+    block = load_if(is_seen, p.block_table + job.kv_offset + (u32)key / T::BLOCK_SIZE, -1);
+    if (T::TOP_K) next_key = key_of(job, kv_tile + 1);
+    return found;
+  }
+};
+
+template <class T>
+struct BandLoader {
+  const LatentParams& p;
+  LatentStorage& shared;
+  const u32 band;
+  bool must_widen = false;  // the stage that was loaded last
+
+  DEVICE u32 band_in(int stage) const {
+    return smem_address(shared.stages[0]) + stage * STAGE_BYTES + band * BAND_BYTES;
+  }
+
+  DEVICE static void copy_row(u32 to, u64 row, u32 offset, int bytes_per_panel) {
     UNROLL for (int panel = 0; panel < T::K_PANELS; ++panel) {
-      cp_async_line<false>(narrow_chunk(to) + panel * PANEL_BYTES, from + 64 * panel, is_valid);
+      const char* from = (const char*)row + offset + panel * bytes_per_panel;
+      cp_async_line<false>(to + panel * PANEL_BYTES, from, row);
     }
   }
 
-  DEVICE void widen_rows(u32 to) const {
-    const u32 first = narrow_chunk(to), second = first ^ 16;
+  // Sixteen narrow numbers wait in the first of the two chunks that they will become.
+  DEVICE u32 narrow_chunk(int stage) const {
+    return swizzled(band_in(stage), 0, threadIdx.x % 32 / 4, threadIdx.x % 4 * 2);
+  }
+
+  DEVICE void widen(int stage) const {
+    const u32 first = narrow_chunk(stage), second = first ^ 16;
     UNROLL for (int panel = 0; panel < T::K_PANELS; ++panel) {
       const uint4 x = smem_load_16_bytes(first + panel * PANEL_BYTES);
       smem_store_16_bytes(first + panel * PANEL_BYTES, widen_8<T>(x.x, x.y));
@@ -71,82 +127,39 @@ struct Loader {
     }
   }
 
-  DEVICE void load_queries(const Job& job, int stage) const {
-    const JobRow<T> row(p, job, 8 * band + (u32)lane_id() % 8);
-    const u16* from = p.q;
-    if (row.exists) from += row.token(p, job) * p.q_token_stride + row.head * p.q_head_stride;
-    copy_rows<false>(band_of(stage), (const char*)from, row.exists);
-    shared.full[stage].expect_cp_async();
-  }
-
-  DEVICE void load_keys(const Job& job, int stage) const {
-    const u32 to = band_of(stage), kv_head = kv_head_of_cta(p);
-    const bool is_valid = (u32)block < (u32)p.cache.blocks;
-    const bool is_read_once = p.is_read_once && job.combine < 0;
+  // Narrow rows are widened after the next load has started.
+  DEVICE void load(const Band& band, int stage) {
     Barrier& full = shared.full[stage];
-    if (T::TOP_K) {
-      const u32 bits = __ballot_sync(FULL_WARP, (u32)key < (u32)job.visible_end);
-      if (lane_id() == 0) ((u8*)&shared.listed_keys[stage])[band] = bits;
-    }
-    if (T::USES_TMA && __all_sync(FULL_WARP, is_valid)) {
-      if (lane_id() == 0) {
-        full.expect_tx(T::K_PANELS * PANEL_BYTES);
-        tma_load_band(to, p.map, full, offset_in_block<T>(key), kv_head, block, is_read_once);
+    const u32 lane = threadIdx.x % 32;
+    if (T::USES_TMA && band.kind == Band::BOX) {
+      if (lane == 0) {
+        full.arrive_expect_tx(T::K_PANELS * PANEL_BYTES);
+        tma_load_band(band_in(stage), p.map, full, (u32)band.source, kv_head_of_cta<T>(),
+                      band.source >> 32, band.is_read_once);
       }
-      return;
-    }
-    const char* row = p.cache.data + kv_head * p.cache.head_bytes;
-    if (is_valid) row += block * p.cache.block_bytes + offset_in_block<T>(key) * p.cache.token_bytes;
-    if (T::NARROW) return copy_narrow_rows(to, row, is_valid);
-    if (!T::USES_TMA && is_read_once) copy_rows<true>(to, row, is_valid);
-    else copy_rows<false>(to, row, is_valid);
-    full.expect_cp_async();
-  }
-
-  // The key of the lane's row in a KV tile, or -1. An index may be anything.
-  DEVICE int key_of(const Job& job, int tile) const {
-    const int column = job.keys.begin + tile * TILE + 8 * band + (u32)lane_id() % 8;
-    if (column >= job.keys.end) return -1;
-    if (!T::TOP_K || !p.key_indices) return column;
-    return p.key_indices[job.queries.first_token * p.indices_stride + column];
-  }
-
-  DEVICE void advance(const Job& job) {
-    if (++kv_tile == job.kv_tiles) {
-      ++job_index, kv_tile = QUERIES;
-      return;
-    }
-    key = T::TOP_K ? next_key : key_of(job, kv_tile);
-    block = -1;
-    if (T::TOP_K ? (u32)key < (u32)job.visible_end : key >= 0) {
-      block = block_of<T>(p, job.kv_offset, key);
-    }
-    if (T::TOP_K) next_key = key_of(job, kv_tile + 1);
-  }
-
-  // Starts the next load, if there is one. An 8-bit tile is widened during the one after it.
-  DEVICE void load(int stage) {
-    const bool was_narrow = must_widen;
-    must_widen = false;
-    if (job_index < shared.num_jobs) {
-      const Job& job = shared.jobs[job_index];
-      if (kv_tile == QUERIES) {
-        if (T::TOP_K) next_key = key_of(job, 0);
-        load_queries(job, stage);
-      } else {
-        load_keys(job, stage);
-        must_widen = T::NARROW;
+    } else if (band.kind == Band::ROWS) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const u32 row = lane / 8 + 4 * half, to = swizzled(band_in(stage), 0, row, lane % 8);
+        copy_row(to, __shfl_sync(FULL_WARP, band.source, row), lane % 8 * 16, 128);
       }
-      if (!must_widen) shared.full[stage].arrive_as_warp();
-      advance(job);
+      full.expect_cp_async();
+      full.arrive_as_warp();
     }
-    if (T::NARROW) asm volatile("cp.async.commit_group;" ::: "memory");
-    if (T::NARROW && was_narrow) {
-      const int previous = stage ? stage - 1 : STAGES - 1;
-      asm volatile("cp.async.wait_group 1;" ::: "memory");
-      widen_rows(band_of(previous));
-      fence_proxy_async();
-      shared.full[previous].arrive_as_warp();
+    if constexpr (T::NARROW) {
+      const bool is_narrow = band.kind == Band::NARROW_ROWS;
+      if (is_narrow) {
+        const u64 row = __shfl_sync(FULL_WARP, band.source, lane / 4);
+        copy_row(narrow_chunk(stage), row, lane % 4 * 16, 64);
+      }
+      asm volatile("cp.async.commit_group;" ::: "memory");
+      if (must_widen) {
+        const int previous = stage ? stage - 1 : STAGES - 1;
+        asm volatile("cp.async.wait_group 1;" ::: "memory");
+        widen(previous);
+        fence_proxy_async();
+        shared.full[previous].arrive_as_warp();
+      }
+      must_widen = is_narrow;
     }
   }
 };

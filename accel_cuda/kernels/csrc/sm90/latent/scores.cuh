@@ -4,71 +4,84 @@
 
 #include "common/score_mod.cuh"
 #include "common/softmax.cuh"
-#include "sm90/epilogue.cuh"
 #include "sm90/latent/jobs.cuh"
 #include "sm90/latent/widen.cuh"
 #include "sm90/latent/wgmma.cuh"
 
+DEVICE void stmatrix(u32 to, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a),
+               "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
 template <class T>
 struct ScoreWarps {
   static constexpr bool HAS_ROTARY = T::HEAD_SIZE > VALUE_SIZE;
-  static constexpr int MMAS = VALUE_SIZE / 16;
+  static constexpr int MMAS = VALUE_SIZE / 16 - 1;  // whose queries are in registers
   using Queries = uint4[MMAS];
   using Scores = float[TILE / 2];
 
   const LatentParams& p;
   LatentStorage& shared;
   PipelineState<STAGES> state;
+  PipelineState<HANDOVERS> handover;
 
   DEVICE static u32 thread_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
   DEVICE static u32 matrix_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 16; }
-  DEVICE u32 stage_address() const { return smem_address(shared.stages[state.stage]); }
+  DEVICE u32 stage_address() const { 
+    return smem_address(shared.stages[0]) + state.stage * STAGE_BYTES;
+  }
 
   DEVICE void wait_full() {
     shared.full[state.stage].wait(state.phase);
     fence_proxy_async();  // `cp_async` may have written the stage
   }
 
-  // The rotary columns do not fit the registers, and go to a panel of their own.
+  DEVICE void give_factors(const float (&factors)[2]) {
+    handover.wait_empty(shared.handover);
+    shared.factors[handover.stage][threadIdx.x / 4] = {factors[0], factors[1]};
+  }
+
+  // It has no branch, so that it may stand among WGMMAs.
+  DEVICE void hand_over_if(bool is_due) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
+                 ::"r"(shared.handover.full[handover.stage].address()),
+                 "r"((u32)(is_due && lane_id() == 0))
+                 : "memory");
+    handover.phase ^= handover.stage & is_due, handover.stage ^= is_due;
+  }
+
   DEVICE void take_queries(Queries& queries) {
     wait_full();
     const u32 stage = stage_address(), row = matrix_row(), half = lane_id() / 16;
-    if (HAS_ROTARY) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const uint4 x = smem_load_16_bytes(in_stage(stage, row, 2 * i + half) + LAST_PANEL);
-        smem_store_16_bytes(swizzled(smem_address(shared.rotary_queries), 0, row, 2 * i + half), x);
-      }
-      fence_proxy_async();
+    auto chunk = [&](int i) { return in_stage(stage, row, i % 4 * 2 + half) + i / 4 * PANEL_BYTES; };
+    smem_store_16_bytes(in_strip(smem_address(shared.last_queries), row, half),
+                        smem_load_16_bytes(chunk(MMAS)));
+    UNROLL for (int i = 0; i < 4 * HAS_ROTARY; ++i) {
+      smem_store_16_bytes(swizzled(smem_address(shared.rotary_queries), 0, row, 2 * i + half),
+                          smem_load_16_bytes(chunk(MMAS + 1 + i)));
     }
-    UNROLL for (int i = 0; i < MMAS; ++i) {
-      queries[i] = ldmatrix<false>(in_stage(stage, row, i % 4 * 2 + half) + i / 4 * PANEL_BYTES);
-    }
+    fence_proxy_async();
+    UNROLL for (int i = 0; i < MMAS; ++i) queries[i] = ldmatrix<false>(chunk(i));
     sync_among<SCORE_WARPS>();
-    shared.scored[state.stage].arrive_as_warp();
+    handover.wait_empty(shared.handover);
+    hand_over_if(true);
     state.advance();
   }
 
-  // The previous tile's P V is let go near the end, so that it runs during this tile's softmax.
+  // The previous tile is handed over near the end, so that its P V runs during this one's softmax.
   DEVICE void multiply(Scores& scores, const Queries& queries, bool holds_previous) {
-    const u32 keys = stage_address();
+    const u32 stage = stage_address();
+    auto keys = [&](int i) { return band_descriptor(stage, i / 4 * PANEL_BYTES + i % 4 * 32); };
     wgmma_fence();
+    wgmma_ss<T, false>(scores, strip_descriptor(smem_address(shared.last_queries)), keys(MMAS));
     UNROLL for (int i = 0; i < 4 * HAS_ROTARY; ++i) {
-      const u64 a = smem_descriptor(smem_address(shared.rotary_queries), 32 * i);
-      const u64 b = band_descriptor(keys, LAST_PANEL + 32 * i);
-      if (i == 0) wgmma_ss<T, false>(scores, a, b);
-      else wgmma_ss<T, true>(scores, a, b);
+      const u64 rotary = smem_descriptor(smem_address(shared.rotary_queries), 32 * i);
+      wgmma_ss<T, true>(scores, rotary, keys(MMAS + 1 + i));
     }
     UNROLL for (int i = 0; i < MMAS; ++i) {
-      const u64 b = band_descriptor(keys, i / 4 * PANEL_BYTES + i % 4 * 32);
-      if (i == 0 && !HAS_ROTARY) wgmma_scores<T, false>(scores, queries[i], b);
-      else wgmma_scores<T, true>(scores, queries[i], b);
-      if (i == T::RELEASE_AT) {
-        Barrier& previous = shared.scored[state.stage ? state.stage - 1 : STAGES - 1];
-        asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0;"
-                     "@p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(previous.address()),
-                     "r"((u32)(holds_previous && lane_id() == 0))
-                     : "memory");
-      }
+      wgmma_scores<T>(scores, queries[i], keys(i));
+      if (i == T::RELEASE_AT) hand_over_if(holds_previous);
     }
     wgmma_commit();
     wgmma_wait();
@@ -85,7 +98,7 @@ struct ScoreWarps {
       }
     } else if (!covers<T>(visible_keys<T>(p, job.keys, job.queries, 0), key, TILE)) {
       UNROLL for (int r = 0; r < 2; ++r) {
-        const int query = JobRow<T>(p, job, thread_row() + 8 * r).query;
+        const int query = JobRow<T>(job, thread_row() + 8 * r).query;
         const int end = visible_keys<T>(p, job.keys, job.queries, query).end - key - first_column();
         UNROLL for (int i = 0; i < TILE / 2; ++i) {
           if (row_of(i) == r && column_of(i) >= end) scores[i] = -INF;
@@ -105,7 +118,7 @@ struct ScoreWarps {
       factor[r] = softmax.raise_max(r, row_reduce_max(fmaxf(largest[0], largest[1])));
       softmax.row_sum[r] *= factor[r];
     }
-    shared.factors[state.stage][threadIdx.x / 4] = {factor[0], factor[1]};
+    give_factors(factor);
     if (HAS_ROTARY) sync_among<SCORE_WARPS>();  // no warp still multiplies the last panel
     const u32 to = in_stage(stage_address(), matrix_row(), lane_id() / 16) + LAST_PANEL;
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -123,21 +136,21 @@ struct ScoreWarps {
     __syncwarp();
   }
 
-  // Hands over the last tile with the rows' scales, and writes what is not the output itself.
-  DEVICE void finish(OnlineSoftmax<T>& softmax, const Job& job, float2* scales) {
+  // Hands over the factors that normalize the rows, and writes what is not the output itself.
+  DEVICE void finish(OnlineSoftmax<T>& softmax, const Job& job) {
     float scale[2];
     UNROLL for (int r = 0; r < 2; ++r) {
       softmax.reduce_sum(r);
-      const JobRow<T> row(p, job, thread_row() + 8 * r);
+      const JobRow<T> row(job, thread_row() + 8 * r);
       if (job.split < 0) softmax.finalize(r, sink_of<T>(p, row.head));
       scale[r] = job.split < 0 ? softmax.final_scale(r) : divide_or_zero(1.f, softmax.row_sum[r]);
-      if (T::NARROW) scale[r] *= key_scale_of(p, kv_head_of_cta(p));
+      if (T::NARROW) scale[r] *= key_scale_of(p, kv_head_of_cta<T>());
     }
-    scales[threadIdx.x / 4] = {scale[0], scale[1]};
-    shared.scored[state.stage].arrive_as_warp();
-    state.advance();
+    give_factors(scale);
+    __syncwarp();
+    hand_over_if(true);
     UNROLL for (int r = 0; r < 2; ++r) {
-      const JobRow<T> row(p, job, thread_row() + 8 * r);
+      const JobRow<T> row(job, thread_row() + 8 * r);
       if (!row.exists || lane_id() % 4) continue;
       const i64 at = row.destination(p, job);
       if (job.split >= 0) p.partial_stats[at] = {softmax.row_max[r], softmax.row_sum[r]};
@@ -145,26 +158,27 @@ struct ScoreWarps {
     }
   }
 
-  DEVICE void attend(const Job& job, float2* scales) {
+  DEVICE void attend(const Job& job) {
     Queries queries;
     OnlineSoftmax<T> softmax;
-    const float scale = T::NARROW ? p.scale * key_scale_of(p, kv_head_of_cta(p)) : p.scale;
+    const float scale = T::NARROW ? p.scale * key_scale_of(p, kv_head_of_cta<T>()) : p.scale;
     take_queries(queries);
     bool holds_previous = false;
-    NO_UNROLL for (int key = job.keys.begin;;) {
+    int key = warp_uniform(job.keys.begin);
+    const int end = warp_uniform(job.keys.end);
+    NO_UNROLL for (bool has_next = true; has_next;) {
       Scores scores;
       wait_full();
       multiply(scores, queries, holds_previous);
       UNROLL for (float& score : scores) score = __fmul_rn(score, scale);
       mask(scores, job, key);
       update(softmax, scores);
-      if ((key += TILE) >= job.keys.end) break;
-      Barrier& scored = shared.scored[state.stage];
       state.advance();
-      holds_previous = T::RELEASE_AT >= 0 && is_complete(shared.full[state.stage], state.phase);
-      if (!holds_previous && lane_id() == 0) scored.arrive();
+      has_next = (key += TILE) < end;
+      holds_previous = T::RELEASE_AT >= 0 && has_next && is_complete(shared.full[state.stage], state.phase);
+      hand_over_if(!holds_previous);
     }
-    finish(softmax, job, scales);
+    finish(softmax, job);
   }
 
   DEVICE static bool is_complete(Barrier& barrier, int phase) {
@@ -174,17 +188,15 @@ struct ScoreWarps {
                  : "=r"(is_done)
                  : "r"(barrier.address()), "r"(phase)
                  : "memory");
-    return is_done;
+    return __all_sync(FULL_WARP, is_done);
   }
 
   DEVICE void run() {
     NO_UNROLL for (int round = 0;; ++round) {
-      if (threadIdx.x < 32) find_jobs<T>(p, shared, round);
+      if (warp_uniform(threadIdx.x / 32) == 0) find_jobs<T>(p, shared, round);
       sync_among<WHOLE_CTA>();
-      NO_UNROLL for (int i = 0; i < shared.num_jobs; ++i) {
-        attend(shared.jobs[i], shared.scales[i % 2]);
-      }
-      if (shared.is_last_round) return;
+      NO_UNROLL for (int i = 0; i < warp_uniform(shared.num_jobs); ++i) attend(shared.jobs[i]);
+      if (warp_uniform(shared.is_last_round)) return;
       sync_among<WHOLE_CTA>();
     }
   }

@@ -9,7 +9,8 @@
 constexpr int TILE = 64;  // the query rows of a job, and the keys of a KV tile
 constexpr int STAGES = 3;
 constexpr int VALUE_SIZE = 512, VALUE_PANELS = VALUE_SIZE / 64;
-constexpr int ROUND_JOBS = 32;  // a lane finds each
+constexpr int ROUND_JOBS = 8;  // that shared memory has room for
+constexpr int HANDOVERS = 2;
 
 // A stage is eight bands of eight rows. A band is nine swizzled panels, so one TMA box fills it.
 // The ninth holds the rotary columns, and the probabilities once those have been multiplied.
@@ -34,18 +35,27 @@ struct alignas(16) Job {
 
 struct LatentStorage {
   char stages[STAGES][STAGE_BYTES];  // each holds a job's queries or a KV tile
-  char rotary_queries[8 * PANEL_BYTES];
-  float2 factors[STAGES][TILE / 2];  // by which a thread's two rows are rescaled
-  float2 scales[2][TILE / 2];        // which normalize them, for even and odd jobs
+  // The columns of the queries that the registers have no room for.
+  char rotary_queries[TILE * 128], last_queries[TILE * 32];
+  float2 factors[HANDOVERS][TILE / 2];  // for a thread's two rows of the output
   Job jobs[ROUND_JOBS];
   u64 listed_keys[STAGES];  // a bit for each key index that is seen
-  Barrier full[STAGES], scored[STAGES];
+  Barrier full[STAGES];
+  // The score warps hand over each stage, and then each job's end.
+  Pipeline<HANDOVERS> handover;
   int num_jobs, is_last_round;
 };
 
-// The grid is slices and KV heads, by CTA groups.
-DEVICE u32 first_row_of_cta(const LatentParams& p) { return blockIdx.x % p.slices * TILE; }
-DEVICE u32 kv_head_of_cta(const LatentParams& p) { return blockIdx.x / p.slices; }
+// The grid is slices of 64 rows and KV heads, by CTA groups.
+template <class T>
+DEVICE u32 first_row_of_cta() {
+  return blockIdx.x / T::KV_HEADS * TILE;
+}
+
+template <class T>
+DEVICE u32 kv_head_of_cta() {
+  return blockIdx.x % T::KV_HEADS;
+}
 
 enum NamedBarrier { WHOLE_CTA, SCORE_WARPS, VALUE_WARPS };
 

@@ -24,62 +24,74 @@ struct ValueWarps {
   const LatentParams& p;
   LatentStorage& shared;
   const u32 warp;  // of the eight
-  PipelineState<STAGES> state;
+  int stage = 0;
+  PipelineState<HANDOVERS> handover;
 
-  DEVICE static u32 row_pair() { return threadIdx.x % 128 / 4; }
+  DEVICE float2 take_factors() {
+    handover.wait_full(shared.handover);
+    const float2 factors = shared.factors[handover.stage][threadIdx.x % 128 / 4];
+    handover.release(shared.handover);
+    return factors;
+  }
 
-  DEVICE void accumulate(Output& out) const {
-    const float2 factor = shared.factors[state.stage][row_pair()];
+  DEVICE void start_product(Output& out, float2 factor) const {
     if (__any_sync(FULL_WARP, factor.x != 1.f || factor.y != 1.f)) {
       UNROLL for (int i = 0; i < VALUE_SIZE / 4; ++i) out[i] *= row_of(i) ? factor.y : factor.x;
     }
-    const u32 stage = smem_address(shared.stages[state.stage]);
-    const u32 values = stage + warp / 4 * (VALUE_PANELS / 2 * PANEL_BYTES);
+    const u32 tile = smem_address(shared.stages[0]) + stage * STAGE_BYTES;
+    const u32 values = tile + warp / 4 * (VALUE_PANELS / 2 * PANEL_BYTES);
     fence_operand(out);
     wgmma_fence();
     UNROLL for (int i = 0; i < TILE / 16; ++i) {
-      wgmma_values<T>(out, band_descriptor(stage, LAST_PANEL + 32 * i),
+      wgmma_values<T>(out, band_descriptor(tile, LAST_PANEL + 32 * i),
                       band_descriptor(values, 2 * i * BAND_BYTES));
     }
     wgmma_commit();
-    wgmma_wait();
-    fence_operand(out);
   }
 
   // A partial is stored like the output: normalized, and in the element type.
   DEVICE void store(const Output& out, const Job& job, float2 scales) const {
+    u32 pairs[2][VALUE_SIZE / 64][4];
+    UNROLL for (int i = 0; i < VALUE_SIZE / 4; i += 2) {
+      const float scale = row_of(i) ? scales.y : scales.x;
+      u32& pair = pairs[row_of(i)][i / 16][i / 4 % 4];
+      pair = pack<T>(out[i] * scale, out[i + 1] * scale);
+      asm volatile("" : "+r"(pair));  // all are packed first, which frees registers for the rest
+    }
     UNROLL for (int r = 0; r < 2; ++r) {
-      const JobRow<T> row(p, job, warp % 4 * 16 + lane_id() / 4 + 8 * r);
+      const JobRow<T> row(job, warp % 4 * 16 + lane_id() / 4 + 8 * r);
       if (!__any_sync(FULL_WARP, row.exists)) return;
       uint4* to = (uint4*)(job.split < 0 ? p.out : (u16*)p.partial_out);
       if (row.exists) to += row.destination(p, job) * (VALUE_SIZE / 8);
       to += warp / 4 * (VALUE_SIZE / 16) + lane_id() % 4;
-      const float scale = r ? scales.y : scales.x;
       UNROLL for (int i = 0; i < VALUE_SIZE / 64; ++i) {
-        u32 x[4];
-        UNROLL for (int j = 0; j < 4; ++j) {
-          const float* two = out + 16 * i + 4 * j + 2 * r;
-          x[j] = pack<T>(two[0] * scale, two[1] * scale);
-        }
+        u32(&x)[4] = pairs[r][i];
         transpose_in_quad(x);
         if (row.exists) to[4 * i] = {x[0], x[1], x[2], x[3]};
       }
     }
   }
 
+  DEVICE void advance() { stage = stage == STAGES - 1 ? 0 : stage + 1; }
+
   DEVICE void run_round() {
-    Loader<T> loader{p, shared, warp};
-    NO_UNROLL for (int i = 0; i < STAGES; ++i) loader.load((state.stage + i) % STAGES);
-    NO_UNROLL for (int i = 0; i < shared.num_jobs; ++i) {
+    BandFinder<T> finder{p, shared, warp};
+    BandLoader<T> loader{p, shared, warp};
+    NO_UNROLL for (int i = 0; i < STAGES; ++i, advance()) loader.load(finder.next(stage), stage);
+    NO_UNROLL for (int i = 0; i < warp_uniform(shared.num_jobs); ++i) {
+      take_factors();  // the stage held the queries
+      loader.load(finder.next(stage), stage);
+      advance();
       Output out = {};
-      NO_UNROLL for (int kv_tile = -1; kv_tile < shared.jobs[i].kv_tiles; ++kv_tile) {
-        shared.scored[state.stage].wait(state.phase);
-        if (kv_tile >= 0) accumulate(out);  // else the stage held the queries
+      NO_UNROLL for (int left = warp_uniform(shared.jobs[i].kv_tiles); left; --left, advance()) {
+        start_product(out, take_factors());
+        const Band band = finder.next(stage);
+        wgmma_wait();
+        fence_operand(out);
         sync_among<VALUE_WARPS>();
-        loader.load(state.stage);
-        state.advance();
+        loader.load(band, stage);
       }
-      store(out, shared.jobs[i], shared.scales[i % 2][row_pair()]);
+      store(out, shared.jobs[i], take_factors());
     }
   }
 
@@ -87,7 +99,7 @@ struct ValueWarps {
     for (;;) {
       sync_among<WHOLE_CTA>();
       run_round();
-      if (shared.is_last_round) return;
+      if (warp_uniform(shared.is_last_round)) return;
       sync_among<WHOLE_CTA>();
     }
   }

@@ -9,16 +9,15 @@ DEVICE u64 band_descriptor(u32 stage, int offset) {
   return (u64)(BAND_BYTES / 16 | 1u << 30) << 32 | low;
 }
 
-// d = a b^T, or d += a b^T, with `a` in four registers.
-template <class T, bool ACCUMULATE>
+// Sixteen columns alone, with the 32-byte swizzle.
+DEVICE u32 in_strip(u32 strip, u32 row, u32 chunk) { return strip + row * 32 + (chunk ^ row / 4 % 2) * 16; }
+DEVICE u64 strip_descriptor(u32 strip) { return (u64)(256 / 16 | 3u << 30) << 32 | (strip / 16 + (1 << 16)); }
+
+// d += a b^T, with `a` in four registers.
+template <class T>
 DEVICE void wgmma_scores(float (&d)[32], uint4 a, u64 b) {
-#define OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b)
-  if constexpr (ACCUMULATE) {
-    WGMMA(64, 32, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", OPERANDS);
-  } else {
-    WGMMA(64, 32, "=f", "{%32, %33, %34, %35}, %36, 0, 1, 1, 0", OPERANDS);
-  }
-#undef OPERANDS
+  WGMMA(64, 32, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", "r"(a.x), "r"(a.y), "r"(a.z),
+        "r"(a.w), "l"(b));
 }
 
 // d += a b, with both operands in shared memory.

@@ -1,0 +1,23 @@
+"""Which specs go to the latent kernel, and what it can do for them."""
+
+from accel import AttentionSpec
+from accel.plugin import HALF_DTYPES, Capabilities, Feature, Layout
+from accel_cuda.kernels.sm90.latent.traits import HEAD_SIZES, VALUE_SIZE
+
+CAPABILITIES = Capabilities(
+    packages=("nvrtc",),
+    capabilities=("9.0",),
+    layouts=(Layout.PAGED,),
+    dtypes=HALF_DTYPES,
+    head_sizes=HEAD_SIZES,
+    max_group_size=128,
+    features=(
+        *(Feature.LATENT, Feature.KEY_INDICES, Feature.OTHER_VALUE_SIZE, Feature.DEVICE_VALUES),
+        *(Feature.SINKS, Feature.LSE, Feature.FP8_CACHE, Feature.INT8_CACHE),
+    ),
+)
+
+
+def serves(spec: AttentionSpec) -> bool:
+    """Whether the spec is this kernel's to take or refuse."""
+    return spec.latent and spec.value_head_size == VALUE_SIZE
