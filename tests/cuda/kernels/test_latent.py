@@ -20,7 +20,7 @@ DENSE_FORMS = {
     "128": {"num_heads": 128, "return_lse": True},
     "5-half": {"num_heads": 5, "block_size": 1, "head_size": 512, "dtype": torch.float16, **EXTRAS},
     "80-two": {"num_heads": 160, "num_kv_heads": 2, "block_size": 24, **EXTRAS},
-    "1-cross": {"num_heads": 1, "block_size": 16, "head_size": 512, "attn_type": "cross"},
+    "1-cross": {"num_heads": 1, "block_size": 16, "head_size": 512, "attn_type": "encoder_decoder"},
     "32-fp8": {"num_heads": 32, "kv_dtype": FP8, **EXTRAS},
     "3-int8": {"num_heads": 6, "num_kv_heads": 2, "block_size": 12, "kv_dtype": torch.int8},
 }
@@ -99,9 +99,8 @@ def test_it_compiles_with_no_spills_and_no_serialized_products(form):
 @each("step", STEPS)
 def test_plans_on_the_host_and_on_the_device(fields, step):
     engine, batch = stepped(fields, *step)
-    new_keys = {"new_kv_lens": step[1]} if fields.get("attn_type") == "cross" else {}
-    check_paged(engine.backend, *step, **new_keys)
-    check_paged(engine.backend, *step, **new_keys, capacity=engine.room)
+    check_paged(engine.backend, *step)
+    check_paged(engine.backend, *step, capacity=engine.room)
     engine.check(batch, engine.room.tokens)
 
 

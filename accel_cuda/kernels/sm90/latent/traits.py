@@ -54,6 +54,7 @@ class LatentTraits:
     top_k: bool
     narrow: bool  # whether the cache has 8 bits
     int8: bool  # else fp8, if narrow
+    paired: bool = False
     release_at: int = 27
 
     @classmethod
@@ -84,5 +85,6 @@ class LatentTraits:
             shared_bytes=SHARED_LIMIT,
         )
         headers = read_sources("common") | read_sources("sm90") | read_sources("sm90/latent")
-        source = f'{config}#include "sm90/latent/attention.cu"\n'
+        cluster = "__cluster_dims__(2, 1, 1)" * self.paired
+        source = f'{config}#define CLUSTER {cluster}\n#include "sm90/latent/attention.cu"\n'
         return nvrtc.Program(source, headers | HEADERS, "sm_90a")

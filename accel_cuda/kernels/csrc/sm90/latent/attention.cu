@@ -7,7 +7,7 @@
 using Traits = AttentionTraits<Config>;
 static_assert(sizeof(LatentStorage) <= Traits::SHARED_BYTES, "traits.py sizes shared memory");
 
-extern "C" __global__ void __launch_bounds__(384, 1)
+extern "C" __global__ void __launch_bounds__(384, 1) CLUSTER
     attend(const __grid_constant__ LatentParams p) {
   extern __shared__ __align__(1024) char memory[];
   LatentStorage& shared = *(LatentStorage*)memory;
@@ -16,10 +16,11 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   if (warp == 2) prefetch_block_table(p);
   if (threadIdx.x == 96) {
     if (Traits::USES_TMA) prefetch_tensor_map(p.map);
-    for (int i = 0; i < STAGES; ++i) shared.full[i].init(8);
+    for (int i = 0; i < STAGES; ++i) shared.full[i].init(8), shared.free_in_peer[i].init(1);
     shared.handover.init(4, 8);
     fence_proxy_async();
   }
+  if (Traits::PAIRED) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   pdl_wait();
   pdl_launch_dependents();  // only now, so that the combine kernel may read the list at once
   if (warp < 4) {

@@ -110,7 +110,7 @@ DEVICE void find_jobs(const LatentParams& p, LatentStorage& shared, int round) {
   if (!is_listed && blockIdx.x == 0) record_split<T>(p, job, round == 0);
   if (!T::TOP_K) job.keys = visible_keys<T>(p, job.keys, queries, queries.tokens - 1);
   job.kv_tiles = max((job.keys.end - job.keys.begin + TILE - 1) / TILE, 1);
-  const bool has_rows = queries.tokens * T::GROUP > (int)first_row_of_cta<T>();
+  const bool has_rows = queries.tokens * T::GROUP > (int)(first_row_of_cta<T>() & ~(T::PAIRED * TILE));
   const u32 found = __ballot_sync(FULL_WARP, has_rows);
   if (has_rows) shared.jobs[__popc(found & (1u << lane_id()) - 1)] = job;
   if (lane_id() == ROUND_JOBS - 1) {

@@ -6,14 +6,36 @@
 #include "sm90/latent/widen.cuh"
 
 // The box is a band: 64 columns, by eight tokens, by all panels.
+template <bool TO_PAIR>
 DEVICE void tma_load_band(u32 to, const TensorMap& map, Barrier& full, int token, int kv_head,
                           int block, bool is_read_once) {
   constexpr u64 EVICT_NORMAL = 0x1000ull << 48, EVICT_FIRST = 0x12f0ull << 48;
+#define TMA_LOAD(MULTICAST, MASK)                                                              \
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"   \
+               MULTICAST ".L2::cache_hint [%0], [%1, {0, %3, 0, %4, %5}], [%2]" MASK ", %6;"   \
+               ::"r"(to), "l"(&map), "r"(full.address()), "r"(token), "r"(kv_head), "r"(block), \
+               "l"(is_read_once ? EVICT_FIRST : EVICT_NORMAL), "h"((u16)3)                     \
+               : "memory")
+  if constexpr (TO_PAIR) TMA_LOAD(".multicast::cluster", ", %7");
+  else TMA_LOAD("", "");
+#undef TMA_LOAD
+}
+
+// The same address in the other CTA of the pair.
+DEVICE u32 in_peer(u32 address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(blockIdx.x % 2 ^ 1));
+  return address;
+}
+
+DEVICE void arrive_in_peer(Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_peer(barrier.address()))
+               : "memory");
+}
+
+DEVICE void copy_to_peer(u32 at, int bytes, Barrier& full) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, %3, 0, %4, %5}], [%2], %6;" ::"r"(to),
-      "l"(&map), "r"(full.address()), "r"(token), "r"(kv_head), "r"(block),
-      "l"(is_read_once ? EVICT_FIRST : EVICT_NORMAL)
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      ::"r"(in_peer(at)), "r"(at), "r"(bytes), "r"(in_peer(full.address()))
       : "memory");
 }
 
@@ -27,7 +49,7 @@ DEVICE int load_if(bool is_wanted, const int* from, int otherwise) {
 
 // What a warp is to load into its band. Lane i speaks for row i % 8.
 struct Band {
-  enum Kind { NOTHING, BOX, ROWS, NARROW_ROWS } kind;
+  enum Kind { NOTHING, BOX, ROWS, SHARED_ROWS, NARROW_ROWS } kind;
   u64 source;  // a row's address, or 0 for zeros; for a box, the block and the token in it
   bool is_read_once;
 };
@@ -66,7 +88,8 @@ struct BandFinder {
     }
     const char* from = cache.data + kv_head_of_cta<T>() * cache.head_bytes;
     from += (u32)block * cache.block_bytes + token * cache.token_bytes;
-    return {T::NARROW ? Band::NARROW_ROWS : Band::ROWS, exists ? (u64)from : 0};
+    constexpr bool IS_SHARED = T::PAIRED && !T::USES_TMA;
+    return {T::NARROW ? Band::NARROW_ROWS : IS_SHARED ? Band::SHARED_ROWS : Band::ROWS, exists ? (u64)from : 0};
   }
 
   // The key of the lane's row in a KV tile, or -1. An index may be anything.
@@ -100,14 +123,28 @@ struct BandLoader {
   const LatentParams& p;
   LatentStorage& shared;
   const u32 band;
-  bool must_widen = false;  // the stage that was loaded last
+  bool must_widen = false, must_forward = false;  // the stage that was loaded last
+  u32 peer_phases = 0;                            // a bit for each stage
+
+  DEVICE bool loads_for_pair() const { return band % 2 == blockIdx.x % 2; }
+
+  DEVICE void forward(int stage) {
+    if (!T::PAIRED || T::USES_TMA || !must_forward) return;
+    const int previous = stage ? stage - 1 : STAGES - 1;
+    cp_async_wait_all();
+    fence_proxy_async();
+    __syncwarp();
+    if (elect_one()) copy_to_peer(band_in(previous), LAST_PANEL, shared.full[previous]);
+    must_forward = false;
+  }
 
   DEVICE u32 band_in(int stage) const {
     return smem_address(shared.stages[0]) + stage * STAGE_BYTES + band * BAND_BYTES;
   }
 
+  template <int FIRST_PANEL = 0>
   DEVICE static void copy_row(u32 to, u64 row, u32 offset, int bytes_per_panel) {
-    UNROLL for (int panel = 0; panel < T::K_PANELS; ++panel) {
+    UNROLL for (int panel = FIRST_PANEL; panel < T::K_PANELS; ++panel) {
       const char* from = (const char*)row + offset + panel * bytes_per_panel;
       cp_async_line<false>(to + panel * PANEL_BYTES, from, row);
     }
@@ -131,19 +168,34 @@ struct BandLoader {
   DEVICE void load(const Band& band, int stage) {
     Barrier& full = shared.full[stage];
     const u32 lane = threadIdx.x % 32;
+    forward(stage);
+    if (T::PAIRED && band.kind != Band::NOTHING) {
+      sync_among<VALUE_WARPS>();  // or a late warp could miss a phase
+      if (threadIdx.x == 128) arrive_in_peer(shared.free_in_peer[stage]);
+      shared.free_in_peer[stage].wait(peer_phases >> stage & 1);
+      peer_phases ^= 1 << stage;
+    }
     if (T::USES_TMA && band.kind == Band::BOX) {
       if (lane == 0) {
         full.arrive_expect_tx(T::K_PANELS * PANEL_BYTES);
-        tma_load_band(band_in(stage), p.map, full, (u32)band.source, kv_head_of_cta<T>(),
-                      band.source >> 32, band.is_read_once);
+        if (!T::PAIRED || loads_for_pair()) {
+          tma_load_band<T::PAIRED>(band_in(stage), p.map, full, (u32)band.source,
+                                   kv_head_of_cta<T>(), band.source >> 32, band.is_read_once);
+        }
       }
-    } else if (band.kind == Band::ROWS) {
+    } else if (band.kind == Band::ROWS || band.kind == Band::SHARED_ROWS) {
+      const bool is_shared = T::PAIRED && !T::USES_TMA && band.kind == Band::SHARED_ROWS;
+      const bool is_given = is_shared && !loads_for_pair();
       UNROLL for (int half = 0; half < 2; ++half) {
         const u32 row = lane / 8 + 4 * half, to = swizzled(band_in(stage), 0, row, lane % 8);
-        copy_row(to, __shfl_sync(FULL_WARP, band.source, row), lane % 8 * 16, 128);
+        const u64 from = __shfl_sync(FULL_WARP, band.source, row);
+        if (is_given) copy_row<VALUE_PANELS>(to, from, lane % 8 * 16, 128);
+        else copy_row(to, from, lane % 8 * 16, 128);
       }
       full.expect_cp_async();
-      full.arrive_as_warp();
+      __syncwarp();
+      if (lane == 0) full.arrive_expect_tx(is_given ? LAST_PANEL : 0);
+      must_forward = is_shared && !is_given;
     }
     if constexpr (T::NARROW) {
       const bool is_narrow = band.kind == Band::NARROW_ROWS;

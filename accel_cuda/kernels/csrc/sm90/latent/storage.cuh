@@ -41,6 +41,7 @@ struct LatentStorage {
   Job jobs[ROUND_JOBS];
   u64 listed_keys[STAGES];  // a bit for each key index that is seen
   Barrier full[STAGES];
+  Barrier free_in_peer[STAGES];  // if the CTAs work in pairs
   // The score warps hand over each stage, and then each job's end.
   Pipeline<HANDOVERS> handover;
   int num_jobs, is_last_round;

@@ -24,6 +24,7 @@ struct ValueWarps {
   const LatentParams& p;
   LatentStorage& shared;
   const u32 warp;  // of the eight
+  BandLoader<T> loader{p, shared, warp};
   int stage = 0;
   PipelineState<HANDOVERS> handover;
 
@@ -76,7 +77,6 @@ struct ValueWarps {
 
   DEVICE void run_round() {
     BandFinder<T> finder{p, shared, warp};
-    BandLoader<T> loader{p, shared, warp};
     NO_UNROLL for (int i = 0; i < STAGES; ++i, advance()) loader.load(finder.next(stage), stage);
     NO_UNROLL for (int i = 0; i < warp_uniform(shared.num_jobs); ++i) {
       take_factors();  // the stage held the queries
@@ -86,6 +86,7 @@ struct ValueWarps {
       NO_UNROLL for (int left = warp_uniform(shared.jobs[i].kv_tiles); left; --left, advance()) {
         start_product(out, take_factors());
         const Band band = finder.next(stage);
+        loader.forward(stage);
         wgmma_wait();
         fence_operand(out);
         sync_among<VALUE_WARPS>();
