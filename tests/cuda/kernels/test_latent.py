@@ -15,6 +15,7 @@ from tests.support import assert_same, check_paged, make_spec, random_inputs, re
 pytest.importorskip("cuda.bindings.nvrtc")
 FP8 = torch.float8_e4m3fn
 EXTRAS = {"has_sinks": True, "return_lse": True}
+APART = {"latent": False, "head_size": 512, "num_kv_heads": 2, "block_size": 16}
 DENSE_FORMS = {
     "16": {},
     "128": {"num_heads": 128, "return_lse": True},
@@ -23,11 +24,14 @@ DENSE_FORMS = {
     "1-cross": {"num_heads": 1, "block_size": 16, "head_size": 512, "attn_type": "encoder_decoder"},
     "32-fp8": {"num_heads": 32, "kv_dtype": FP8, **EXTRAS},
     "3-int8": {"num_heads": 6, "num_kv_heads": 2, "block_size": 12, "kv_dtype": torch.int8},
+    "apart": APART | EXTRAS,
+    "apart-fp8": APART | {"kv_dtype": FP8},
 }
 TOP_K_FORMS = {
     "top-128": {"num_heads": 128, "has_key_indices": True},
     "top-20": {"num_heads": 20, "block_size": 3, "has_key_indices": True, **EXTRAS},
     "top-fp8": {"head_size": 512, "has_key_indices": True, "kv_dtype": FP8, "dtype": torch.float16},
+    "top-apart": APART | {"has_key_indices": True},
 }
 FORMS = DENSE_FORMS | TOP_K_FORMS
 STEPS = {

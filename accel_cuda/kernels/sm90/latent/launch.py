@@ -57,7 +57,7 @@ class LatentLauncher:
         if runtime.current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self.attend(work, inputs)
-        q, k, sinks, out = inputs.q, inputs.k, inputs.sinks, inputs.out
+        q, k, v, sinks, out = inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.out
         q_at, q_strides = q.data_ptr(), q.stride()
         if not can_read(q_at, q_strides):
             return self.attend(work, replace(inputs, q=readable(q)))
@@ -80,7 +80,10 @@ class LatentLauncher:
             # Null would mean all keys, and an empty tensor's address is null.
             at = indices.data_ptr() or q_at
             listed_keys = at, indices.stride(0), top_k, top_k // MIN_SPLIT_KEYS
-        sources = _sources((k.data_ptr(), k.shape, k.stride()), k.itemsize, self._uses_tma)
+        keys = _sources((k.data_ptr(), k.shape, k.stride()), k.itemsize, self._uses_tma)
+        values = keys
+        if not spec.latent:
+            values = _sources((v.data_ptr(), v.shape, v.stride()), v.itemsize, self._uses_tma)
         stream = runtime.current_stream(self._index)
         work.work_list.use_on(stream)
 
@@ -99,7 +102,7 @@ class LatentLauncher:
                 sinks is not None and sinks.dtype is torch.float32, tokens, optional,
             )  # fmt: skip
             division = DIVISION.pack(common, *work.division, records)
-            params = LATENT_PARAMS.pack(division, scratch + records_at, *listed_keys, *sources)
+            params = LATENT_PARAMS.pack(division, scratch + records_at, *listed_keys, *keys, *values)
             self._attend.launch(work.group_ctas, work.cta_groups, stream, params)
             if work.num_combines:
                 combines = min(work.num_combines, self._combine_ctas)

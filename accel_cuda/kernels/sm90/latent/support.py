@@ -20,4 +20,4 @@ CAPABILITIES = Capabilities(
 
 def serves(spec: AttentionSpec) -> bool:
     """Whether the spec is this kernel's to take or refuse."""
-    return spec.latent and spec.value_head_size == VALUE_SIZE
+    return spec.value_head_size == VALUE_SIZE and (spec.latent or spec.head_size == VALUE_SIZE)

@@ -34,8 +34,10 @@ LATENT_PARAMS = abi.Struct(
     indices_stride="i64",
     top_k="int",
     max_splits="int",  # of a token's indices
-    cache=params.PAGED_CACHE,
-    map="TensorMap",
+    k_cache=params.PAGED_CACHE,
+    k_map="TensorMap",
+    v_cache=params.PAGED_CACHE,
+    v_map="TensorMap",
 )
 
 HEADERS = sm90_params.HEADERS | {"generated/latent_params.cuh": abi.header(DIVISION, LATENT_PARAMS)}
@@ -46,6 +48,7 @@ class LatentTraits:
     """Each field is a member of the C++ `Config`, in upper case."""
 
     bf16: bool  # else fp16
+    latent: bool  # else the values are stored apart from the keys
     head_size: int
     kv_heads: int
     group: int  # query heads for each KV head
@@ -61,6 +64,7 @@ class LatentTraits:
     def of(cls, spec: AttentionSpec, block_size: int) -> "LatentTraits":
         return cls(
             bf16=spec.dtype is torch.bfloat16,
+            latent=spec.latent,
             head_size=spec.head_size,
             kv_heads=spec.num_kv_heads,
             group=spec.group_size,

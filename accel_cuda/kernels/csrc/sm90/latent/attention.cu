@@ -15,7 +15,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) CLUSTER
   if (warp == 1) prefetch_work_list(p);
   if (warp == 2) prefetch_block_table(p);
   if (threadIdx.x == 96) {
-    if (Traits::USES_TMA) prefetch_tensor_map(p.map);
+    if (Traits::USES_TMA) prefetch_tensor_map(p.k_map);
+    if (Traits::USES_TMA && !Traits::LATENT) prefetch_tensor_map(p.v_map);
     for (int i = 0; i < STAGES; ++i) shared.full[i].init(8), shared.free_in_peer[i].init(1);
     shared.handover.init(4, 8);
     fence_proxy_async();

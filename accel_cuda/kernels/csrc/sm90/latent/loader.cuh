@@ -51,7 +51,7 @@ DEVICE int load_if(bool is_wanted, const int* from, int otherwise) {
 struct Band {
   enum Kind { NOTHING, BOX, ROWS, SHARED_ROWS, NARROW_ROWS } kind;
   u64 source;  // a row's address, or 0 for zeros; for a box, the block and the token in it
-  bool is_read_once;
+  bool is_read_once, is_values;
 };
 
 // Walks the round's jobs: each one's queries, then its KV tiles.
@@ -63,6 +63,7 @@ struct BandFinder {
   LatentStorage& shared;
   const u32 band;
   int job_index = 0, kv_tile = QUERIES;  // what comes next
+  bool is_values = false;                // if they have stages of their own
   int key, block;                        // of the lane's row of it; the block is -1 for no key
   int next_key;                          // an index, read yet another KV tile ahead
 
@@ -76,7 +77,7 @@ struct BandFinder {
 
   // Rows with no key are zeros, as a probability of zero would not hide a NaN.
   DEVICE Band keys(const Job& job, int stage) const {
-    const PagedCache& cache = p.cache;
+    const PagedCache& cache = is_values ? p.v_cache : p.k_cache;
     const bool exists = (u32)block < (u32)cache.blocks;
     const u32 token = offset_in_block<T>(key);
     if (T::TOP_K) {
@@ -84,7 +85,7 @@ struct BandFinder {
       ((u8*)&shared.listed_keys[stage])[band] = bits;
     }
     if (T::USES_TMA && __all_sync(FULL_WARP, exists)) {
-      return {Band::BOX, (u64)block << 32 | token, p.is_read_once && job.combine < 0};
+      return {Band::BOX, (u64)block << 32 | token, p.is_read_once && job.combine < 0, is_values};
     }
     const char* from = cache.data + kv_head_of_cta<T>() * cache.head_bytes;
     from += (u32)block * cache.block_bytes + token * cache.token_bytes;
@@ -106,6 +107,7 @@ struct BandFinder {
     const Job& job = shared.jobs[job_index];
     if (T::TOP_K && kv_tile == QUERIES) next_key = key_of(job, 0);
     const Band found = kv_tile == QUERIES ? queries(job) : keys(job, stage);
+    if (!T::LATENT && kv_tile != QUERIES && (is_values = !is_values)) return found;
     if (++kv_tile == warp_uniform(job.kv_tiles)) {
       ++job_index, kv_tile = QUERIES;
       return found;
@@ -179,7 +181,7 @@ struct BandLoader {
       if (lane == 0) {
         full.arrive_expect_tx(T::K_PANELS * PANEL_BYTES);
         if (!T::PAIRED || loads_for_pair()) {
-          tma_load_band<T::PAIRED>(band_in(stage), p.map, full, (u32)band.source,
+          tma_load_band<T::PAIRED>(band_in(stage), band.is_values ? p.v_map : p.k_map, full, (u32)band.source,
                                    kv_head_of_cta<T>(), band.source >> 32, band.is_read_once);
         }
       }

@@ -51,6 +51,13 @@ struct ScoreWarps {
     handover.phase ^= handover.stage & is_due, handover.stage ^= is_due;
   }
 
+  // For a stage that the value warps only refill.
+  DEVICE void release_stage() {
+    handover.wait_empty(shared.handover);
+    hand_over_if(true);
+    state.advance();
+  }
+
   DEVICE void take_queries(Queries& queries) {
     wait_full();
     const u32 stage = stage_address(), row = matrix_row(), half = lane_id() / 16;
@@ -64,9 +71,7 @@ struct ScoreWarps {
     fence_proxy_async();
     UNROLL for (int i = 0; i < MMAS; ++i) queries[i] = ldmatrix<false>(chunk(i));
     sync_among<SCORE_WARPS>();
-    handover.wait_empty(shared.handover);
-    hand_over_if(true);
-    state.advance();
+    release_stage();
   }
 
   // The previous tile is handed over near the end, so that its P V runs during this one's softmax.
@@ -144,7 +149,7 @@ struct ScoreWarps {
       const JobRow<T> row(job, thread_row() + 8 * r);
       if (job.split < 0) softmax.finalize(r, sink_of<T>(p, row.head));
       scale[r] = job.split < 0 ? softmax.final_scale(r) : divide_or_zero(1.f, softmax.row_sum[r]);
-      if (T::NARROW) scale[r] *= key_scale_of(p, kv_head_of_cta<T>());
+      if (T::NARROW) scale[r] *= (T::LATENT ? key_scale_of : value_scale_of)(p, kv_head_of_cta<T>());
     }
     give_factors(scale);
     __syncwarp();
@@ -172,10 +177,11 @@ struct ScoreWarps {
       multiply(scores, queries, holds_previous);
       UNROLL for (float& score : scores) score = __fmul_rn(score, scale);
       mask(scores, job, key);
+      if (!T::LATENT) release_stage(), wait_full();  // the values are in the next
       update(softmax, scores);
       state.advance();
       has_next = (key += TILE) < end;
-      holds_previous = T::RELEASE_AT >= 0 && has_next && is_complete(shared.full[state.stage], state.phase);
+      holds_previous = T::LATENT && T::RELEASE_AT >= 0 && has_next && is_complete(shared.full[state.stage], state.phase);
       hand_over_if(!holds_previous);
     }
     finish(softmax, job);

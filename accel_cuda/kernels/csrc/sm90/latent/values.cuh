@@ -75,15 +75,20 @@ struct ValueWarps {
 
   DEVICE void advance() { stage = stage == STAGES - 1 ? 0 : stage + 1; }
 
+  DEVICE void refill_only(BandFinder<T>& finder) {
+    take_factors();
+    loader.load(finder.next(stage), stage);
+    advance();
+  }
+
   DEVICE void run_round() {
     BandFinder<T> finder{p, shared, warp};
     NO_UNROLL for (int i = 0; i < STAGES; ++i, advance()) loader.load(finder.next(stage), stage);
     NO_UNROLL for (int i = 0; i < warp_uniform(shared.num_jobs); ++i) {
-      take_factors();  // the stage held the queries
-      loader.load(finder.next(stage), stage);
-      advance();
+      refill_only(finder);  // the stage of the queries
       Output out = {};
       NO_UNROLL for (int left = warp_uniform(shared.jobs[i].kv_tiles); left; --left, advance()) {
+        if (!T::LATENT) refill_only(finder);  // that of the keys
         start_product(out, take_factors());
         const Band band = finder.next(stage);
         loader.forward(stage);
