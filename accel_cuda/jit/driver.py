@@ -77,12 +77,12 @@ def capture_id(stream: int) -> int:
 
 
 @cache
-def _tensor_map_options() -> tuple[int, ...]:
+def _tensor_map_options(itemsize: int, box_bytes: int) -> tuple[int, ...]:
     cuda = _cuda()
     return (
-        int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
+        int(getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}")),
         int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        int(getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_bytes}B")),
         # Fetching 256 bytes at a time costs an H200 a tenth of its bandwidth.
         int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
         int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
@@ -90,10 +90,14 @@ def _tensor_map_options() -> tuple[int, ...]:
 
 
 def encode_tensor_map(
-    address: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]
+    address: int,
+    sizes: Sequence[int],
+    byte_strides: Sequence[int],
+    box: Sequence[int],
+    itemsize: int,
 ) -> bytes:
-    """A TMA descriptor of 16-bit elements with the 128-byte swizzle. Axes run innermost first."""
-    data_type, *options = _tensor_map_options()
+    """A TMA descriptor whose swizzle is as wide as a box's row. Axes run innermost first."""
+    data_type, *options = _tensor_map_options(itemsize, box[0] * itemsize)
     rank, room = len(sizes), ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
     start = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_ALIGNMENT
     _call(

@@ -1,10 +1,10 @@
-"""The parameters of Hopper's two kernels. An outer axis counts blocks if paged, else the batch."""
+"""The parameters of Hopper's tile kernel. An outer axis counts blocks if paged, else the batch."""
 
 from accel_cuda.jit import abi
 from accel_cuda.kernels import params
 
 # A kernel reads the last two if its blocks are small, and else the first two.
-_KV_SOURCES: dict[str, str | abi.Struct] = {
+KV_SOURCES: dict[str, str | abi.Struct] = {
     "k_map": "TensorMap",
     "v_map": "TensorMap",
     "k_cache": params.PAGED_CACHE,
@@ -32,16 +32,8 @@ TILE_PARAMS = abi.Struct(
     counter_set="int",
     block_mask=BLOCK_MASK,
     q_map="TensorMap",
-    **_KV_SOURCES,
+    **KV_SOURCES,
 )
 
-DECODE_PARAMS = abi.Struct(
-    "DecodeParams",
-    params.PARAMS,
-    cta_partials="void*",  # [kv_heads, 2 * cta_groups] of DecodePartial
-    counter_set="int",
-    **_KV_SOURCES,
-)
-
-_STRUCTS = BLOCK_MASK, TILE_PARAMS, DECODE_PARAMS
+_STRUCTS = BLOCK_MASK, TILE_PARAMS
 HEADERS = params.HEADERS | {"generated/sm90_params.cuh": abi.header(*_STRUCTS)}

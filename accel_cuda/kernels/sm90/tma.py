@@ -1,64 +1,38 @@
-"""Which tensors TMA can read, and how the kernels are told of them."""
+"""How Hopper's kernels are told of the tensors that they load."""
 
 from functools import lru_cache
 
-import torch
-
-from accel import InvalidInputError
 from accel_cuda.jit import driver
-from accel_cuda.kernels.params import PAGED_CACHE
-
-View = tuple[int, tuple[int, ...], tuple[int, ...]]  # a tensor's address, shape and strides
-STRIDE_LIMIT = 1 << 39  # in 16-bit elements
-BOX_COLUMNS = 64
-
-
-def can_read(address: int, strides: tuple[int, ...]) -> bool:
-    """Takes a 16-bit tensor of three or four axes. It runs on each call, so it avoids loops."""
-    outer = strides[0] | strides[-3] | strides[-2]
-    is_odd = address % 16 or outer % 8 or outer >= STRIDE_LIMIT or 0 in strides
-    return not is_odd and strides[-1] == 1
-
-
-def readable(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself if TMA can read it, else a contiguous copy."""
-    if can_read(tensor.data_ptr(), tensor.stride()):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+from accel_cuda.kernels.strides import View, byte_strides, paged_cache
 
 
 @lru_cache(4096)
-def tensor_map(view: View, box_tokens: int, box_heads: int = 0) -> bytes:
-    """The map of an aligned 16-bit `[outer, tokens, heads, size]` tensor; `outer` may be absent.
+def tensor_map(
+    view: View, box_tokens: int, box_heads: int = 0, itemsize: int = 2, box_bytes: int = 128
+) -> bytes:
+    """The map of an aligned `[outer, tokens, heads, size]` tensor; `outer` may be absent.
 
-    Coordinates run column, token, head, outer. Given `box_heads`, head comes before token.
+    Coordinates run column, token, head, outer. Given `box_heads`, head comes before token. A row
+    of a box has `box_bytes` (32, 64 or 128), which is the swizzle's width too.
     """
-    address, shape, strides = view
+    address, shape, _ = view
     *sizes, columns = (1, *shape)[-4:]
-    strides = (strides[0], *strides)[-4:]
+    strides = byte_strides(view, itemsize)
     order, box = ((2, 1, 0), (box_heads, box_tokens)) if box_heads else ((1, 2, 0), (box_tokens, 1))
     return driver.encode_tensor_map(
         address,
         [columns, *[sizes[axis] for axis in order]],
-        [2 * _legal_stride(sizes[axis], strides[axis], columns) for axis in order],
-        [BOX_COLUMNS, *box, 1],
+        [strides[axis] for axis in order],
+        [box_bytes // itemsize, *box, 1],
+        itemsize,
     )
 
 
-@lru_cache(4096)
-def paged_cache(view: View) -> bytes:
-    """What stands for the map of an aligned 16-bit cache whose blocks are too small for TMA."""
-    address, (*sizes, columns), strides = view
-    in_bytes = [2 * _legal_stride(size, strides[axis], columns) for axis, size in enumerate(sizes)]
-    return PAGED_CACHE.pack(address, *in_bytes, sizes[0])
-
-
-def _legal_stride(size: int, stride: int, columns: int) -> int:
-    if 0 < stride < STRIDE_LIMIT and stride % 8 == 0:
-        return stride
-    if size > 1:  # only a cache gets here, since other tensors are copied
-        raise InvalidInputError(
-            f"HOPPER_ATTN cannot read a cache with a stride of {stride} elements; "
-            "strides must be multiples of 8, and under 2^39"
-        )
-    return columns  # the stride is never used, but the driver checks it
+def kv_sources(
+    k: View, v: View, box_keys: int, itemsize: int, box_bytes: int = 128
+) -> tuple[bytes, bytes, bytes, bytes]:
+    """The fields of `KV_SOURCES`. Keys that come one at a time are gathered."""
+    if box_keys == 1:
+        return b"", b"", paged_cache(k, itemsize), paged_cache(v, itemsize)
+    k_map = tensor_map(k, box_keys, 0, itemsize, box_bytes)
+    return k_map, tensor_map(v, box_keys, 0, itemsize, box_bytes), b"", b""

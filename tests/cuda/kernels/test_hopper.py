@@ -43,7 +43,7 @@ def traits(layout, masked=False, block_size=16, **fields):
 def test_the_usual_kernels_keep_their_wgmmas_asynchronous_and_spill_nothing(chosen):
     _, log = nvrtc.compile_cubin(chosen.program())
     assert "Performance Loss" not in log
-    assert log.count(" 0 bytes stack frame, 0 bytes spill stores") == 2 + chosen.has_decode
+    assert log.count(" 0 bytes stack frame, 0 bytes spill stores") == 2
 
 
 def test_every_head_size_fits_shared_memory_twice_over():
@@ -51,7 +51,6 @@ def test_every_head_size_fits_shared_memory_twice_over():
         for value_size in (8, size, 256):
             chosen = traits("paged", head_size=size, value_head_size=value_size)
             assert chosen.kv_stages >= 2 and chosen.shared_bytes <= SHARED_LIMIT
-            assert [SHARED_LIMIT // chosen.decode_shared_bytes(n) for n in (1, 2)] == [1, 2]
 
 
 @pytest.mark.parametrize(

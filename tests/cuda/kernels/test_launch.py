@@ -6,14 +6,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from accel.errors import InvalidInputError
+from accel import InvalidInputError, KVCache
 from accel.plugin import AttentionInputs
-from accel_cuda.jit import driver, runtime
+from accel_cuda.jit import driver, nvrtc, runtime
+from accel_cuda.kernels import launch as base_launch
+from accel_cuda.kernels import strides
 from accel_cuda.kernels.params import DENSE_SHAPE, LAYER, OPTIONAL_INPUTS, PAGED_CACHE, PROBLEM
-from accel_cuda.kernels.sm90 import launch, tma
-from accel_cuda.kernels.sm90.params import DECODE_PARAMS, TILE_PARAMS
+from accel_cuda.kernels.sm90 import decode, launch, tma
+from accel_cuda.kernels.sm90.decode import DECODE_PARAMS
+from accel_cuda.kernels.sm90.params import TILE_PARAMS
 from accel_cuda.kernels.sm90.traits import KernelTraits
-from accel_cuda.kernels.sm90.work import Work, WorkPlanner
+from accel_cuda.kernels.sm90.work import WorkPlanner
+from accel_cuda.kernels.work import Work
 from tests.kernels.coverage import RUNTIME, padded_tables
 from tests.kernels.test_schedule import llama, metadata_of
 from tests.support import make_spec
@@ -32,14 +36,18 @@ def mock_driver(monkeypatch):
     """Gives the parameters of each kernel's latest launch. A tensor map holds its arguments."""
     launched = {}
 
-    def kernel(name):
+    def kernel(module, name, *_, **__):
         return SimpleNamespace(launch=lambda *arguments: launched.update({name: arguments[-1]}))
 
-    kernels = SimpleNamespace(tile=kernel("tile"), decode={1: kernel("decode")})
     card = SimpleNamespace(target=SimpleNamespace(sms=132))
-    monkeypatch.setattr(launch, "_load", lambda *_: kernels)
+    monkeypatch.setattr(launch, "_load", launch._load.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(nvrtc, "cached_cubin", nullcontext)
+    monkeypatch.setattr(driver, "load_module", nullcontext)
+    monkeypatch.setattr(driver, "Kernel", kernel)
+    monkeypatch.setattr(decode, "counter_set", lambda _: 7)
     monkeypatch.setattr(launch, "counter_set", lambda _: 7)
-    monkeypatch.setattr(launch, "runtime_for", lambda _: card)
+    monkeypatch.setattr(base_launch, "runtime_for", lambda _: card)
     monkeypatch.setattr(driver, "encode_tensor_map", lambda *given: repr(given).encode())
     monkeypatch.setattr(runtime, "current_device", lambda: 0)
     monkeypatch.setattr(runtime, "current_stream", lambda _: 0)
@@ -57,13 +65,12 @@ def test_each_value_reaches_the_field_of_its_name(mock_driver):
         torch.zeros(3, *shape).half() for shape in ((5, 4, 64), (9, 2, 64), (9, 2, 32), (5, 4, 32))
     )
     mask, sinks = torch.ones(3, 1, 1, 9, dtype=torch.bool), torch.zeros(4)
-    counts = {"num_jobs": 200, "num_combines": 1, "num_partials": 2, "cta_groups": 1}
+    counts = {"num_jobs": 200, "num_combines": 1, "num_partials": 2}
     problem = PROBLEM.pack_named(DENSE_SHAPE.pack_named(LAYER.pack_named(), keys=9))
-    work = Work(problem=problem, out_sizes=(), out_strides=(), ctas_per_sm=1, **counts)
+    work = Work(problem=problem, out_sizes=(), out_strides=(), **counts)
     _, lse = launcher.attend(work, AttentionInputs(q, k, v, mask, sinks, out))
 
-    tile = fields(TILE_PARAMS, mock_driver["tile"])
-    decode = fields(DECODE_PARAMS, mock_driver["decode"])
+    tile = fields(TILE_PARAMS, mock_driver["attend"])
     tensors = {"q": q, "v": v, "out": out, "lse": lse, "sinks": sinks}
     expected = {name: tensor.data_ptr() for name, tensor in tensors.items()}
     for name in "qv":
@@ -76,12 +83,28 @@ def test_each_value_reaches_the_field_of_its_name(mock_driver):
     optional = fields(OPTIONAL_INPUTS, tile["optional"])
     given = {"mask": mask.data_ptr(), "mask_stride": 9, "mask_width": 9}
     assert optional == dict.fromkeys(optional, 0) | given
-    assert (decode["cta_partials"], decode["counter_set"]) == (SCRATCH, 7)
-    for params, name, tensor in (
-        *[(tile, "q", q), (tile, "k", k), (tile, "v", v)],
-        *[(decode, "k", k), (decode, "v", v)],
-    ):
-        assert params[f"{name}_map"].startswith(b"(%d," % tensor.data_ptr())
+    for name in "qkv":
+        assert tile[f"{name}_map"].startswith(b"(%d," % tensors.get(name, k).data_ptr())
+
+
+def test_the_decode_kernel_gets_the_maps_and_scales_of_an_8_bit_cache(mock_driver):
+    spec = make_spec("paged", dtype=torch.float16, kv_dtype=torch.int8)
+    launcher = launch.Launcher(spec, KernelTraits.of(spec, 16), torch.device("cuda", 0))
+    k, v = torch.zeros(2, 5, 16, 2, 64, dtype=torch.int8)
+    cache, q = KVCache(k, v, value_scale=torch.ones(2)), torch.zeros(1, 4, 64).half()
+    counts = {"num_jobs": 0, "num_combines": 0, "num_partials": 0, "cta_groups": 2}
+    work = Work(problem=b"", out_sizes=(), out_strides=(), ctas_per_sm=1, **counts)
+    launcher.attend(work, AttentionInputs(q, k, v, None, None, q, cache=cache))
+
+    params = fields(DECODE_PARAMS, mock_driver["decode"])
+    assert (params["cta_partials"], params["counter_set"]) == (SCRATCH, 7)
+    for name, tensor in (("k_map", k), ("v_map", v)):
+        start = b"(%d, [64, 16, 2, 5], [128, 64, 2048], " % tensor.data_ptr()
+        assert params[name].startswith(start) and params[name].rstrip(b"\0").endswith(b", 1)")
+    optional = fields(OPTIONAL_INPUTS, params["optional"])
+    for name, stride in (("key_scale", 0), ("value_scale", 1)):
+        given = getattr(cache, name).data_ptr(), stride
+        assert (optional[name], optional[f"{name}_stride"]) == given
 
 
 def test_both_kernels_get_the_strides_of_a_cache_of_small_blocks(mock_driver):
@@ -94,7 +117,7 @@ def test_both_kernels_get_the_strides_of_a_cache_of_small_blocks(mock_driver):
     launcher.attend(work, AttentionInputs(q, k, v, None, None, out))
 
     expected = {"block_bytes": 1152, "token_bytes": 192, "head_bytes": 576, "blocks": 5}
-    for struct, kernel in ((TILE_PARAMS, "tile"), (DECODE_PARAMS, "decode")):
+    for struct, kernel in ((TILE_PARAMS, "attend"), (DECODE_PARAMS, "decode")):
         for name, tensor in (("k_cache", k), ("v_cache", v)):
             cache = fields(PAGED_CACHE, fields(struct, mock_driver[kernel])[name])
             assert cache == expected | {"data": tensor.data_ptr()}
@@ -103,8 +126,8 @@ def test_both_kernels_get_the_strides_of_a_cache_of_small_blocks(mock_driver):
 @pytest.mark.parametrize("stride", [0, 3, 2**39, 2**40 + 8])
 def test_a_tensor_map_gets_no_stride_that_the_driver_refuses(mock_driver, stride):
     encoded = tma.tensor_map((1024, (1, 16, 1, 64), (stride, 64, stride, 1)), 16)
-    assert encoded == b"(1024, [64, 16, 1, 1], [128, 128, 128], [64, 16, 1, 1])"
-    assert not tma.can_read(1024, (stride, 64, 64, 1))
+    assert encoded == b"(1024, [64, 16, 1, 1], [128, 128, 128], [64, 16, 1, 1], 2)"
+    assert not strides.can_read(1024, (stride, 64, 64, 1))
     with pytest.raises(InvalidInputError, match="cannot read a cache"):
         tma.tensor_map((1024, (2, 16, 1, 64), (stride, 64, 64, 1)), 16)
 

@@ -8,8 +8,8 @@ import torch
 from accel_cuda.jit import abi, nvrtc
 from accel_cuda.kernels import cache_write
 from accel_cuda.kernels.params import PAGED_CACHE, PARAMS, PROBLEM
-from accel_cuda.kernels.sm90.params import DECODE_PARAMS, HEADERS, TILE_PARAMS
-from accel_cuda.kernels.sm90.traits import KernelTraits
+from accel_cuda.kernels.sm90.decode import DECODE_PARAMS, HEADERS, HopperDecodeTraits
+from accel_cuda.kernels.sm90.params import TILE_PARAMS
 from accel_cuda.kernels.sources import read_sources
 from tests.support import make_spec
 
@@ -27,8 +27,9 @@ def test_a_header_compiles_alone_and_may_be_included_twice(name):
 
 def test_the_common_headers_make_a_decode_kernel_for_sm_80():
     """Templates meet the assembler only when they are used."""
-    program = KernelTraits.of(make_spec("paged", dtype=torch.bfloat16, softcap=5.0), 1).program()
-    source = program.source.replace("sm90/attention.cu", "common/warp_attention.cuh")
+    spec = make_spec("paged", dtype=torch.bfloat16, softcap=5.0)
+    program = HopperDecodeTraits.of(spec, 1).program()
+    source = program.source.replace("sm90/decode.cu", "common/warp_attention.cuh")
     source += """
     using T = AttentionTraits<Config>;
     __global__ void decode(Params p, KvIterator<T> at, DecodePartial<T>* partials, PagedCache k) {
@@ -51,7 +52,7 @@ def test_the_structs_are_laid_out_as_the_host_packs_them():
         for i, field in enumerate(struct.fields, bool(struct.base)):
             offset = struct.pack(*zeros[:i], ones[i], *zeros[i + 1 :]).index(1)
             checks += f"static_assert((u64)__INTADDR__(&(({struct.name}*)0)->{field}) == {offset});"
-    source = '#include "sm90/params.cuh"\n' + checks
+    source = '#include "sm90/decode.cuh"\n' + checks
     nvrtc.compile_cubin(nvrtc.Program(source, SM90, "sm_90a"))
     with pytest.raises(RuntimeError, match="static assertion"):
         nvrtc.compile_cubin(nvrtc.Program(source.replace("== 8)", "== 12)"), SM90, "sm_90a"))

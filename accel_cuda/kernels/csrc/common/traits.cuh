@@ -3,7 +3,7 @@
 
 #include "common/ptx.cuh"
 
-// `Config` is written by the host's `KernelTraits`, which explains its members.
+// `Config` is written by a subclass of the host's `AttentionTraits`, which explains its members.
 template <class Config>
 struct AttentionTraits : Config {
   static constexpr int K_PANELS = (Config::HEAD_SIZE + 63) / 64;

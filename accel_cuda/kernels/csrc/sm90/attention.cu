@@ -1,6 +1,6 @@
-// The entry points. The host defines `Config` and HAS_DECODE before this file.
+// The entry points of the tile kernel and its combine. The host defines `Config` before this file.
 
-#include "sm90/decode.cuh"
+#include "common/combine.cuh"
 #include "sm90/tile_kernel.cuh"
 
 using Traits = TileTraits<Config>;
@@ -21,10 +21,3 @@ extern "C" __global__ void __launch_bounds__(128, COMBINE_CTAS)
   combine_splits<Traits>(p);
   if (Traits::PAGED) clear_padding<Traits>(p, header_of(p).first_token, header_of(p).end_token);
 }
-
-#if HAS_DECODE
-extern "C" __global__ void __launch_bounds__(32 * Traits::DECODE_WARPS, 1)
-    decode(const __grid_constant__ DecodeParams p) {
-  run_decode_kernel<Traits>(p);
-}
-#endif

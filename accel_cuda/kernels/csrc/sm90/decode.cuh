@@ -5,6 +5,7 @@
 
 #include "common/warp_attention.cuh"
 #include "sm90/params.cuh"
+#include "generated/sm90_decode_params.cuh"
 
 // After it come a K and a V tile for each warp, and then a partial for each warp.
 template <class T>
@@ -37,7 +38,7 @@ DEVICE void load_warp_tile(const DecodeParams& p, const KvIterator<T>& at, u32 t
 
 template <class T>
 DEVICE void run_decode_kernel(const DecodeParams& p) {
-  static_assert(sizeof(DecodePartial<T>) <= T::DECODE_PARTIAL_BYTES, "traits.py sizes it");
+  static_assert(sizeof(DecodePartial<T>) <= T::DECODE_PARTIAL_BYTES, "decode.py sizes it");
   constexpr int PANEL_BYTES = WarpAttention<T>::PANEL_BYTES;
   constexpr int WARP_BYTES = (T::K_PANELS + T::V_PANELS) * PANEL_BYTES;
   extern __shared__ __align__(1024) char memory[];
@@ -49,7 +50,8 @@ DEVICE void run_decode_kernel(const DecodeParams& p) {
   auto& [k_full, v_full] = shared.full[warp];
   if (lane_id() == 0) {
     if (!T::SMALL_BLOCKS && warp < 2) prefetch_tensor_map(warp ? p.v_map : p.k_map);
-    k_full.init(T::KV_ARRIVALS), v_full.init(T::KV_ARRIVALS);
+    constexpr int ARRIVALS = T::SMALL_BLOCKS ? 32 : 1;
+    k_full.init(ARRIVALS), v_full.init(ARRIVALS);
     fence_proxy_async();
   }
   if (warp == 0) prefetch_work_list(p);

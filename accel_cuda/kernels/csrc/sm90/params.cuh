@@ -1,4 +1,4 @@
-// The parameters of Hopper's kernels: `TileParams` and `DecodeParams`, from sm90/params.py.
+// The parameters of Hopper's tile kernel: `TileParams`, from sm90/params.py.
 #pragma once
 
 #include "common/params.cuh"
