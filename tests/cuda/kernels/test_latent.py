@@ -22,7 +22,7 @@ DENSE_FORMS = {
     "5-half": {"num_heads": 5, "block_size": 1, "head_size": 512, "dtype": torch.float16, **EXTRAS},
     "80-two": {"num_heads": 160, "num_kv_heads": 2, "block_size": 24, **EXTRAS},
     "1-cross": {"num_heads": 1, "block_size": 16, "head_size": 512, "attn_type": "encoder_decoder"},
-    "32-fp8": {"num_heads": 32, "kv_dtype": FP8, **EXTRAS},
+    "32-fp8": {"num_heads": 32, "kv_dtype": FP8, "softcap": 3.0, **EXTRAS},
     "3-int8": {"num_heads": 6, "num_kv_heads": 2, "block_size": 12, "kv_dtype": torch.int8},
     "apart": APART | EXTRAS,
     "apart-fp8": APART | {"kv_dtype": FP8},

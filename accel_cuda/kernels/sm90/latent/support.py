@@ -13,7 +13,7 @@ CAPABILITIES = Capabilities(
     max_group_size=128,
     features=(
         *(Feature.LATENT, Feature.KEY_INDICES, Feature.OTHER_VALUE_SIZE, Feature.DEVICE_VALUES),
-        *(Feature.SINKS, Feature.LSE, Feature.FP8_CACHE, Feature.INT8_CACHE),
+        *(Feature.SOFTCAP, Feature.SINKS, Feature.LSE, Feature.FP8_CACHE, Feature.INT8_CACHE),
     ),
 )
 

@@ -4,7 +4,10 @@
 #include "sm90/latent/scores.cuh"
 #include "sm90/latent/values.cuh"
 
-using Traits = AttentionTraits<Config>;
+struct Traits : AttentionTraits<Config> {
+  static constexpr bool NARROW = CACHE_BYTES == 1;
+};
+
 static_assert(sizeof(LatentStorage) <= Traits::SHARED_BYTES, "traits.py sizes shared memory");
 
 extern "C" __global__ void __launch_bounds__(384, 1) CLUSTER
@@ -33,12 +36,13 @@ extern "C" __global__ void __launch_bounds__(384, 1) CLUSTER
   }
 }
 
-extern "C" __global__ void __launch_bounds__(128, 8)
+extern "C" __global__ void __launch_bounds__(Traits::COMBINE_THREADS, Traits::COMBINE_CTAS_PER_SM)
     combine(const __grid_constant__ LatentParams p) {
   pdl_launch_dependents();
   const WorkListHeader header = header_of(p);
-  const bool is_listed = !Traits::TOP_K && !header.range_tiles;
+  const Division<Traits> division(p);
+  const int splits = division.groups > 1 ? division.groups * division.records_per_group() : 0;
   pdl_wait();
-  combine_partials<Traits>(p, is_listed, is_listed ? header.num_combines : p.num_split_records);
+  combine_partials<Traits>(p, division.is_listed, division.is_listed ? header.num_combines : splits);
   clear_padding<Traits>(p, header.first_token, header.end_token);
 }

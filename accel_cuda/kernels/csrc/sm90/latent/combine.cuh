@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/combine.cuh"
-#include "sm90/latent/storage.cuh"
+#include "sm90/latent/division.cuh"
 
 // Eight columns of a row, as a sum of weighted partials.
 template <class T>
@@ -58,28 +58,30 @@ struct Cell {
   }
 };
 
-// The grid is any number of CTAs, by records. The attention kernel leaves a record for each partial,
-// which stands for a share of the token's cells. So the work is even, however long a sequence is.
+// Any grid will do. The attention kernel leaves a record for each partial, which stands for a share
+// of the token's cells. So the work is even, however long a sequence is.
 template <class T>
-DEVICE void combine_partials(const LatentParams& p, bool is_listed, int num_records) {
-  const u32 heads = T::KV_HEADS * T::GROUP, warps = blockDim.x / 32;
+DEVICE void combine_partials(const LatentParams& p, bool is_listed, u32 num_records) {
+  if (!num_records) return;
+  constexpr u32 HEADS = T::KV_HEADS * T::GROUP, WARPS = T::COMBINE_THREADS / 32;
+  const u32 ctas = max(gridDim.x / num_records, 1), step = gridDim.x / ctas;  // for each record
   const Combine* records = is_listed ? combines_of(p) : (const Combine*)p.split_records;
-  NO_UNROLL for (int index = blockIdx.y; index < num_records; index += gridDim.y) {
+  NO_UNROLL for (u32 index = blockIdx.x / ctas; index < num_records; index += step) {
     const auto [token, first, count, split] = records[index];
     if ((u32)token >= (u32)p.num_tokens) continue;
     const u32 shares = is_listed ? 1 : count, share = is_listed ? 0 : split;
     // Several lanes divide the partials of a cell that has many.
     const u32 log_lanes = min(32 - __clz((count - 1) / Cell<T>::AT_ONCE), 4);
     const u32 cells_per_warp = 32 >> log_lanes, part = lane_id() >> 5 - log_lanes;
-    u32 turn = share + shares * (blockIdx.x * warps + threadIdx.x / 32);
-    NO_UNROLL for (; turn < 2 * heads << log_lanes; turn += shares * gridDim.x * warps) {
+    u32 turn = share + shares * (blockIdx.x % ctas * WARPS + threadIdx.x / 32);
+    NO_UNROLL for (; turn < 2 * HEADS << log_lanes; turn += shares * ctas * WARPS) {
       const u32 at = turn * cells_per_warp + (lane_id() & cells_per_warp - 1);
       const u32 head = at / (VALUE_SIZE / 8), chunk = at % (VALUE_SIZE / 8);
       const Partial<T> sink = part ? Partial<T>{} : Partial<T>::of_sink(p, head);
       Cell<T> cell{sink.row_max, sink.row_sum};
       cell.add(p, first + part, first + count, 1 << log_lanes, head, chunk);
       cell.reduce(cells_per_warp);
-      if (!part) cell.store(p, (i64)token * heads + head, chunk);
+      if (!part) cell.store(p, (i64)token * HEADS + head, chunk);
     }
   }
 }

@@ -166,7 +166,7 @@ struct ScoreWarps {
   DEVICE void attend(const Job& job) {
     Queries queries;
     OnlineSoftmax<T> softmax;
-    const float scale = T::NARROW ? p.scale * key_scale_of(p, kv_head_of_cta<T>()) : p.scale;
+    const float key_scale = T::NARROW ? key_scale_of(p, kv_head_of_cta<T>()) : 1.f;
     take_queries(queries);
     bool holds_previous = false;
     int key = warp_uniform(job.keys.begin);
@@ -175,7 +175,11 @@ struct ScoreWarps {
       Scores scores;
       wait_full();
       multiply(scores, queries, holds_previous);
-      UNROLL for (float& score : scores) score = __fmul_rn(score, scale);
+      // Rounded here, a huge logit equals its own maximum exactly.
+      UNROLL for (float& x : scores) {
+        x = T::SOFTCAP ? __fmul_rn(score_mod<T>(p, x * key_scale, 0.f, 0.f), p.scale)
+                       : __fmul_rn(x, p.scale * key_scale);
+      }
       mask(scores, job, key);
       if (!T::LATENT) release_stage(), wait_full();  // the values are in the next
       update(softmax, scores);
@@ -199,7 +203,7 @@ struct ScoreWarps {
 
   DEVICE void run() {
     NO_UNROLL for (int round = 0;; ++round) {
-      if (warp_uniform(threadIdx.x / 32) == 0) find_jobs<T>(p, shared, round);
+      if (warp_uniform(threadIdx.x / 32) == 0) JobFinder<T>(p).list(shared, round);
       sync_among<WHOLE_CTA>();
       NO_UNROLL for (int i = 0; i < warp_uniform(shared.num_jobs); ++i) attend(shared.jobs[i]);
       if (warp_uniform(shared.is_last_round)) return;

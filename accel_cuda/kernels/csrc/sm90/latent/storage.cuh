@@ -29,7 +29,8 @@ struct alignas(16) Job {
   QueryTile queries;  // if `first_token` is negative, the `Combine` records name the tokens
   int visible_end;    // of the keys that the last query sees
   int combine;        // the first token's record; or -1, and the next two give the partials
-  int first_partial, splits;
+  int first_partial;
+  short splits, first_row;  // the latter is the CTA's, among the tokens times the heads of a group
   int split;  // which of each token's partials to write; -1 to write the output
 };
 
@@ -46,12 +47,6 @@ struct LatentStorage {
   Pipeline<HANDOVERS> handover;
   int num_jobs, is_last_round;
 };
-
-// The grid is slices of 64 rows and KV heads, by CTA groups.
-template <class T>
-DEVICE u32 first_row_of_cta() {
-  return blockIdx.x / T::KV_HEADS * TILE;
-}
 
 template <class T>
 DEVICE u32 kv_head_of_cta() {

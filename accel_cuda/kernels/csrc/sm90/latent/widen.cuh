@@ -11,7 +11,7 @@ DEVICE void smem_store_16_bytes(u32 to, uint4 x) {
 
 template <class T>
 DEVICE u32 widen_2(u16 pair) {
-  if constexpr (T::INT8) return pack<T>((signed char)pair, (signed char)(pair >> 8));
+  if constexpr (T::INT8_CACHE) return pack<T>((signed char)pair, (signed char)(pair >> 8));
   u32 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
   if constexpr (!T::BF16) return halves;
