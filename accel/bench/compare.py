@@ -8,15 +8,16 @@ import torch
 
 from accel.attn.capabilities import Feature, needs_only
 from accel.attn.spec import Layout
-from accel.bench.portable import Bench, Peer
-from accel.bench.problem import Problem
+from accel.bench.portable import Bench, Peer, bench_for
+from accel.bench.problem import Contender, Problem
 from accel.bench.workloads import Workload
 from accel.errors import one_line
 from accel.platform.base import OmniPlatform
+from accel.platform.detection import get_platform
 from accel.testing.tolerance import FP8_MATMUL_ERROR
 
 MAX_ERRORS = {2: 2e-2, 4: 1e-4, 8: 1e-6}  # relative, by the dtype's bytes
-# Peers are given `q`, `k`, `v` and a padding mask, so they are not asked for anything else.
+# A peer is asked for nothing else, unless its bench says that it knows more.
 PEER_FEATURES = (Feature.WINDOW, Feature.TWO_SIDED_WINDOW, Feature.MASK, Feature.OTHER_VALUE_SIZE)
 
 
@@ -39,8 +40,11 @@ def measure_ceilings(bench: Bench, dtype: torch.dtype) -> Ceilings:
 
 
 @torch.inference_mode()
-def measure(bench: Bench, problem: Problem, peer: Peer) -> dict[str, Any]:
-    """Times in microseconds, or why it `failed`, or nothing if it has no such call."""
+def measure(bench: Bench, problem: Problem, peer: Peer, may_round: bool = False) -> dict[str, Any]:
+    """Times in microseconds, or why it `failed`, or nothing if it has no such call.
+
+    With `may_round`, it may multiply in fp8 even if the spec does not say so.
+    """
     try:
         if (contender := peer(problem)) is None:
             return {}
@@ -48,10 +52,11 @@ def measure(bench: Bench, problem: Problem, peer: Peer) -> dict[str, Any]:
         if plan:
             plan()
         spec = problem.spec
-        limit = FP8_MATMUL_ERROR if spec.matmul_dtype else MAX_ERRORS[spec.dtype.itemsize]
+        is_rough = may_round or spec.matmul_dtype
+        limit = FP8_MATMUL_ERROR if is_rough else MAX_ERRORS[spec.dtype.itemsize]
         if (error := problem.error(run())) > limit:
             return {"failed": f"wrong result (relative error {error:.2g})"}
-        times = {"us": bench.device_us(run)}
+        times = {"us": bench.device_us(run), "error": error}
         if bench.is_accelerator:
             times["host_us"] = bench.host_us(run)
         return times | ({"plan_us": bench.host_us(plan)} if plan else {})
@@ -66,30 +71,68 @@ def compare(
     peers: Mapping[str, Peer],
     ceilings: Ceilings,
 ) -> dict[str, Any]:
-    problem, backend = Problem(workload, platform), platform.get_attn_backend(workload.spec)
-    peers = peers if needs_only(workload.spec, PEER_FEATURES) else {}
-    everyone: dict[str, Peer] = {"": partial(Problem.through, backend=backend), **peers}
-    results: dict[str, dict[str, Any]] = {}
-    for name in [*everyone] * bench.rounds:  # in turns, so that a slow spell hits all alike
-        result = measure(bench, problem, everyone[name])
-        results[name] = min(results.get(name, result), result, key=lambda each: each.get("us", 0))
-    ours = results.pop("")
-    theirs = {name: result for name, result in results.items() if result}
+    """A row of the results. Its `cost` is accel's time over that without the patterns."""
+    spec, problem = workload.spec, Problem(workload, platform)
+    backend = platform.get_attn_backend(spec)
+    trials = {"accel": partial(measure, bench, problem, partial(Problem.through, backend=backend))}
+    if plain := workload.without_patterns():
+        through = partial(Problem.through, backend=platform.get_attn_backend(plain.spec))
+        trials["plain"] = partial(measure, bench, Problem(plain, platform), through)
+    rivals = {  # most peers round the queries to read an 8-bit cache
+        name: partial(measure, bench, problem, peer, may_round=spec.kv_dtype is not None)
+        for name, peer in peers.items()
+        if _knows(bench, name, workload)
+    }
+    ours: dict[str, Any] = {}
+    theirs: dict[str, Any] = {}
+    for _ in range(bench.rounds):  # in turns, so that a slow spell hits all alike
+        for results, group in ((ours, trials), (theirs, rivals)):
+            for name, trial in group.items():
+                if not (earlier := results.get(name, {})).get("failed") and (result := trial()):
+                    results[name] = min(earlier or result, result, key=lambda x: x.get("us", 0))
+    time, served = ours["accel"].get("us"), None
+    if time and spec.layout is Layout.DENSE:
+        served = backend._dense_kernel_for(workload.descriptor)[0].name
+    elif time:
+        served = problem.latest_plan.backend_name
     best = min((result["us"] for result in theirs.values() if "us" in result), default=None)
-    served = None
-    if "us" in ours:
-        is_dense = workload.spec.layout is Layout.DENSE
-        served = (
-            backend._dense_kernel_for(workload.descriptor)[0].name
-            if is_dense
-            else problem.latest_plan.backend_name
-        )
     flops, moved = problem.least_work()
-    return {
+    tflops = ceilings.tflops * (2 if spec.matmul_dtype and platform.supports_fp8() else 1)
+    row = {
         "name": workload.name,
-        "floor_us": max(flops / ceilings.tflops / 1e6, moved / ceilings.gb_per_s / 1e3),
+        "group": workload.group,
+        "spec": str(spec),
+        "lengths": _lengths(workload),
+        "floor_us": max(flops / tflops / 1e6, moved / ceilings.gb_per_s / 1e3),
         "backend": served,
-        "lead": best / ours["us"] if best and served else None,
-        "accel": ours,
+        "lead": best / time if best and time else None,
+        **ours,
         "peers": theirs,
     }
+    if time and "us" in ours.get("plain", ()):
+        row["cost"] = time / ours["plain"]["us"]
+    return row
+
+
+@torch.inference_mode()
+def rehearse(job: tuple[Workload, str | None]) -> None:
+    """One call of a peer, or of accel for `None`, which leaves its kernels in the disk's caches."""
+    (workload, name), platform = job, get_platform()
+    bench, problem = bench_for(platform), Problem(workload, platform)
+    if name is None:
+        contender: Contender | None = problem.through(platform.get_attn_backend(workload.spec))
+    else:
+        contender = bench.peers()[name](problem) if _knows(bench, name, workload) else None
+    for call in filter(None, reversed(contender or ())):
+        call()
+
+
+def _knows(bench: Bench, peer: str, workload: Workload) -> bool:
+    return needs_only(workload.spec, (*PEER_FEATURES, *bench.peer_features.get(peer, ())))
+
+
+def _lengths(workload: Workload) -> str:
+    """Sequences x queries x keys."""
+    lists = workload.query_lens, workload.valid_keys or workload.kv_lens
+    ranges = ("-".join(map(str, sorted({min(each), max(each)}))) for each in lists)
+    return " x ".join([str(len(workload.kv_lens)), *ranges])

@@ -3,27 +3,36 @@
 import pkgutil
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 
+from accel.attn.capabilities import Feature
 from accel.attn.spec import Layout
 from accel.bench.problem import Contender, Problem
 from accel.platform.base import OmniPlatform
 
 Peer = Callable[[Problem], Contender | None]  # `None`: it has no call for this workload
 MAX_PADDED_ELEMENTS = 1 << 29
+LEAST_REPEATS, ENOUGH_SECONDS = 3, 0.25  # a slow call is not repeated as often
 
 
 class Bench:
-    """A platform's way to time a call, and its peers. A vendor's subclass adds its own."""
+    """A platform's way to time a call, and its peers. A vendor's subclass adds its own.
+
+    Attributes:
+        peer_features: what a peer knows beyond windows, padding and another value size.
+        compiling_peers: those that compile when first called.
+    """
 
     repeats = 5
     rounds = 3  # the best of which counts
     is_accelerator = False
+    peer_features: ClassVar[Mapping[str, Collection[Feature]]] = {}
+    compiling_peers: ClassVar[Collection[str]] = ()
 
     def __init__(self, platform: OmniPlatform) -> None:
         self.platform = platform
@@ -38,12 +47,19 @@ class Bench:
     def host_us(self, call: Callable[[], Any]) -> float:
         """The median time until the call returns, starting from an idle device."""
         times = []
-        for _ in range(self.repeats):
+        for _ in self.turns():
             self.platform.synchronize()
             start = time.perf_counter()
             call()
             times.append(time.perf_counter() - start)
         return statistics.median(times) * 1e6
+
+    def turns(self) -> Iterator[int]:
+        """Up to `repeats`, for a loop that waits for the device each time."""
+        end = time.perf_counter() + ENOUGH_SECONDS
+        for turn in range(self.repeats):
+            if turn < LEAST_REPEATS or time.perf_counter() < end:
+                yield turn
 
 
 def bench_for(platform: OmniPlatform) -> Bench:

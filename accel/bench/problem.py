@@ -41,6 +41,7 @@ class Problem:
     def __init__(self, workload: Workload, platform: OmniPlatform) -> None:
         self.workload, self.device = workload, platform.get_torch_device()
         self.spec = spec = workload.spec
+        self._checker = platform if platform.supports_float64() else get_platform("cpu")
         self.cu_seqlens_q = [0, *accumulate(workload.query_lens)]
         self.key_starts = [0, *accumulate(workload.kv_lens)]
         self.tables: list[list[int]] = []
@@ -90,10 +91,15 @@ class Problem:
         width = max(map(len, self.tables))
         return torch.tensor([row + row[-1:] * (width - len(row)) for row in self.tables]).int()
 
+    @cached_property
+    def patterns(self) -> dict[str, torch.Tensor]:
+        """A tree's `mask`, `key_indices`, `alibi_slopes` and `block_mask`, on the device."""
+        return {name: x.to(self.device) for name, x in self._patterns.items()}
+
     def through(self, backend: AttentionBackend) -> Contender:
         workload, spec = self.workload, self.spec
-        given: dict[str, Any] = {name: x.to(self.device) for name, x in self._patterns.items()}
-        given["sinks"], v = self.sinks, None if spec.latent else self.v
+        given: dict[str, Any] = {**self.patterns, "sinks": self.sinks}
+        v = None if spec.latent else self.v
         if spec.layout is Layout.DENSE:
             q, k, dense_v = self.dense
             if "key_indices" in given:
@@ -137,27 +143,28 @@ class Problem:
             has_mask=True,
             has_sinks=True,
         )
-        reference = get_platform("cpu").get_attn_backend(plain, "REFERENCE")
-        sinks = None if self.sinks is None else self.sinks.cpu()
+        reference = self._checker.get_attn_backend(plain, "REFERENCE")
+        device = reference.device
+        sinks = None if self.sinks is None else self.sinks.to(device)
         samples = {}
         for i in three(len(self.workload.kv_lens)):
-            k, v = (self._rows(store, i)[None] for store in (self.k, self.v))
+            k, v = (self._rows(store, i, device)[None] for store in (self.k, self.v))
             begins, ends = self._visible(i)
             for query in three(len(begins)):
                 row, seen = self.cu_seqlens_q[i] + query, slice(begins[query], ends[query])
-                q, bias = self.q[row].cpu().double()[None, None], self._bias(i, query)[..., seen]
-                samples[row] = reference.run(q, k[:, seen], v[:, seen], bias, sinks=sinks)[0, 0]
+                q, bias = self.q[row].to(device).double(), self._bias(i, query)[..., seen]
+                inputs = q[None, None], k[:, seen], v[:, seen], bias.to(device)
+                samples[row] = reference.run(*inputs, sinks=sinks)[0, 0].cpu()
         return samples
 
-    def _rows(self, store: torch.Tensor, sequence: int) -> torch.Tensor:
-        """Its keys or values, exactly, on the host."""
+    def _rows(self, store: torch.Tensor, sequence: int, device: torch.device) -> torch.Tensor:
+        """Its keys or values, exactly."""
         starts = self.key_starts[sequence : sequence + 2]
-        rows = store[self.tables[sequence] if self.tables else slice(*starts)].flatten(0, -3).cpu()
-        return (
-            dequantize(rows, self.scale.cpu(), torch.float64)
-            if self.spec.kv_dtype
-            else rows.double()
-        )
+        own = store[self.tables[sequence] if self.tables else slice(*starts)]
+        rows = own.flatten(0, -3).to(device)
+        if self.spec.kv_dtype:
+            return dequantize(rows, self.scale.to(device), torch.float64)
+        return rows.double()
 
     def _bias(self, sequence: int, query: int) -> torch.Tensor:
         """`[heads, 1, keys]`: what the patterns add to one query's scores."""

@@ -1,17 +1,15 @@
-"""Batches to time: the built-in ones, and a user's file. docs/performance.md gives the format."""
+"""A batch to time, and a user's file of them. docs/performance.md gives the format."""
 
 import json
-import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from accel.attn.batch import MAX_TOKENS, Batch
 from accel.attn.descriptor import BatchDescriptor, MaskKind
 from accel.attn.spec import AttentionSpec, Layout, with_dtypes
+from accel.bench import built_in
 from accel.errors import InvalidInputError, did_you_mean
 from accel.utils import files, validate
 
@@ -38,7 +36,7 @@ FLAGS = {"sinks": "has_sinks", "alibi": "has_alibi", "tree": "has_mask"}  # and 
 BATCH_KEYS = ("valid_keys", "shared_prefix", "top_k", "block_density", "spans")
 DEFAULT_SPARSE_BLOCK = 128
 REQUIRED_KEYS = (*SPEC_KEYS[:4], "query_lens")
-KEYS = (*SPEC_KEYS, *FLAGS, "name", "version", "query_lens", "kv_lens", *BATCH_KEYS)
+KEYS = (*SPEC_KEYS, *FLAGS, "name", "group", "version", "query_lens", "kv_lens", *BATCH_KEYS)
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,7 @@ class Workload:
     top_k: int = 2048
     block_density: float = 0.25
     spans: Sequence[Sequence[Sequence[int]]] | None = None
+    group: str = ""
 
     def __post_init__(self) -> None:
         Batch(query_lens=self.query_lens, kv_lens=self.kv_lens, spans=self.spans)
@@ -91,6 +90,28 @@ class Workload:
     def descriptor(self) -> BatchDescriptor:
         mask = MaskKind.NONE if self.valid_keys is None else MaskKind.KEYS
         return BatchDescriptor(len(self.kv_lens), max(self.query_lens), max(self.kv_lens), mask)
+
+    def without_patterns(self) -> "Workload | None":
+        """The same batch with no tree, spans, ALiBi, block mask or chunk, if it has any.
+
+        The keys before the first query's chunk go with the chunk.
+        """
+        spec, kv_lens, shared = self.spec, self.kv_lens, self.shared_prefix
+        plain = replace(
+            spec,
+            has_mask=spec.has_mask and spec.layout is Layout.DENSE,
+            has_spans=False,
+            window_in_spans=False,
+            has_alibi=False,
+            sparse_block=None,
+            chunk=None,
+        )
+        if plain == spec:
+            return None
+        if spec.chunk and self.valid_keys is None:
+            lengths = zip(self.query_lens, kv_lens, strict=True)
+            kv_lens, shared = [min(n + (m - n) % spec.chunk, m) for n, m in lengths], 0
+        return replace(self, spec=plain, kv_lens=kv_lens, shared_prefix=shared, spans=None)
 
 
 def read_workloads(path: Path) -> list[Workload]:
@@ -158,57 +179,10 @@ def _parse(record: Any, default_name: str) -> Workload:
         given["query_lens"],
         given.get("kv_lens", given["query_lens"]),
         **{key: given[key] for key in BATCH_KEYS if key in given},
+        group=str(given.get("group", "")),
     )
 
 
 def built_in_workloads(full_size: bool) -> list[Workload]:
     """One of each kind of step. They are smaller, and in float32, for a CPU."""
-    rng, shrink = random.Random(0), 1 if full_size else 4
-    dtype = torch.bfloat16 if full_size else torch.float32
-
-    def layer(layout: str, kind: str, heads: int, kv_heads: int, size: int, **more: Any) -> Any:
-        sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": size, **more}
-        return AttentionSpec(layout=layout, attn_type=kind, dtype=dtype, **sizes)
-
-    def lens(count: int, least: int, most: int | None = None) -> list[int]:
-        """Spread evenly on a log scale."""
-        spread = (most or least) / least
-        draws = (least * spread ** rng.random() for _ in range(max(count // shrink, 1)))
-        return [max(int(draw) // shrink, 1) for draw in draws]
-
-    def alone(name: str, spec: Any, lengths: list[int], valid: Any = None) -> Workload:
-        return Workload(name, spec, lengths, lengths, valid)
-
-    def decode(name: str, spec: Any, keys: list[int], queries: int = 1, shared: int = 0) -> Any:
-        return Workload(name, spec, [queries] * len(keys), [shared + n for n in keys], None, shared)
-
-    chat, padded = (
-        layer("paged", "decoder", 40, 8, 128),
-        layer("dense", "encoder", 12, 12, 64, has_mask=True),
-    )
-    video, running = lens(2, 12000), lens(40, 200, 6000)
-    return [
-        alone("dense-causal", layer("dense", "decoder", 40, 8, 128), lens(3, 3000)),
-        alone("dense-window", layer("dense", "decoder", 16, 8, 128, window=512), lens(4, 6000)),
-        alone("dense-image", layer("dense", "encoder", 24, 24, 128), lens(2, 4096)),
-        Workload(
-            "dense-cross", layer("dense", "encoder_decoder", 16, 16, 128), video, lens(2, 300)
-        ),
-        alone("dense-speech", layer("dense", "encoder", 12, 12, 64), lens(24, 1500)),
-        alone("dense-patches", layer("dense", "encoder", 12, 12, 64), lens(128, 197)),
-        alone("dense-padded", padded, lens(16, 1024), lens(16, 100, 1024)),
-        alone("packed-prompts", layer("packed", "decoder", 40, 8, 128), lens(32, 40, 3000)),
-        alone("packed-sentences", layer("packed", "encoder", 16, 16, 64), lens(200, 16, 400)),
-        decode("decode-one-long", chat, lens(1, 50000)),
-        decode("decode-few-short", chat, lens(4, 300, 900)),
-        decode("decode-many", chat, lens(128, 1000, 2000)),
-        decode("decode-skewed", chat, lens(48, 100, 24000)),
-        decode("decode-small-heads", layer("paged", "decoder", 14, 2, 64), lens(96, 200, 3000)),
-        decode("decode-shared-prefix", chat, lens(48, 20, 400), shared=4096 // shrink),
-        decode("decode-speculative", chat, lens(24, 2000, 5000), queries=3),
-        decode("prefill-on-a-cache", chat, lens(4, 6000), queries=768 // shrink),
-        Workload(
-            "mixed-step", chat, [2048 // shrink] + [1] * len(running), lens(1, 2560) + running
-        ),
-        decode("cross-decode", layer("paged", "encoder_decoder", 12, 12, 64), lens(48, 1500)),
-    ]
+    return [_parse(record, "") for record in built_in.records(full_size)]

@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import json
-import logging
 import os
 import pkgutil
 import sys
@@ -13,6 +12,7 @@ from typing import NoReturn
 
 import accel.cli
 from accel import settings
+from accel.cli.terminal import notices, say
 from accel.errors import AccelError, InvalidInputError, one_line
 from accel.platform import plugins
 from accel.platform.detection import stand_in
@@ -26,10 +26,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    logging.basicConfig(format="%(message)s")
     try:
         args = _parser().parse_args(arguments)
-        report = args.run(args)
+        with notices():
+            report = args.run(args)
         _print(report, args.json)
         return int(report.exit_code)
     except BrokenPipeError:
@@ -76,6 +76,4 @@ def _print(report: Report, as_json: bool) -> None:
     if simulated and (not forced or forced.lower() == stand_in()):
         data = {**data, "simulated": simulated}
         text += f"\n\nSimulated: ACCEL_SIMULATE={printable(simulated)} is a stand-in, not a device."
-    encoding = sys.stdout.encoding or "utf-8"
-    text = text.encode(encoding, "backslashreplace").decode(encoding)
-    print(json.dumps(data, indent=2) if as_json else text, flush=True)
+    say(json.dumps(data, indent=2) if as_json else text, sys.stdout)

@@ -1,8 +1,15 @@
-"""The flags that spell an `AttentionSpec`."""
+"""The flags that several commands share."""
 
 import argparse
+import os
 
 from accel.attn.spec import AttentionSpec, with_dtypes
+from accel.platform.base import OmniPlatform
+from accel.utils import validate
+from accel.utils.host import host_memory
+
+MAX_JOBS = 16
+JOB_BYTES = 4 << 30  # of the host's memory, and of the device's
 
 
 def add_spec_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +66,23 @@ def spec_of(args: argparse.Namespace) -> AttentionSpec:
         has_alibi=args.alibi,
         sparse_block=args.sparse_block,
     )
+
+
+def add_jobs_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--jobs", type=int, metavar="N", help="processes that compile at once; 1 starts none"
+    )
+
+
+def jobs_of(args: argparse.Namespace, platform: OmniPlatform) -> int:
+    """Several only on a GPU: other devices may admit one process, and the CPU compiles once."""
+    if args.jobs is not None:
+        return validate.integer("--jobs", args.jobs, most=os.cpu_count() or 1)
+    if platform.get_torch_device().type != "cuda":
+        return 1
+    room = min(host_memory()[0], platform.get_free_memory()) // JOB_BYTES
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    return max(min(cores, room, MAX_JOBS), 1)
 
 
 def names(text: str) -> list[str]:

@@ -12,6 +12,12 @@ from accel import AttentionSpec
 from accel.plugin import AttentionInputs, DenseKernel, Result, VarlenTables, Visibility
 
 OPERATORS = {2: "varlen_fwd", 3: "fwd"}
+VERSION_3_DEFAULTS = {
+    "is_rotary_interleaved": True,
+    "sm_margin": 0,
+    "cp_world_size": 1,
+    "cp_rank": 0,
+}
 
 
 def library(version: int) -> Path | None:
@@ -53,7 +59,7 @@ def kernel(version: int, spec: AttentionSpec, tables: VarlenTables, needs_lse: b
         "num_splits": 0,  # the library's choice
     }
     if version == 3:
-        given |= {"is_rotary_interleaved": True, "sm_margin": 0, "cp_world_size": 1, "cp_rank": 0}
+        given |= VERSION_3_DEFAULTS
     else:
         given |= {"p_dropout": 0.0, "zero_tensors": False, "return_softmax": False}
 

@@ -1,0 +1,1 @@
+"""Long runs on a device: `python -m tests.soak` and `python -m tests.soak.memory`."""
