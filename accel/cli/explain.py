@@ -1,14 +1,27 @@
-"""Say which backend would serve an attention layer, and why not each of the others."""
+"""Say which backend would serve a model's attention or one layer, and why not the others."""
 
 import argparse
 import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from accel.attn.dispatch.select import Explanation
 from accel.attn.spec import AttentionSpec
-from accel.cli.options import add_spec_arguments, names, spec_of
+from accel.cli.options import add_spec_arguments, kinds_of_model, names, spec_of
 from accel.errors import InvalidInputError
+from accel.machine import Machine
 from accel.platform import detection
 from accel.utils.report import Report, printable, table
+
+BY_NAME, LACKS = "runs only by name", "does not support "
+
+
+class _Target(NamedTuple):
+    machine: Machine
+    explain: Callable[[AttentionSpec, bool], Explanation]  # the second is `on_device`
+    absent: Sequence[str] = ()  # packages that a described machine could have
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,36 +41,92 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    spec = spec_of(args)
-    if args.device is not None:
-        device, verdict = _on_described(spec, args.device, args.packages or [], args.on_device)
-    elif args.packages is not None:
+    if args.packages is not None and args.device is None:
         raise InvalidInputError("--with describes a machine, so it needs --device")
-    else:
-        platform = detection.get_platform()
-        device, verdict = (
-            platform.get_device_name(),
-            platform.explain(spec, on_device=args.on_device),
-        )
-    rows = (
-        [c.name, "chosen" if c.name == verdict.chosen else "; ".join(c.reasons) or "ranks lower"]
-        for c in verdict.candidates
-    )
-    title = f"{verdict.chosen or 'Nothing'} serves {spec} on {device}, by {verdict.basis}"
-    data = {
-        "spec": str(spec),
-        "device": device,
+    target = _here() if args.device is None else _described(args.device, args.packages or [])
+    data, parts = _of_model(args, target) if args.model is not None else _of_layer(args, target)
+    data = {"device": target.machine.device_name, **data}
+    if args.device is not None:
+        data["packages"] = [package.name for package in target.machine.packages]
+        parts.append(_assumptions(data["packages"], target.absent))
+    is_served = all(layer["chosen"] for layer in data.get("layers", [data]))
+    return Report(data, "\n\n".join(parts), exit_code=int(not is_served))
+
+
+def _of_layer(args: argparse.Namespace, target: _Target) -> tuple[dict[str, Any], list[str]]:
+    verdict, device = target.explain(spec_of(args), args.on_device), target.machine.device_name
+    title = f"{verdict.chosen or 'Nothing'} serves {verdict.spec} on {device}, by {verdict.basis}"
+    names: dict[str, list[str]] = {}
+    for candidate in verdict.candidates:
+        why = "chosen" if candidate.name == verdict.chosen else _shortly(candidate.reasons)
+        names.setdefault(why, []).append(candidate.name)
+    by_name = names.pop(BY_NAME, None)
+    rows = table(["Backend", "Verdict"], ([", ".join(own), why] for why, own in names.items()))
+    last = f"\nOnly by name: {', '.join(by_name)}" if by_name else ""
+    return _facts(verdict), [printable(title), rows + last]
+
+
+def _of_model(args: argparse.Namespace, target: _Target) -> tuple[dict[str, Any], list[str]]:
+    kinds, unbuilt = kinds_of_model(args)
+    data: dict[str, Any] = {"model": args.model, "layers": [], "other_layers": []}
+    parts = [printable(f"{args.model} on {target.machine.device_name}")]
+    said: set[tuple[str, str]] = set()
+    for kind in kinds:
+        about = {"role": kind.role, "count": kind.count, "modules": list(kind.paths)}
+        lines = [f"{kind.count} x {kind.role} ({', '.join(kind.paths)})"]
+        if kind.spec is None:
+            data["other_layers"].append(about)
+        else:
+            verdict = target.explain(kind.spec, args.on_device and kind.spec.layout == "paged")
+            data["layers"].append(about | _facts(verdict))
+            lines.append(f"  {verdict.chosen or 'Nothing'} serves {kind.spec}")
+            for better in takewhile(lambda c: c.reasons, verdict.candidates):
+                if (reason := (better.name, _shortly(better.reasons))) not in said:
+                    said.add(reason)
+                    lines.append(f"  not {': '.join(reason)}")
+        parts.append("\n".join(map(printable, lines)))
+    if unbuilt:
+        data["from_config_alone"] = unbuilt
+        parts.append(printable(f"Read from the config alone, so a scale may differ: {unbuilt}"))
+    return data, parts
+
+
+def _facts(verdict: Explanation) -> dict[str, Any]:
+    return {
+        "spec": str(verdict.spec),
         "chosen": verdict.chosen,
         "basis": verdict.basis,
         "candidates": [{"name": c.name, "reasons": list(c.reasons)} for c in verdict.candidates],
     }
-    text = f"{printable(title)}\n\n{table(['Backend', 'Verdict'], rows)}"
-    return Report(data, text, exit_code=int(verdict.chosen is None))
 
 
-def _on_described(
-    spec: AttentionSpec, device: str, packages: list[str], on_device: bool
-) -> tuple[str, Explanation]:
+def _shortly(reasons: Sequence[str]) -> str:
+    """The one that is hardest to change. The JSON has them all."""
+    for start in (BY_NAME, "needs compute", "needs a chip", "takes", LACKS, ""):
+        if found := [reason for reason in reasons if reason.startswith(start)]:
+            lacks = (reason.removeprefix(LACKS) for reason in found)
+            return LACKS + ", ".join(lacks) if start == LACKS else _without_remarks(found[0])
+    return "ranks lower"
+
+
+def _without_remarks(reason: str) -> str:
+    """Such as the other packages that would do, which `accel info` lists."""
+    return re.sub(r"(?<=is absent) \([^;]* would also do\)$", "", reason)
+
+
+def _assumptions(packages: list[str], absent: Sequence[str]) -> str:
+    more = f" --with adds any of {', '.join(absent)}; --with all adds them all." if absent else ""
+    return f"Assumed installed: {', '.join(['torch', *packages])}.{more}"
+
+
+def _here() -> _Target:
+    platform = detection.get_platform()
+    return _Target(
+        platform.get_machine(), lambda spec, on_device: platform.explain(spec, on_device=on_device)
+    )
+
+
+def _described(device: str, packages: list[str]) -> _Target:
     owners = {
         name: platform
         for platform in detection.described_platforms()
@@ -78,4 +147,8 @@ def _on_described(
     machine = dataclasses.replace(
         machine, packages=tuple(dict.fromkeys((*machine.packages, *added)))
     )
-    return machine.device_name, platform._explain_on(machine, spec, on_device=on_device)
+    return _Target(
+        machine,
+        lambda spec, on_device: platform._explain_on(machine, spec, on_device=on_device),
+        [key for key, package in offered.items() if not machine.package(package.name)],
+    )

@@ -2,25 +2,48 @@
 
 import argparse
 import os
+from typing import TYPE_CHECKING, Any
 
 from accel.attn.spec import AttentionSpec, with_dtypes
+from accel.cli.terminal import quieten_transformers, waiting
+from accel.errors import InvalidInputError
 from accel.platform.base import OmniPlatform
 from accel.utils import validate
 from accel.utils.host import host_memory
 
+if TYPE_CHECKING:
+    from accel.runtime.models.kinds import Kind
+
+REQUIRED = ("--type", "--layout", "--heads", "--head-size")
+# Each flag and its field in a spec.
+FIELDS = {
+    "type": "attn_type",
+    "heads": "num_heads",
+    "kv_heads": "num_kv_heads",
+    "lse": "return_lse",
+    "grad": "requires_grad",
+    **{name: f"has_{name}" for name in ("mask", "sinks", "key_indices", "spans", "alibi")},
+    **{name: name for name in ("layout", "head_size", "value_head_size", "dtype", "scale")},
+    **{name: name for name in ("window", "softcap", "block_size", "kv_dtype", "matmul_dtype")},
+    **{name: name for name in ("latent", "window_in_spans", "chunk", "sparse_block")},
+}
+SERVING_FLAGS = ("--dtype", "--kv-dtype", "--matmul-dtype", "--block-size", "--mask", "--lse")
 MAX_JOBS = 16
 JOB_BYTES = 4 << 30  # of the host's memory, and of the device's
 
 
 def add_spec_arguments(parser: argparse.ArgumentParser) -> None:
-    layer = parser.add_argument_group("the attention layer")
-    layer.add_argument("--type", required=True, help="decoder, encoder or encoder_decoder")
-    layer.add_argument("--layout", required=True, help="dense, packed or paged")
-    layer.add_argument("--heads", type=int, required=True)
+    parser.add_argument(
+        "--model", metavar="ID_OR_FOLDER", help="each kind of layer in it; no weights are loaded"
+    )
+    layer = parser.add_argument_group("or one attention layer", f"It needs {', '.join(REQUIRED)}.")
+    layer.add_argument("--type", help="decoder, encoder or encoder_decoder")
+    layer.add_argument("--layout", help="dense, packed or paged")
+    layer.add_argument("--heads", type=int)
     layer.add_argument("--kv-heads", type=int)
-    layer.add_argument("--head-size", type=int, required=True)
+    layer.add_argument("--head-size", type=int)
     layer.add_argument("--value-head-size", type=int)
-    layer.add_argument("--dtype", default="bf16", help="fp16, bf16 (the default), fp32 or fp64")
+    layer.add_argument("--dtype", help="fp16, bf16 (the default), fp32 or fp64")
     layer.add_argument("--scale", type=float)
     layer.add_argument("--window", type=int)
     layer.add_argument("--softcap", type=float)
@@ -41,31 +64,35 @@ def add_spec_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def spec_of(args: argparse.Namespace) -> AttentionSpec:
-    dtypes = {name: getattr(args, name) for name in ("dtype", "kv_dtype", "matmul_dtype")}
-    return AttentionSpec(
-        **with_dtypes(dtypes),
-        attn_type=args.type,
-        layout=args.layout,
-        num_heads=args.heads,
-        num_kv_heads=args.kv_heads,
-        head_size=args.head_size,
-        value_head_size=args.value_head_size,
-        scale=args.scale,
-        window=args.window,
-        softcap=args.softcap,
-        block_size=args.block_size,
-        has_mask=args.mask,
-        has_sinks=args.sinks,
-        return_lse=args.lse,
-        requires_grad=args.grad,
-        latent=args.latent,
-        has_key_indices=args.key_indices,
-        has_spans=args.spans,
-        window_in_spans=args.window_in_spans,
-        chunk=args.chunk,
-        has_alibi=args.alibi,
-        sparse_block=args.sparse_block,
-    )
+    given = _given(args)
+    if missing := [flag for flag in REQUIRED if flag not in given]:
+        raise InvalidInputError(f"give --model, or else {', '.join(missing)}")
+    return AttentionSpec(**_fields({"--dtype": "bf16", **given}))
+
+
+def kinds_of_model(args: argparse.Namespace) -> "tuple[list[Kind], str | None]":
+    """The layers of `--model`, and why its config alone was read, if it was."""
+    if unfit := [flag for flag in _given(args) if flag not in SERVING_FLAGS]:
+        raise InvalidInputError(
+            f"{unfit[0]} comes from the model; with --model give only {', '.join(SERVING_FLAGS)}"
+        )
+    fields = _fields(_given(args))
+    with waiting(f"reading {args.model}"):
+        from accel.runtime.models.kinds import kinds_of  # it imports transformers
+
+        quieten_transformers(keeps_progress=False)
+        return kinds_of(args.model, fields)
+
+
+def _given(args: argparse.Namespace) -> dict[str, Any]:
+    values = {f"--{name.replace('_', '-')}": getattr(args, name) for name in FIELDS}
+    return {
+        flag: value for flag, value in values.items() if value is not None and value is not False
+    }
+
+
+def _fields(given: dict[str, Any]) -> dict[str, Any]:
+    return with_dtypes({FIELDS[flag[2:].replace("-", "_")]: value for flag, value in given.items()})
 
 
 def add_jobs_argument(parser: argparse.ArgumentParser) -> None:

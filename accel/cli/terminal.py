@@ -2,12 +2,16 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO, TypeVar
 
 from tqdm import tqdm
 
+from accel.utils.report import printable
+
+TICK_SECONDS = 0.5
 Item = TypeVar("Item")
 
 
@@ -21,6 +25,33 @@ def say(text: str, stream: TextIO, end: str = "\n") -> None:
 def progress(items: Iterable[Item], title: str, total: int, unit: str) -> Iterable[Item]:
     """With a bar, if a terminal shows it."""
     return tqdm(items, title, total, unit=unit, leave=False, disable=None)
+
+
+@contextmanager
+def waiting(title: str) -> Iterator[None]:
+    """A terminal shows the title and a running clock, for work that has no steps to count."""
+    has_ended = threading.Event()
+    look = {"bar_format": "{desc} [{elapsed}]", "leave": False, "disable": None}
+    with tqdm(None, f"accel is {printable(title)}", **look) as clock:  # type: ignore[call-overload]
+
+        def tick() -> None:
+            while not has_ended.wait(TICK_SECONDS):
+                clock.refresh()
+
+        (ticker := threading.Thread(target=tick, daemon=True)).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            ticker.join()
+
+
+def quieten_transformers(keeps_progress: bool) -> None:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    if not keeps_progress:
+        transformers.logging.disable_progress_bar()
 
 
 class _Notices(logging.Handler):

@@ -3,9 +3,9 @@
 import argparse
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-
-from tqdm import tqdm
+from typing import Any
 
 from accel.attn.batch import MAX_TOKENS
 from accel.attn.dispatch.select import choose
@@ -15,8 +15,10 @@ from accel.bench.compare import measure
 from accel.bench.portable import bench_for
 from accel.bench.problem import Problem, check_fits
 from accel.bench.workloads import Workload
-from accel.cli.options import add_spec_arguments, spec_of
-from accel.errors import AccelError, InvalidInputError
+from accel.cli.options import add_spec_arguments, kinds_of_model, spec_of
+from accel.cli.terminal import progress
+from accel.errors import AccelError, InvalidInputError, UnsupportedError
+from accel.platform.base import OmniPlatform
 from accel.platform.detection import get_platform
 from accel.utils import validate
 from accel.utils.report import Report, printable, table
@@ -34,23 +36,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    spec, platform = spec_of(args), get_platform()
-    if spec.requires_grad:
+    if args.model is None:
+        specs = [spec_of(args)]
+    else:
+        specs = list(dict.fromkeys(kind.spec for kind in kinds_of_model(args)[0] if kind.spec))
+    if not specs:
+        raise UnsupportedError(
+            f"{args.model} has no softmax attention, so there is nothing to tune"
+        )
+    if specs[0].requires_grad:
         raise InvalidInputError("accel tune times the forward pass alone; leave out --grad")
-    machine, bench = platform.get_machine(), bench_for(platform)
-    workloads = list(_workloads(spec, args, bench.is_accelerator))
-    for workload in workloads:
+    platform = get_platform()
+    shapes = {
+        spec: list(_workloads(spec, args, bench_for(platform).is_accelerator)) for spec in specs
+    }
+    for workload in itertools.chain(*shapes.values()):
         check_fits(workload, platform)
+    save_timings(platform.get_machine(), {})  # a file that cannot be written shows now
+    reports = [_tune(platform, workloads, args) for workloads in shapes.values()]
+    if args.model is None:
+        return reports[0]
+    data = {"model": args.model, "path": str(tuning_path()), "layers": [r.data for r in reports]}
+    return Report(data, "\n\n".join(report.text for report in reports))
+
+
+def _tune(platform: OmniPlatform, workloads: list[Workload], args: argparse.Namespace) -> Report:
+    spec, machine, bench = workloads[0].spec, platform.get_machine(), bench_for(platform)
     candidates = choose(spec, machine, platform.attention_order(machine, spec)).candidates
     backends = {
         c.name: platform.get_attn_backend(spec, c.name) for c in candidates if not c.reasons
     }
-    save_timings(machine, {})  # a file that cannot be written shows now, not after measuring
+    notes, keys = [], [spec]
+    if len(backends) == 1:
+        notes.append(f"There is nothing to choose: only {''.join(backends)} serves {spec} here.")
+        if not (args.sequences or args.query_lens or args.kv_lens):
+            workloads = workloads[:1]  # which shows that it works
+    if args.model is not None and spec.layout is Layout.PAGED:  # engines state their block size
+        keys.append(replace(spec, block_size=platform.get_block_size([spec])))
 
     timings: dict[str, dict[str, float]] = {}
     failures: dict[str, str] = {}
     try:
-        for workload in tqdm(workloads, "accel tune", unit="shape", leave=False, disable=None):
+        for workload in progress(workloads, "accel tune", len(workloads), "shape"):
             problem = Problem(workload, platform)
             for name, backend in backends.items():
                 result = measure(bench, problem, partial(Problem.through, backend=backend))
@@ -59,7 +86,7 @@ def run(args: argparse.Namespace) -> Report:
                 else:
                     failures.setdefault(name, result["failed"])
     finally:  # an interrupted run keeps what it measured
-        save_timings(machine, {spec: timings})
+        save_timings(machine, dict.fromkeys(keys, timings))
     if not timings:
         raise AccelError(f"nothing could be measured: {failures}")
 
@@ -72,11 +99,12 @@ def run(args: argparse.Namespace) -> Report:
         ]
         for size, times in timings.items()
     )
-    notes = [f"{name} is left out where it failed: {why}" for name, why in failures.items()]
+    notes += [f"{name} is left out where it failed: {why}" for name, why in failures.items()]
     notes.append(f"{len(load_timings(machine, spec))} shapes of {spec} are in {tuning_path()}")
     text = table(["Shape (times in microseconds)", "Winner", *backends], rows)
-    data = {"spec": str(spec), "path": str(tuning_path()), "winners": winners, "timings": timings}
-    return Report({**data, "failures": failures}, "\n".join([text, "", *map(printable, notes)]))
+    data: dict[str, Any] = {"spec": str(spec), "path": str(tuning_path()), "winners": winners}
+    data |= {"timings": timings, "failures": failures, "backends": list(backends)}
+    return Report(data, "\n".join([text, "", *map(printable, notes)]))
 
 
 def _sizes(text: str) -> list[int]:

@@ -1,7 +1,11 @@
 """Stages in a row, from a stage config."""
 
+import logging
 import os
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +14,13 @@ from tqdm import tqdm
 
 import accel
 from accel.attn.spec import parse_dtype
-from accel.runtime.config import StageConfig, read_config
-from accel.runtime.stages import Result, make_stage, takes_audio
+from accel.runtime.config import BY_WORKER, StageConfig, read_config
+from accel.runtime.stages import Result, TextStage, make_stage, takes_audio
+from accel.runtime.streaming import OnText
 from accel.runtime.worker import checked_platform
-from accel.utils import validate
+from accel.utils.report import printable
 
+QUIET_SECONDS = 2.0
 PROGRESS_FORMAT = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}<{remaining}]"
 
 
@@ -22,7 +28,7 @@ class Pipeline:
     """Loads the models of a built-in config, by name, or of a file.
 
     Args:
-        max_tokens: for the last stage.
+        max_tokens, temperature: for the last stage.
         dtype: for every stage.
         model: for the one stage that takes the same kind of input as this model.
     """
@@ -35,6 +41,7 @@ class Pipeline:
         dtype: torch.dtype | str | None = None,
         model: str | Path | None = None,
         platform: accel.OmniPlatform | None = None,
+        temperature: float | None = None,
     ) -> None:
         platform = checked_platform(platform)
         path = _find(config, Path(platform.get_default_stage_config_path()))
@@ -44,30 +51,62 @@ class Pipeline:
                 stage["model"] = str(folder)
             if dtype is not None:
                 stage["dtype"] = parse_dtype(dtype)
-        if max_tokens is not None:
-            if stages[-1]["worker"] != "ar":
-                raise accel.InvalidInputError(f"{config} generates no tokens; leave out max_tokens")
-            stages[-1]["max_tokens"] = validate.integer("max_tokens", max_tokens)
+        for key, value in (("max_tokens", max_tokens), ("temperature", temperature)):
+            if value is not None:
+                if stages[-1]["worker"] != "ar":
+                    raise accel.InvalidInputError(f"{config} generates no tokens; leave out {key}")
+                stages[-1][key] = BY_WORKER["ar"][key](key, value)
         if model is not None:
             _stage_for(str(model), stages)["model"] = str(model)
         self._stages = []
         for number, stage in enumerate(stages, 1):
             try:
-                self._stages.append(make_stage(stage, platform))
+                with _announced(stage["model"]):
+                    self._stages.append(make_stage(stage, platform))
             except accel.AccelError as error:  # some values show as wrong only beside the model
                 raise type(error)(f"{config}, stage {number}: {error}") from error
 
-    def run(self, inputs: Iterable[Any], *, progress: bool = False) -> list[Result]:
-        """One result per input. An input that is refused gets an error, and the rest go on."""
+    def run(
+        self,
+        inputs: Iterable[Any],
+        *,
+        progress: bool = False,
+        on_text: OnText | None = None,
+    ) -> list[Result]:
+        """One result per input. An input that is refused gets an error, and the rest go on.
+
+        `on_text` gets an input's index and each next piece of its final text, input by input.
+        """
         if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
             raise accel.InvalidInputError("inputs must be a list, even of one")
         results = [Result(given) for given in inputs]
         for stage in self._stages:
-            alive = [result for result in results if result.error is None]
+            indices = [index for index, result in enumerate(results) if result.error is None]
+            alive = [results[index] for index in indices]
+            if on_text and stage is self._stages[-1] and isinstance(stage, TextStage):
+                stage.run(alive, lambda _: None, partial(_renumbered, on_text, indices))
+                continue
             look = {"desc": stage.name, "bar_format": PROGRESS_FORMAT, "leave": False}
             with tqdm(total=len(alive), disable=not progress, **look) as bar:  # type: ignore[call-overload]
                 stage.run(alive, lambda share: bar.update(min(share, bar.total - bar.n)))
         return results
+
+
+def _renumbered(on_text: OnText, indices: list[int], index: int, piece: str) -> None:
+    on_text(indices[index], piece)
+
+
+@contextmanager
+def _announced(model: str) -> Iterator[None]:
+    """A download or a large model takes long."""
+    message = "accel is loading %s.", printable(model)
+    timer = threading.Timer(QUIET_SECONDS, logging.getLogger("accel").warning, message)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _find(config: str | Path, folder: Path) -> Path:

@@ -3,7 +3,7 @@
 import math
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from accel.runtime import audio
 from accel.runtime.config import StageConfig
 from accel.runtime.models.loading import load_tokenizer, pretrained
 from accel.runtime.request import Request
+from accel.runtime.streaming import OnText, TextStream
 
 REQUEST_KEYS = ("max_tokens", "temperature", "top_k", "top_p", "seed", "language")
 STAGE_KEYS = ("name", "worker", "input", "warm_up")
@@ -28,11 +29,13 @@ class Result:
     Attributes:
         output: text, or an embedding as a list; `None` if there is an `error`.
         is_cut: whether some stage stopped at its limit of tokens, and not at its own end.
+        tokens: how many all stages generated for it.
     """
 
     output: Any
     error: str | None = None
     is_cut: bool = False
+    tokens: int = field(default=0, compare=False)
 
     def fail(self, error: Exception) -> None:
         self.output, self.error = None, str(error)
@@ -110,8 +113,11 @@ class TextStage(Stage):
     def _joined(self, texts: list[str]) -> str:
         return texts[0]
 
-    def run(self, results: list[Result], advance: Callable[[float], Any]) -> None:
+    def run(
+        self, results: list[Result], advance: Callable[[float], Any], on_text: OnText | None = None
+    ) -> None:
         parts: list[list[Request]] = [[] for _ in results]
+        stream = TextStream(self._tokenizer, self._joined, on_text)
         unfinished: dict[Request, list[Request]] = {}  # each with all the requests of its input
 
         def work_until(left: int) -> None:
@@ -119,28 +125,29 @@ class TextStage(Stage):
                 for request, _ in self._worker.step():
                     if request.finish_reason and request in unfinished:
                         advance(1 / len(unfinished.pop(request)))
+                stream.flush()
 
         try:
-            for result, requests in zip(results, parts, strict=True):
+            for index, (result, requests) in enumerate(zip(results, parts, strict=True)):
                 work_until(2 * self._worker.max_sequences)  # a waiting clip holds a megabyte
                 try:
                     for arguments in self._arguments(result.output):
                         requests.append(self._worker.submit(**arguments, **self._options))
                         unfinished[requests[-1]] = requests
+                    stream.add(index, requests)
                 except accel.InvalidInputError as error:
                     result.fail(error)
                 if not requests:
                     advance(1)
             work_until(0)
+            stream.flush()
         finally:  # an interrupted call leaves nothing for the next
             for request in unfinished:
                 self._worker.cancel(request)
         for result, requests in zip(results, parts, strict=True):
             if result.error is None:
-                texts = [
-                    self._tokenizer.decode(r.tokens, skip_special_tokens=True) for r in requests
-                ]
-                result.output = self._joined(texts)
+                result.output = self._joined([stream.text_of(request) for request in requests])
+                result.tokens += sum(len(request.tokens) for request in requests)
                 result.is_cut |= any(request.finish_reason == "length" for request in requests)
 
 

@@ -119,3 +119,21 @@ def test_an_unknown_platform_gets_one_line(accel_refuses, monkeypatch):
 
 def test_a_table_keeps_users_text_as_text():
     assert table(["a", "b"], [["x\n\x1b[2J", 1]]) == "a           b\nx\\n\\x1b[2J  1"
+
+
+def test_a_described_machine_says_what_it_assumes(accel_says):
+    assert accel_says(f"{LAYER} --json --device h100 --with triton")["packages"] == [
+        "cudnn",
+        "triton",
+    ]
+    last = accel_says(f"{LAYER} --device h100 --with triton").splitlines()[-1]
+    assert last.startswith("Assumed installed: torch, cudnn, triton. --with adds any of flashinfer")
+    assert "--with" not in accel_says(f"{LAYER} --device h100 --with all")
+
+
+def test_a_reason_is_given_once_and_is_the_hardest_to_change(accel_says):
+    text = accel_says(f"{LAYER} --device a100 --key-indices --latent")
+    (hopper,) = (line for line in text.splitlines() if "HOPPER_ATTN" in line)
+    assert hopper.endswith("  needs compute capability 9.0, not 8.0")
+    assert text.count("does not support latent attention, key_indices") == 1
+    assert text.count("by name") == 1

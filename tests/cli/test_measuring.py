@@ -10,11 +10,13 @@ import torch
 
 import accel
 from accel.attn.backends.reference import ReferenceBackend
-from accel.attn.capabilities import Capabilities
+from accel.attn.capabilities import Capabilities, Feature
 from accel.bench import compare
+from accel.bench.built_in import QUICK
 from accel.bench.portable import Bench
 from accel.bench.problem import Contender, Problem
 from accel.bench.workloads import Workload, built_in_workloads, read_workloads
+from accel.cli.main import main
 from accel.cpu.platform import CpuPlatform
 from accel.cpu.sdpa import CpuSdpaBackend
 from tests.support import make_spec, stored
@@ -35,6 +37,15 @@ ROWS = [
     },
 ]
 TUNE = "tune --type decoder --layout paged --heads 4 --kv-heads 2 --head-size 64 --dtype fp32"
+
+
+@pytest.fixture(autouse=True)
+def made_up_ceilings(request, monkeypatch):
+    """Measuring them takes longer than all else here."""
+    if "writes_a_table" not in request.node.name:
+        monkeypatch.setattr(
+            "accel.cli.bench.measure_ceilings", lambda *_: compare.Ceilings(1.0, 9.0)
+        )
 
 
 @pytest.fixture
@@ -114,13 +125,77 @@ def test_workloads_of_version_1(workloads):
 
 
 def test_results_keep_the_fields_of_version_1(accel_says, workloads):
-    def form(value):
+    def form(value, path=""):
         if isinstance(value, dict):
-            return {key: form(item) for key, item in value.items() if key != "libraries"}
-        return form(value[0]) if isinstance(value, list) else type(value)
+            own = (form(item, f"{path}.{key}") for key, item in value.items() if key != "libraries")
+            return set().union(*own)
+        return form(value[0], path) if isinstance(value, list) else {(path, type(value))}
 
     workloads.write_text(json.dumps(DECODE))
-    assert form(accel_says("bench --json", workloads)) == form(json.loads(stored("bench-1.json")))
+    assert form(accel_says("bench --json", workloads)) >= form(json.loads(stored("bench-1.json")))
+
+
+def test_a_stored_result_of_version_1_is_shown_and_drawn(accel_says, accel_refuses, tmp_path):
+    pytest.importorskip("matplotlib")
+    (path := tmp_path / "old.json").write_text(stored("bench-1.json"))
+    lines = accel_says("bench --show", path, "--chart", tmp_path / "old.svg").splitlines()
+    assert " ".join(lines[-3].split()) == "decode 1.5 40.0 2.00 - TORCH_SDPA torch 80.0"
+    assert "decode" in [element.text for element in ElementTree.parse(tmp_path / "old.svg").iter()]
+    assert "measures nothing" in accel_refuses("bench --quick --show", path)
+    for content, cause in (
+        ('{"version": 2}', "version 2"),
+        ("[", "JSON"),
+        ('{"version": 1}', "rows"),
+    ):
+        path.write_text(content)
+        assert cause in accel_refuses("bench --show", path)
+
+
+def test_a_row_is_printed_and_kept_before_the_next_begins(workloads, tmp_path, monkeypatch, capsys):
+    def once(*arguments):
+        monkeypatch.setattr("accel.cli.bench.compare", interrupt)
+        return compare.compare(*arguments)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("accel.cli.bench.compare", once)
+    assert main(["bench", str(workloads), "--output", str(tmp_path / "part.json")]) == 130
+    assert capsys.readouterr().out.splitlines()[-1].startswith("$<b>&$")
+    assert len(json.loads((tmp_path / "part.json").read_text())["rows"]) == 1
+
+
+def test_the_filter_and_the_quick_mode(accel_says, accel_refuses, monkeypatch):
+    def only_named(platform, bench, workload, peers, ceilings):
+        row = {"name": workload.name, "floor_us": 1, "backend": None, "lead": None, "accel": {}}
+        return row | {"peers": {name: {} for name in peers}}
+
+    def rows(flags):
+        return {row["name"]: [*row["peers"]] for row in accel_says(f"bench --json {flags}")["rows"]}
+
+    monkeypatch.setattr("accel.cli.bench.compare", only_named)
+    monkeypatch.setattr(Bench, "compiling_peers", ("torch",))
+    assert rows("--only DECODE-1x") == {"decode-1x32k": ["torch"], "decode-1x1k": ["torch"]}
+    assert len(rows("--only core")) == len(rows("--only features")) == 23
+    assert rows("--quick") == {name: [] for name in QUICK}
+    assert "matches none of dense-" in accel_refuses("bench --only nothing")
+    assert "regular expression" in accel_refuses("bench --only (")
+
+
+def test_a_patterns_cost_is_over_the_same_batch_without_it(accel_says, workloads):
+    workloads.write_text("\n".join(map(json.dumps, FEATURE_ROWS)))
+    plain = [workload.without_patterns() for workload in read_workloads(workloads)]
+    assert [bool(each) for each in plain] == [False] * 3 + [True] * 4 + [False, True]
+    assert plain[5].kv_lens == [8, 6] and plain[5].spec == plain[6].spec == plain[3].spec
+    (row,) = accel_says("bench --json --only 4", workloads)["rows"]
+    assert row["cost"] == row["accel"]["us"] / row["plain"]["us"]
+
+
+def test_a_peer_is_asked_only_for_what_it_knows(accel_says, workloads, monkeypatch):
+    workloads.write_text("\n".join(map(json.dumps, FEATURE_ROWS[5:7])))
+    monkeypatch.setattr(Bench, "peer_features", {"torch": [Feature.ALIBI]})
+    chunked, alibi = accel_says("bench --json", workloads)["rows"]
+    assert not chunked["peers"] and "wrong result" in alibi["peers"]["torch"]["failed"]
 
 
 def test_a_wrong_result_is_not_timed(workloads):
@@ -248,6 +323,13 @@ def test_choice_follows_what_tune_stored(accel_says, monkeypatch):
             query_lens=[1, 1], kv_lens=[keys] * 2, block_tables=[range(4), range(4, 8)]
         )
         assert backend.plan(batch).backend_name == winner
+
+
+def test_tune_says_when_there_is_nothing_to_choose(accel_says, monkeypatch):
+    order = CpuSdpaBackend, ReferenceBackend
+    monkeypatch.setattr(CpuPlatform, "attention_order", classmethod(lambda *_: order))
+    text = accel_says(TUNE)
+    assert "nothing to choose: only TORCH_SDPA" in text and text.count("sequences=") == 1
 
 
 def test_tune_refuses_bad_sizes(accel_refuses):

@@ -1,7 +1,10 @@
 """Pipelines of tiny models in local folders."""
 
 import io
+import json
+import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import transformers
 import accel
 from accel.cli.main import main
 from accel.runtime import Pipeline, Result
+from accel.runtime.streaming import TextStream
 from tests.runtime.tiny import generated, tiny
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{i}" for i in range(94))]
@@ -110,3 +114,50 @@ def test_a_reply_is_printed_as_text(tmp_path, tokenizer, monkeypatch, encoding, 
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
     assert main(["run", str(config), "👩\u200d🔬\xa0\x1b[0m"]) == 0
     assert sys.stdout.buffer.getvalue().decode() == shown
+
+
+def test_text_comes_as_it_is_made_and_input_by_input(tmp_path, tokenizer):
+    keys = "worker: ar, max_sequences: 2, max_tokens: 6"
+    pipeline, told = Pipeline(config_of(tmp_path, (tiny("llama"), tokenizer), keys)), []
+    worker = pipeline._stages[0]._worker
+    results = pipeline.run(
+        ["w1", None, "w2 w3", "w4"], on_text=lambda *piece: told.append((*piece, worker.is_busy))
+    )
+    indices = [index for index, _, _ in told]
+    assert indices == sorted(indices) and indices.count(0) > 2 and told[0][2]
+    texts = {i: "".join(piece for index, piece, _ in told if index == i) for i in set(indices)}
+    assert texts == {i: result.output for i, result in enumerate(results) if not result.error}
+    assert [result.tokens for result in results] == [6, 0, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("cleans_up", "stages"),
+    [
+        (False, ["a", "a\ufffd", "a\ufffd\ufffd", "a€"]),
+        (True, ["I", "I do", "I do n", "I don't go"]),
+    ],
+)
+def test_what_a_later_token_changes_is_held_back(cleans_up, stages):
+    decoder = SimpleNamespace(decode=lambda ids, **_: stages[len(ids) - 1])
+    decoder.clean_up_tokenization_spaces, told = cleans_up, []
+    stream = TextStream(decoder, "".join, lambda _, piece: told.append(piece))
+    stream.add(0, [request := SimpleNamespace(tokens=[], finish_reason=None)])
+    for text in stages:
+        request.tokens.append(0)
+        request.finish_reason = "stop" if text == stages[-1] else None
+        stream.flush()
+    assert "".join(told) == stages[-1] and len(told) > 1
+
+
+def test_the_command_streams_samples_and_gives_its_rate(tmp_path, tokenizer, capsys):
+    path = config_of(tmp_path, (tiny("llama"), tokenizer), "worker: ar, max_tokens: 8, seed: 1")
+    command = ["run", str(path), "w1", "w2"]
+    assert main([*command, "--json"]) == 0
+    greedy = json.loads(capsys.readouterr().out)
+    assert greedy["tokens"] == [8, 8] and greedy["tokens_per_second"] > 0
+    assert main(command) == 0
+    out, err = capsys.readouterr()
+    assert out == "[1] {}\n[2] {}\n".format(*greedy["outputs"])
+    assert re.search(r"16 tokens in [\d.]+ s, [\d.]+ tokens/s", err)
+    assert main([*command, "--temperature", "50"]) == 0 and capsys.readouterr().out != out
+    assert main([*command, "--temperature", "-1"]) == 2 and "0 or more" in capsys.readouterr().err

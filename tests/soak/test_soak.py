@@ -1,0 +1,54 @@
+"""The long runs, briefly and on the CPU."""
+
+import dataclasses
+
+import pytest
+
+import accel
+from accel.attn.backends.reference import ReferenceBackend
+from accel.cpu.platform import CpuPlatform
+from accel.cpu.sdpa import CpuSdpaBackend
+from tests.soak import memory
+from tests.soak.__main__ import main
+
+SHORT = [
+    "--steps",
+    "3",
+    "--large",
+    "0",
+    "--backends",
+    "auto",
+    "--specs",
+    "paged.*head_size=(16|32) ",
+]
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setenv("ACCEL_PLATFORM", "cpu")
+
+
+def test_right_calls_are_counted(capsys):
+    assert main([*SHORT, "--calls", "12"]) == 0
+    assert "12 calls right, 0 failed" in capsys.readouterr().out
+
+
+def test_a_scale_that_is_a_little_off_is_caught_and_can_be_run_again(monkeypatch, capsys):
+    class Faulty(CpuSdpaBackend):
+        def __init__(self, spec, *others):
+            super().__init__(dataclasses.replace(spec, scale=spec.scale * 1.03), *others)
+
+    order = Faulty, ReferenceBackend
+    monkeypatch.setattr(CpuPlatform, "attention_order", classmethod(lambda *_: order))
+    assert main([*SHORT, "--calls", "6"]) == 1
+    again = capsys.readouterr().out.partition("FAILED ")[2].partition("\n")[0]
+    with pytest.raises(accel.testing.WrongResultError, match="the output is wrong"):
+        main(again.split())
+
+
+def test_a_leak_is_caught(monkeypatch):
+    kept, refresh = [], accel.DevicePlan.refresh
+    monkeypatch.setattr(
+        accel.DevicePlan, "refresh", lambda plan: (kept.append(b"x" * (40 << 20)), refresh(plan))
+    )
+    assert memory.main(["--steps", "3"]) == 1
