@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from accel.attn.batch import MAX_TOKENS
 from accel.attn.metadata import AttentionMetadata
 from accel.attn.spec import AttentionSpec, Layout
 from accel.kernels.schedule.split_kv import COMBINE_COST, count_splits, split_tiles
@@ -77,8 +78,8 @@ def _split_prefixes(
         first_tiles += [len(tiles)] * members
         for at in range(0, tokens, tile_tokens):
             token, count = -1 if first < 0 else first + at, min(tile_tokens, tokens - at)
-            # With these positions, no member's tree begins inside the prefix.
-            tiles.append((token, count, keys + at, 0, keys, 0, combine + at, 0, first_member))
+            # At this position, no member's tree begins inside the prefix.
+            tiles.append((token, count, MAX_TOKENS, 0, keys, 0, combine + at, 0, first_member))
         combine += tokens
     columns = np.array(tiles).T
     kv_tiles = (columns[KEY_END] + (tile_keys - 1)) // tile_keys

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from accel.attn.batch import MAX_TOKENS
 from accel.kernels.schedule import host, stream_k, tiles, worklist
 from accel.kernels.triton import prefixes
 from accel.kernels.triton.prefixes import MIN_SHARED_KEYS, Step, load_lengths
@@ -28,6 +29,7 @@ TOLERATED_SURPLUS = tl.constexpr(stream_k.TOLERATED_SURPLUS)
 COMBINES_PER_KV_TILE = tl.constexpr(stream_k.COMBINES_PER_KV_TILE)
 PREFILL_ENDS_AT = tl.constexpr(host.PREFILL_ENDS_AT)
 PREFIX_UNIT = tl.constexpr(64)  # keys: a prefix ends where any kernel can start a KV tile
+PREFIX_POSITION = tl.constexpr(MAX_TOKENS)  # so that no tree begins inside a prefix
 AT_ONCE = tl.constexpr(256)  # work tiles or combines
 
 # Scratch, in units of `T.width` ints, after the first kernel's arrays.
@@ -215,7 +217,7 @@ def _list_tiles(
         )
         tl.store(scratch + GROUP_COMBINES * T.width + sequence, group_starts, group_tokens > 0)
         record = scratch + JOBS * T.width + index * JOB_INTS
-        job = -1, group_tokens, shared, 0, shared, kv_offset, group_starts, 0, prefix_splits
+        job = -1, group_tokens, PREFIX_POSITION, 0, shared, kv_offset, group_starts, 0, prefix_splits
         _store_row(record, job, group_tokens > 0)
         tl.debug_barrier()
         combine = tl.load(scratch + GROUP_COMBINES * T.width + leader, shared > 0, 0)
