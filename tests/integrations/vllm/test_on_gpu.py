@@ -11,7 +11,7 @@ if not find_spec("vllm"):
 from tests.integrations.vllm import harness, tiny
 
 pytestmark = pytest.mark.gpu
-DECODERS = ["llama", "softcap", "sinks", "preempted", "ngram", "draft"]
+DECODERS = ["llama", "softcap", "sinks", "preempted", "piecewise", "ngram", "draft"]
 
 
 def graphs(mode):
@@ -20,16 +20,21 @@ def graphs(mode):
 
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
-    options = {"dtype": "bfloat16", "async_scheduling": True, "compilation_config": graphs("FULL")}
+    options = {
+        "dtype": "bfloat16",
+        "async_scheduling": True,
+        "compilation_config": graphs("FULL"),
+        "kernel_config": {"enable_jit_warmup": False},  # it compiles kernels that no test runs
+    }
     engines = harness.Engines(tmp_path_factory.mktemp("vllm"), "cuda", 1024, options)
     draft = {"method": "draft_model", "model": engines.model_folder("llama")}
 
-    def start(name, model, **options):
+    def start(name, model, variables=None, **options):
         if model == "encoder":
             options |= {"async_scheduling": None, "compilation_config": {"mode": 0}}
         if not name.startswith("own-"):
             options |= {"attention_backend": "CUSTOM"}
-        engines.start(engines.add(name, model, **options))
+        engines.start(engines.add(name, model, **options), **variables or {})
 
     start("draft", "llama", speculative_config=draft | {"num_speculative_tokens": 3})
     start("ngram", "llama", speculative_config=harness.NGRAM)
@@ -40,6 +45,8 @@ def engines(tmp_path_factory):
         num_gpu_blocks_override=140,
         compilation_config=graphs("FULL_DECODE_ONLY"),
     )
+    pieces = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}  # which needs no torch.compile
+    start("piecewise", "softcap", pieces, compilation_config=graphs("FULL_AND_PIECEWISE"))
     for model in tiny.CONFIGS:
         start(model, model)
         start(f"own-{model}", model)

@@ -5,7 +5,8 @@ import random
 import torch
 import transformers
 
-VOCABULARY, WINDOW, BLOCK = 512, 40, 16
+VOCABULARY = 32  # so few that n-gram drafts are often right
+WINDOW, BLOCK = 40, 16
 SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 512,
