@@ -72,6 +72,8 @@ class Capabilities:
         plans_on_device: `build_on_device` never reads the tensors back, so it is preferred.
         takes_device_tables: without `DEVICE_VALUES`, block tables may still be on the device.
         refusals: reasons of the backend's own against the spec that `capabilities_on` was given.
+        by_name_past_queries: it is right but slow with more queries than this in a sequence, so
+            automatic choice passes it over. Choice rounds them up to a power of two.
     """
 
     packages: tuple[str, ...] = ()
@@ -92,6 +94,7 @@ class Capabilities:
     takes_device_tables: bool = False
     refusals: tuple[str, ...] = ()
     by_name_only: bool = False
+    by_name_past_queries: int | None = None
 
     def supports(self, feature: Feature) -> bool:
         return feature in self.features or feature in PERMISSIONS

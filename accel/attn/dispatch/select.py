@@ -66,6 +66,9 @@ def choose(
         reasons = unsupported_reasons(capabilities, machine, spec, descriptor)
         if capabilities.by_name_only:
             reasons.append("runs only by name")
+        most = capabilities.by_name_past_queries
+        if most is not None and (descriptor.max_query_len if descriptor else 1) > most:
+            reasons.append(f"runs only by name past {most} queries a sequence")
         candidates.append(Candidate(backend.name, tuple(reasons)))
     chosen = next((c.name for c in candidates if not c.reasons), None)
     basis = "measured speed" if times and chosen in times else "the platform's order"
