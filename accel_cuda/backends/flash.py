@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -51,21 +51,34 @@ FORWARD = (
     Feature.DEVICE_VALUES,
 )
 
+# Version 2's causal ALiBi adds `slope * j`, which float32 rounds too coarsely far into a sequence.
+MAX_ALIBI_TOKENS = 1 << 17
+
 VERSION_3 = Capabilities(
     packages=("flash-attn-3",),
     dtypes=HALF_DTYPES,
     head_sizes=range(8, 257, 8),
     max_heads=MAX_GRID,
-    features=(*FORWARD, Feature.GRADIENTS),
+    features=(*FORWARD, Feature.GRADIENTS, Feature.CHUNK),
     plans_on_device=True,
 )
-VERSION_2 = dataclasses.replace(VERSION_3, packages=("flash-attn-2",), block_size_multiple=256)
+VERSION_2 = dataclasses.replace(
+    VERSION_3,
+    packages=("flash-attn-2",),
+    block_size_multiple=256,
+    features=(*FORWARD, Feature.GRADIENTS, Feature.ALIBI),
+)
 # Version 4's backward pass takes fewer cards, head sizes and options than its forward pass.
 VERSION_4 = dataclasses.replace(VERSION_3, packages=("flash-attn-4",), features=FORWARD)
 VERSION_4_NARROW = dataclasses.replace(VERSION_4, head_sizes=range(8, 129, 8))
 VERSION_4_WITH_256 = dataclasses.replace(VERSION_4, head_sizes=(*range(8, 129, 8), 256))
 VLLM_3 = dataclasses.replace(VERSION_3, packages=("vllm-flash-attn-3",), features=FORWARD)
-VLLM_2 = dataclasses.replace(VLLM_3, packages=("vllm-flash-attn-2",), block_size_multiple=16)
+VLLM_2 = dataclasses.replace(
+    VLLM_3,
+    packages=("vllm-flash-attn-2",),
+    block_size_multiple=16,
+    features=(*FORWARD, Feature.ALIBI),
+)
 FA3_FWD = dataclasses.replace(
     VERSION_3,
     packages=("fa3-fwd",),
@@ -83,6 +96,20 @@ def _by_layout(row: Capabilities) -> tuple[Capabilities, Capabilities]:
         dataclasses.replace(row, layouts=(Layout.DENSE, Layout.PACKED)),
         dataclasses.replace(row, layouts=(Layout.PAGED,), head_sizes=paged_sizes),
     )
+
+
+def _refusals(spec: AttentionSpec, row: Capabilities, block_size: int) -> Iterator[str]:
+    if spec.has_alibi and row.supports(Feature.ALIBI):
+        if spec.return_lse or spec.has_sinks:  # each row's scores are off by a constant
+            yield "takes ALiBi only without return_lse and sinks"
+        if spec.requires_grad:
+            yield "takes ALiBi only without gradients"
+    if spec.chunk and row.supports(Feature.CHUNK):
+        if spec.requires_grad:
+            yield "takes a chunk only without gradients"
+        # It counts chunks from the first page that it is shown, and freed pages are left out.
+        if spec.layout is Layout.PAGED and (spec.window or spec.chunk % block_size):
+            yield "takes a paged chunk only of whole blocks, and without a window"
 
 
 class FlashBackend(MultiArchBackend, CudaVarlenBackend, DeviceVarlenBackend):
@@ -112,6 +139,15 @@ class FlashBackend(MultiArchBackend, CudaVarlenBackend, DeviceVarlenBackend):
         # and version 2 without Blackwell. vLLM's libraries are loaded by their first call.
         is_blackwell = (machine.capability or (0, 0))[0] in BLACKWELL_MAJORS
         self.builds_in_first_call = self._version > 2 or is_blackwell or self._library is None
+
+    @classmethod
+    def capabilities_on(cls, machine: Machine, spec: AttentionSpec | None = None) -> Capabilities:
+        row = super().capabilities_on(machine, spec)
+        if spec is None or not (spec.has_alibi or spec.chunk):
+            return row
+        refusals = tuple(_refusals(spec, row, spec.block_size or cls.default_block_size))
+        most = MAX_ALIBI_TOKENS if spec.has_alibi else None
+        return dataclasses.replace(row, refusals=refusals, max_tokens=most)
 
     def _load(self) -> tuple[int, ModuleType | None]:
         """The version, and its module unless the build is vLLM's."""
@@ -154,13 +190,15 @@ class FlashBackend(MultiArchBackend, CudaVarlenBackend, DeviceVarlenBackend):
             options["window_size"] = Visibility.of(spec).window_size()
         if spec.softcap is not None:
             options["softcap"] = spec.softcap
+        if spec.chunk is not None:
+            options["attention_chunk"] = Visibility.of(spec).chunk
         if needs_lse:
             options[lse_flag or ("return_lse" if self._version == 4 else "return_attn_probs")] = (
                 True
             )
 
         def kernel(inputs: AttentionInputs) -> Result:
-            result = function(inputs.q, inputs.k, inputs.v, **options)
+            result = function(inputs.q, inputs.k, inputs.v, **options, **flash_vllm.slopes(inputs))
             if isinstance(result, torch.Tensor):
                 return result, None
             return result[0], result[1].mT if needs_lse else None

@@ -40,6 +40,11 @@ def operator(version: int) -> tuple[Callable[..., Any], dict[str, None]]:
     return found, dict.fromkeys(argument.name for argument in found._schema.arguments)
 
 
+def slopes(inputs: AttentionInputs) -> dict[str, torch.Tensor]:
+    """The keyword of every build of version 2, if the call has any."""
+    return {} if inputs.alibi_slopes is None else {"alibi_slopes": inputs.alibi_slopes.contiguous()}
+
+
 def kernel(version: int, spec: AttentionSpec, tables: VarlenTables, needs_lse: bool) -> DenseKernel:
     forward, options = operator(version)
     left, right = Visibility.of(spec).window_size() if spec.window else (-1, -1)
@@ -65,7 +70,7 @@ def kernel(version: int, spec: AttentionSpec, tables: VarlenTables, needs_lse: b
 
     def attend(x: AttentionInputs) -> Result:
         target = x.out if version == 3 else None
-        out, lse, *_ = forward(**given | {"q": x.q, "k": x.k, "v": x.v, "out": target})
+        out, lse, *_ = forward(**given | {"q": x.q, "k": x.k, "v": x.v, "out": target} | slopes(x))
         return out if target is None else target, lse.mT if needs_lse else None
 
     return attend

@@ -40,12 +40,19 @@ SINCE_AMPERE = Capabilities(
     max_heads=MAX_GRID,
     features=(Feature.WINDOW, Feature.SOFTCAP, Feature.SINKS, Feature.LSE),
 )
+# Times a cache's scale, a query could leave float16's range.
+FP8_CACHE = dataclasses.replace(
+    SINCE_AMPERE,
+    layouts=(Layout.PAGED,),
+    dtypes=(torch.bfloat16,),
+    features=(*SINCE_AMPERE.features, Feature.FP8_CACHE),
+)
 TURING = dataclasses.replace(SINCE_AMPERE, dtypes=(torch.float16,), head_sizes=(64, 128))
 
 
 class FlashInferBackend(MultiArchBackend, CudaVarlenBackend):
     name = "FLASHINFER_ATTN"
-    support = (on_cards(SINCE_AMPERE, "8.0+"), on_cards(TURING, "7.5"))
+    support = (on_cards(SINCE_AMPERE, "8.0+"), on_cards(FP8_CACHE, "8.0+"), on_cards(TURING, "7.5"))
     supports_capture = True
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
@@ -56,8 +63,8 @@ class FlashInferBackend(MultiArchBackend, CudaVarlenBackend):
         self.builds_in_first_call = machine.capability != (9, 0)
 
     def varlen_kernel(self, segments: Segments, page_ids: Ints | None) -> DenseKernel:
-        is_hopper = self.machine.capability == (9, 0)
-        family = "fa3" if is_hopper and _fills_tiles(segments) else "fa2"
+        has_fa3 = self.machine.capability == (9, 0) and not self.spec.kv_dtype  # it would round q
+        family = "fa3" if has_fa3 and _fills_tiles(segments) else "fa2"
         kernel, scratch_bytes = _Kernel(self.needs_lse), wrappers.scratch_bytes(self.spec)
         queries, keys = segments.query_lens, segments.kv_lens
         with torch.inference_mode(), self._building(family):
@@ -113,6 +120,7 @@ class FlashInferBackend(MultiArchBackend, CudaVarlenBackend):
             window_left=Visibility.of(spec).window_size()[0],
             logits_soft_cap=spec.softcap,
             q_data_type=spec.dtype,
+            kv_data_type=spec.kv_dtype or spec.dtype,
             **paging,
         )
 

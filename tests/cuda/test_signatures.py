@@ -17,6 +17,8 @@ USERS = [
     ("flashinfer", (10, 3), "TRTLLM_ATTN", {"has_sinks": True}),
     ("flash-attn-2", (8, 0), "FLASH_ATTN", EVERYTHING),
     ("flash-attn-3", (9, 0), "FLASH_ATTN", EVERYTHING),
+    ("flash-attn-2", (8, 6), "FLASH_ATTN", {"has_alibi": True}),
+    ("flash-attn-3", (9, 0), "FLASH_ATTN", {"chunk": 16}),
     ("flash-attn-4", (10, 0), "FLASH_ATTN", EVERYTHING),
     ("fa3-fwd", (9, 0), "FLASH_ATTN", {"softcap": 2.0, "return_lse": True}),
     ("kernels", (9, 0), "FLASH_ATTN_HUB", {}),

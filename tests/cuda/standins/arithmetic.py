@@ -8,7 +8,9 @@ import torch
 GRID_LIMIT = 65535
 
 
-def attend(q, k, v, scale, left=None, right=None, softcap=None, bias=None, sinks=None):
+def attend(
+    q, k, v, scale, left=None, right=None, softcap=None, bias=None, sinks=None, slopes=None, chunk=0
+):
     """`[..., tokens, heads, size]`, aligned at the end. The lse is `[..., queries, heads]`."""
     queries, keys = q.shape[-3], k.shape[-3]
     k, v = (x.float().repeat_interleave(q.shape[-2] // x.shape[-2], -2) for x in (k, v))
@@ -18,6 +20,15 @@ def attend(q, k, v, scale, left=None, right=None, softcap=None, bias=None, sinks
     if bias is not None:
         scores = scores + bias
     behind = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+    if slopes is not None:
+        assert slopes.dtype is torch.float32 and slopes.is_contiguous()
+        # Where it is causal, FlashAttention 2 leaves out each row's constant.
+        scores = scores + slopes[:, None, None] * (
+            torch.arange(keys) if right == 0 else -behind.abs()
+        )
+    if chunk:
+        chunks = torch.arange(keys - queries, keys)[:, None] // chunk, torch.arange(keys) // chunk
+        scores = scores.masked_fill(chunks[0] != chunks[1], -math.inf)
     for reach, distance in ((left, behind), (right, -behind)):
         if reach is not None and reach >= 0:
             scores = scores.masked_fill(distance > reach, -math.inf)
@@ -66,8 +77,8 @@ def paged_keys(k, v, tables, lens, reads_tails=False):
         assert ((table >= 0) & (table < len(k))).all(), "a block id lies outside the cache"
         keys, values = (x[table[: -(-length // k.shape[1])]].flatten(0, 1) for x in (k, v))
         assert 0 <= length <= len(keys)
-        tail = 0 * values[length:].sum(0) if reads_tails else 0
-        pairs.append((keys[:length], values[:length] + tail))
+        tail = 0 * values[length:].float().sum(0) if reads_tails else 0
+        pairs.append((keys[:length], values[:length].float() + tail))
     return pairs
 
 

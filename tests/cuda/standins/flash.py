@@ -124,10 +124,12 @@ def newer(
     page_table=None,
     seqused_k=None,
     least_tma=64,
+    attention_chunk=0,
 ):
     check_rows(q, k, v)
     left, right = window_size
     options = {"scale": softmax_scale, "left": left, "right": 0 if causal else right}
+    options["chunk"] = attention_chunk
     if cu_seqlens_q is None:
         out, lse = attend(q, k, v, softcap=softcap, **options)
     else:

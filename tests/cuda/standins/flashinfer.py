@@ -15,7 +15,7 @@ from tests.cuda.standins.arithmetic import (
 )
 from tests.cuda.standins.signatures import as_published
 
-MULTIPROCESSORS = 188
+FP8, MULTIPROCESSORS = torch.float8_e4m3fn, 188
 
 
 def modules(runtime):
@@ -88,7 +88,9 @@ def modules(runtime):
 
         def run_paged(self, q, paged_kv_cache, out, return_lse):
             k, v = paged_kv_cache
-            check_rows(q, k, v, out)
+            check_rows(q, out)
+            check_rows(k, v, dtypes=[self.given["kv_data_type"]])
+            assert k.dtype is q.dtype or (k.dtype is FP8 and self.family == "fa2")
             assert k.shape[1] == self.given["page_size"]
             assert self.family == "fa2" or k.stride() == v.stride()
             starts, last = self.arrays["paged_kv_indptr"], self.arrays["paged_kv_last_page_len"]
@@ -120,13 +122,17 @@ def modules(runtime):
         sinks = given.get("sinks")
         assert sinks is None or (sinks.dtype is torch.float32 and sinks.is_contiguous())
         runtime.sinks_given += sinks is not None
-        options = {"scale": given["bmm1_scale"], "sinks": sinks, **edges(causal, **given)}
+        assert all(k.dtype is query.dtype for k, _ in keys), "Missing TRTLLM-GEN kernel"
+        if torch.is_tensor(scale := given["bmm1_scale"]):
+            assert scale.dtype is torch.float32 and scale.shape == (1,)
+        query = query.to(given.get("out_dtype", query.dtype))
+        options = {"scale": scale, "sinks": sinks, **edges(causal, **given)}
         result = attend_each(query, starts, keys, **options)
         return deliver(result, out, given["return_lse"])
 
     def cached(kv_cache, kv_layout, block_tables, seq_lens, longest):
         k, v = kv_cache
-        check_rows(k, v)
+        check_rows(k, v, dtypes=[torch.float16, torch.bfloat16, FP8])
         check_indices(block_tables, seq_lens)
         assert kv_layout == "NHD" and k.shape[1] in (16, 32, 64) and k.stride() == v.stride()
         assert seq_lens.max() <= longest

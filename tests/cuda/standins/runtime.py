@@ -101,13 +101,14 @@ def heads_first(q, k, v, bias, with_lse, is_causal, scale):
     return out.transpose(1, 2), lse.mT.detach() if with_lse else lse.new_empty(0, 0, 0)
 
 
-def flash_2(q, k, v, starts, is_causal, window, scale, softcap=None, keys=None):
+def flash_2(q, k, v, starts, is_causal, window, scale, softcap=None, keys=None, alibi_slopes=None):
     """FlashAttention 2, which torch also carries. The lse is `[..., heads, queries]`."""
     check_rows(q, k, v)
     assert q.shape[-1] == v.shape[-1] <= 256 and not q.shape[-1] % 8
     starts_q, starts_k, max_q, max_k = starts or (None, None, q.shape[1], k.shape[1])
     left, right = (None if reach is None or reach >= max_k else reach for reach in window)
     options = {"left": left, "right": 0 if is_causal else right, "softcap": softcap}
+    options["slopes"] = alibi_slopes
     check_grid(len(q) if starts is None else len(starts_q) - 1, q.shape[-2])
     if starts is None:
         out, lse = attend(q, k, v, scale, **options)

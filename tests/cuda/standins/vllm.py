@@ -47,8 +47,9 @@ def version_2(runtime, q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, seqused
     starts = cu_seqlens_q, cu_seqlens_k, given.pop("max_seqlen_q"), given.pop("max_seqlen_k")
     window = given.pop("window_size_left"), given.pop("window_size_right")
     options = given.pop("is_causal"), window, given.pop("softmax_scale"), given.pop("softcap")
+    slopes = given.pop("alibi_slopes")
     assert all(value is None or value == 0 for value in given.values()), given
-    return flash_2(q, k, v, starts, *options, keys=keys)
+    return flash_2(q, k, v, starts, *options, keys=keys, alibi_slopes=slopes)
 
 
 def version_3(runtime, q, k, v, out, is_causal, window_size_left, window_size_right, **given):
