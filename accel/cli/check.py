@@ -94,7 +94,8 @@ def _verdicts(
     )
     for (name, group), result in ended:
         results = [("failed", str(result))] * len(group) if isinstance(result, JobError) else result
-        yield from ((name, case, *each) for case, each in zip(group, results, strict=True))
+        for case, (verdict, why) in zip(group, results, strict=True):
+            yield name, case, verdict, why
 
 
 def _judge(job: Job) -> list[tuple[str, str]]:

@@ -20,12 +20,12 @@ def cudnn(problem: Problem) -> Contender | None:
         return None
     if spec.is_causal and not is_square:
         return None
-    inputs = [x.transpose(1, 2) for x in problem.dense]
-    options = {"is_causal": spec.is_causal, "enable_gqa": spec.group_size > 1}
+    q, k, v = (x.transpose(1, 2) for x in problem.dense)
+    options: dict[str, Any] = {"is_causal": spec.is_causal, "enable_gqa": spec.group_size > 1}
 
     def run() -> torch.Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return F.scaled_dot_product_attention(*inputs, problem.mask, **options).transpose(1, 2)
+            return F.scaled_dot_product_attention(q, k, v, problem.mask, **options).transpose(1, 2)
 
     return Contender(run)
 

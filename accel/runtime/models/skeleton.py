@@ -105,7 +105,7 @@ def _sites(path: str, module: torch.nn.Module, config: Any, index: int) -> Itera
     """The innermost modules named so are the attention; those around them only wrap it."""
     if isinstance(own := getattr(module, "config", None), transformers.PreTrainedConfig):
         config = own
-    name, inner = type(module).__name__, []
+    name, inner = type(module).__name__, list[Site]()
     if not (is_other := _is_no_softmax(module)):
         for key, child in module.named_children():
             place = int(key) if key.isdigit() else index
