@@ -112,9 +112,12 @@ def test_plans_on_the_host_and_on_the_device(fields, step):
 @each("fields", FORMS)
 def test_more_jobs_than_a_cta_lists_at_once(fields):
     rng = random.Random(0)
-    kv_lens = [rng.choice([1, 30, 64, 70]) for _ in range(1300 * 16 // max(16, fields.get("num_heads", 16)))]
-    engine, batch = stepped(fields, [1] * len(kv_lens), kv_lens)
-    engine.check(batch, len(kv_lens))
+    count = 1300 // -(-latent_spec(**fields).group_size // 64)
+    engine, batch = stepped(fields, [1] * count, [rng.choice([1, 30, 70]) for _ in range(count)])
+    q, _, _, sinks = random_inputs(engine.backend, (count,), (0,))
+    fallback = accel.get_platform("cuda").get_attn_backend(engine.backend.spec, "TORCH_SDPA")
+    plans = engine.plan, fallback.plan(batch)
+    assert_same(*(plan.run(q, None, None, engine.cache, sinks=sinks) for plan in plans))
 
 
 @pytest.mark.gpu
@@ -162,10 +165,10 @@ def test_slots_past_a_sequences_end_may_hold_nan(form, step):
 @pytest.mark.parametrize("size", [30.0, 3000.0])
 def test_scores_that_keep_rising(form, size):
     """Each KV tile raises the maximum, so the output is rescaled."""
-    engine, batch = stepped(FORMS[form], [1] * 40, [1500] * 40)
-    q, _, _, sinks = random_inputs(engine.backend, (40,), (0,))
+    engine, batch = stepped(FORMS[form], [1] * 4, [15_000] * 4)
+    q, _, _, sinks = random_inputs(engine.backend, (4,), (0,))
     q[..., 0], block = size, engine.backend.block_size
-    tables, at = engine.tensors["block_tables"][:40].long(), torch.arange(1500, device="cuda")
+    tables, at = engine.tensors["block_tables"][:4].long(), torch.arange(15_000, device="cuda")
     engine.cache.key[tables[:, at // block], at % block, 0, 0] = (at // 64 * 16).to(q.dtype)
     actual = engine.plan.run(q, None, None, engine.cache, sinks=sinks)
     assert_same(actual, engine.expected(batch, q, sinks))

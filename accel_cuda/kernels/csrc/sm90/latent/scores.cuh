@@ -76,12 +76,12 @@ struct ScoreWarps {
 
   // The previous tile is handed over near the end, so that its P V runs during this one's softmax.
   DEVICE void multiply(Scores& scores, const Queries& queries, bool holds_previous) {
-    const u32 stage = stage_address();
+    const u32 stage = wgmma_address(shared.stages[0]) + state.stage * STAGE_BYTES;
     auto keys = [&](int i) { return band_descriptor(stage, i / 4 * PANEL_BYTES + i % 4 * 32); };
     wgmma_fence();
-    wgmma_ss<T, false>(scores, strip_descriptor(smem_address(shared.last_queries)), keys(MMAS));
+    wgmma_ss<T, false>(scores, strip_descriptor(wgmma_address(shared.last_queries)), keys(MMAS));
     UNROLL for (int i = 0; i < 4 * HAS_ROTARY; ++i) {
-      const u64 rotary = smem_descriptor(smem_address(shared.rotary_queries), 32 * i);
+      const u64 rotary = smem_descriptor(wgmma_address(shared.rotary_queries), 32 * i);
       wgmma_ss<T, true>(scores, rotary, keys(MMAS + 1 + i));
     }
     UNROLL for (int i = 0; i < MMAS; ++i) {
