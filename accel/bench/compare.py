@@ -1,6 +1,6 @@
 """One workload through accel and its peers. Nothing is timed before its result is checked."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from accel.testing.tolerance import FP8_MATMUL_ERROR
 MAX_ERRORS = {2: 2e-2, 4: 1e-4, 8: 1e-6}  # relative, by the dtype's bytes
 # A peer is asked for nothing else, unless its bench says that it knows more.
 PEER_FEATURES = (Feature.WINDOW, Feature.TWO_SIDED_WINDOW, Feature.MASK, Feature.OTHER_VALUE_SIZE)
+FAR_BEHIND = 3  # times the best peer's time. Such a peer is timed in one round only.
 
 
 class Ceilings(NamedTuple):
@@ -81,21 +82,21 @@ def compare(
     rivals = {  # most peers round the queries to read an 8-bit cache
         name: partial(measure, bench, problem, peer, may_round=spec.kv_dtype is not None)
         for name, peer in peers.items()
-        if _knows(bench, name, workload)
+        if knows(bench, name, workload)
     }
     ours: dict[str, Any] = {}
     theirs: dict[str, Any] = {}
     for _ in range(bench.rounds):  # in turns, so that a slow spell hits all alike
-        for results, group in ((ours, trials), (theirs, rivals)):
-            for name, trial in group.items():
-                if not (earlier := results.get(name, {})).get("failed") and (result := trial()):
-                    results[name] = min(earlier or result, result, key=lambda x: x.get("us", 0))
+        _keep_best(ours, trials)
+        _keep_best(theirs, rivals)
+        times = {name: result["us"] for name, result in theirs.items() if "us" in result}
+        best = min(times.values(), default=0)
+        rivals = {name: rivals[name] for name in times if times[name] <= FAR_BEHIND * best}
     time, served = ours["accel"].get("us"), None
     if time and spec.layout is Layout.DENSE:
         served = backend._dense_kernel_for(workload.descriptor)[0].name
     elif time:
         served = problem.latest_plan.backend_name
-    best = min((result["us"] for result in theirs.values() if "us" in result), default=None)
     flops, moved = problem.least_work()
     tflops = ceilings.tflops * (2 if spec.matmul_dtype and platform.supports_fp8() else 1)
     row = {
@@ -114,6 +115,13 @@ def compare(
     return row
 
 
+def _keep_best(results: dict[str, Any], trials: Mapping[str, Callable[[], Any]]) -> None:
+    """A failure counts before any time."""
+    for name, trial in trials.items():
+        if result := trial():
+            results[name] = min(results.get(name, result), result, key=lambda x: x.get("us", 0))
+
+
 @torch.inference_mode()
 def rehearse(job: tuple[Workload, str | None]) -> None:
     """One call of a peer, or of accel for `None`, which leaves its kernels in the disk's caches."""
@@ -122,12 +130,12 @@ def rehearse(job: tuple[Workload, str | None]) -> None:
     if name is None:
         contender: Contender | None = problem.through(platform.get_attn_backend(workload.spec))
     else:
-        contender = bench.peers()[name](problem) if _knows(bench, name, workload) else None
+        contender = bench.peers()[name](problem)
     for call in filter(None, reversed(contender or ())):
         call()
 
 
-def _knows(bench: Bench, peer: str, workload: Workload) -> bool:
+def knows(bench: Bench, peer: str, workload: Workload) -> bool:
     return needs_only(workload.spec, (*PEER_FEATURES, *bench.peer_features.get(peer, ())))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from accel.bench import built_in, chart, results
-from accel.bench.compare import compare, measure_ceilings, rehearse
+from accel.bench.compare import compare, knows, measure_ceilings, rehearse
 from accel.bench.portable import Bench, Peer, bench_for
 from accel.bench.problem import check_fits
 from accel.bench.results import FORMAT_VERSION
@@ -74,7 +74,7 @@ def _measured(args: argparse.Namespace) -> dict[str, Any]:
     if args.quick:
         bench.rounds = 1
     if (processes := jobs_of(args, platform)) > 1:
-        jobs = list(_rehearsals(workloads, [p for p in peers if p in bench.compiling_peers]))
+        jobs = list(_rehearsals(bench, workloads, peers))
         for _ in progress(run_jobs(rehearse, jobs, processes), "compiling", len(jobs), "call"):
             pass  # a failure shows again when it is measured
 
@@ -133,12 +133,13 @@ def _peers(args: argparse.Namespace, bench: Bench) -> Mapping[str, Peer]:
 
 
 def _rehearsals(
-    workloads: Sequence[Workload], peers: Iterable[str]
+    bench: Bench, workloads: Sequence[Workload], peers: Iterable[str]
 ) -> Iterator[tuple[Workload, str | None]]:
     """accel compiles for a spec and a kind of step. A peer may compile for any shape."""
     every = filter(None, (each for w in workloads for each in (w, w.without_patterns())))
     kinds = {(w.spec, max(w.query_lens).bit_length() // 4): w for w in every}
-    yield from ((workload, peer) for peer in peers for workload in workloads)
+    for peer in (peer for peer in peers if peer in bench.compiling_peers):
+        yield from ((workload, peer) for workload in workloads if knows(bench, peer, workload))
     yield from ((workload, None) for workload in kinds.values())
 
 

@@ -52,7 +52,8 @@ def flex(problem: Problem) -> Contender | None:
     if spec.sparse_block and spec.is_causal:
         return None
     blocks = _chosen_blocks(problem) if spec.sparse_block else _blocks_by_rule(problem)
-    compiled: Any = torch.compile(flex_attention.flex_attention, dynamic=False)
+    options: Any = {"compile_threads": 1}  # its pool takes longer to start than one kernel to build
+    compiled: Any = torch.compile(flex_attention.flex_attention, dynamic=False, options=options)
     inputs = [x.transpose(1, 2) for x in problem.dense]
     attend = partial(compiled, *inputs, block_mask=blocks, enable_gqa=spec.group_size > 1)
     with torch._dynamo.config.patch(recompile_limit=FLEX_SHAPES):

@@ -2,10 +2,12 @@
 
 import argparse
 import sys
+import time
 from collections import Counter
 
 import accel
 from accel.cli.options import add_jobs_argument, jobs_of, names
+from accel.cli.terminal import notices
 from accel.utils.processes import JobError, run_jobs
 from tests.soak.layer import Layer, layers_for, soak
 
@@ -28,7 +30,7 @@ def main(arguments=None):
         return 0
 
     passed, failed, processes = Counter(), 0, jobs_of(args, accel.current_platform)
-    layers = layers_for(first, args.specs)
+    layers, start = layers_for(first, args.specs), time.monotonic()
     while (missing := args.calls - passed.total()) > 0 and not failed:  # some calls are refused
         jobs = []
         while missing > 0:
@@ -38,7 +40,8 @@ def main(arguments=None):
         for layer, result in ended:
             counts, faults = (Counter(), [result]) if isinstance(result, JobError) else result
             passed, failed = passed + counts, failed + len(faults)
-            print(f"{passed.total()} right after spec {layer.number}: {layer.spec()}", flush=True)
+            so_far = f"{time.monotonic() - start:.0f} s, {passed.total()} right"
+            print(f"{so_far}, after spec {layer.number}: {layer.spec()}", flush=True)
             for fault in faults:
                 print(f"FAILED {fault}", flush=True)
     print(f"{passed.total()} calls right, {failed} failed: {dict(passed)}")
@@ -46,4 +49,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with notices():
+        sys.exit(main())
