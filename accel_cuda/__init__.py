@@ -2,9 +2,6 @@
 
 import os
 
-import torch
-
-from accel_cuda.device import cards, nvml
 from accel_cuda.device.visibility import VISIBLE_DEVICES
 
 PLATFORM_CLASS = "accel_cuda.platform.CudaPlatform"
@@ -15,6 +12,10 @@ BACKEND_NAMES = (
 
 
 def detect() -> str | None:
+    import torch
+
+    from accel_cuda.device import cards, nvml
+
     if not torch.version.cuda:
         return None
     # A GPU that nobody hid counts even if its driver is broken, so that the user hears the cause.
@@ -23,10 +24,16 @@ def detect() -> str | None:
 
 
 def why_hidden() -> str:
+    from accel_cuda.device import nvml
+
     return why_absent() if VISIBLE_DEVICES in os.environ and nvml.has_gpu() and _is_hidden() else ""
 
 
 def why_absent() -> str:
+    import torch
+
+    from accel_cuda.device import nvml
+
     reasons = []
     if _is_hidden():
         reasons.append(f"{VISIBLE_DEVICES}={os.environ[VISIBLE_DEVICES]!r} leaves no GPU visible")
@@ -39,6 +46,8 @@ def why_absent() -> str:
 
 def _is_hidden() -> bool:
     """Whether the variable, and not the driver or torch, is why no card shows."""
+    from accel_cuda.device import cards, nvml
+
     listed = os.environ.get(VISIBLE_DEVICES)
     if listed is None or cards.count():
         return False

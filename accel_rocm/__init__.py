@@ -4,8 +4,6 @@ import os
 import re
 from pathlib import Path
 
-import torch
-
 PLATFORM_CLASS = "accel_rocm.platform.RocmPlatform"
 DEVICE_TYPE = "cuda"
 BACKEND_NAMES = ("TRITON_ATTN",)
@@ -17,6 +15,8 @@ TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
 def detect() -> str | None:
+    import torch
+
     if not torch.version.hip:
         return None
     if not DRIVER_NODE.exists():  # Windows and WSL have another driver, so only torch can say
@@ -26,6 +26,8 @@ def detect() -> str | None:
 
 
 def why_hidden() -> str:
+    import torch
+
     if not torch.version.hip or not DRIVER_NODE.exists():
         return ""
     for variable in (ROCR_VISIBLE_DEVICES, hip_variable()):
@@ -35,6 +37,8 @@ def why_hidden() -> str:
 
 
 def why_absent() -> str:
+    import torch
+
     if torch.version.hip:
         return why_hidden() or f"no AMD GPU was found; there is no device node {DRIVER_NODE}"
     found = "an AMD GPU is present, but" if DRIVER_NODE.exists() else "no AMD GPU was found;"

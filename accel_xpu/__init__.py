@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import torch
-
 PLATFORM_CLASS = "accel_xpu.platform.XpuPlatform"
 BACKEND_NAMES = ("TRITON_ATTN",)
 VISIBLE_DEVICES = "ZE_AFFINITY_MASK"
@@ -15,6 +13,8 @@ INTEL = "0x8086"
 
 
 def detect() -> str | None:
+    import torch
+
     if torch.xpu.is_available():
         return PLATFORM_CLASS
     # A GPU that nobody hid counts even if it does not work, so that the user hears the cause.
@@ -22,6 +22,8 @@ def detect() -> str | None:
 
 
 def why_hidden() -> str:
+    import torch
+
     if not torch.version.xpu or not (count := len(gpu_nodes())) or torch.xpu.is_available():
         return ""
     mask = os.environ.get(VISIBLE_DEVICES, "").strip()  # an empty one hides nothing
@@ -34,6 +36,8 @@ def why_hidden() -> str:
 
 
 def why_absent() -> str:
+    import torch
+
     if torch.version.xpu:
         return why_hidden() or f"no Intel GPU was found in {DEVICE_NODES}"
     found = "an Intel GPU is present, but" if gpu_nodes() else "no Intel GPU was found;"

@@ -19,7 +19,6 @@ from accel.attn.inputs import AttentionInputs
 from accel.attn.mask import Visibility
 from accel.attn.metadata import AttentionMetadata
 from accel.attn.spec import AttentionSpec
-from accel.platform.base import OmniPlatform
 from accel.utils.index import Ints
 from accel.utils.tensors import Result, shares_memory
 
@@ -182,15 +181,15 @@ _HOOKS: dict[type, list[_Hook]] = {
         _Hook("_fused", "fused_kernel"),
         _Hook("_can_fuse", "can_fuse"),
     ],
-    OmniPlatform: [
-        _Hook("_op_providers", "op_providers"),
-        _Hook("_bench_class", "bench_class"),
-        _Hook("_kernel_packages", "kernel_packages"),
-        _Hook("_current_index", "current_device_index"),
-        _Hook("_device_index", "device_index"),
-        _Hook("_device_indices", "device_indices"),
-    ],
 }
+_PLATFORM_HOOKS = [
+    _Hook("_op_providers", "op_providers"),
+    _Hook("_bench_class", "bench_class"),
+    _Hook("_kernel_packages", "kernel_packages"),
+    _Hook("_current_index", "current_device_index"),
+    _Hook("_device_index", "device_index"),
+    _Hook("_device_indices", "device_indices"),
+]
 _ATTRIBUTES: dict[type, dict[str, str]] = {
     AttentionBackend: {"_machine": "machine"},
     AttentionMetadata: {
@@ -214,20 +213,26 @@ def _adapt(cls: type) -> None:
             setattr(cls, hook.current, _Override(hook))
 
 
-def install() -> None:
+def _install() -> None:
     for base, hooks in _HOOKS.items():
         for hook in hooks:
             setattr(base, hook.former, hook)
     for base, names in _ATTRIBUTES.items():
         for former, current in names.items():
             setattr(base, former, property(attrgetter(current)))
-    for base in (AttentionBackend, OmniPlatform):
-        base.__init_subclass__ = classmethod(_after(base))  # type: ignore[method-assign,assignment]
+    _adapt_subclasses_of(AttentionBackend)
     BatchDescriptor.has_odd_cache = False  # type: ignore[attr-defined]
     Feature.ODD_CACHE = Feature.UNALIGNED_CACHE  # type: ignore[attr-defined]
 
 
-def _after(base: type) -> Callable[..., None]:
+def install_on_platform(base: type) -> None:
+    _HOOKS[base] = _PLATFORM_HOOKS
+    for hook in _PLATFORM_HOOKS:
+        setattr(base, hook.former, hook)
+    _adapt_subclasses_of(base)
+
+
+def _adapt_subclasses_of(base: type) -> None:
     own = vars(base).get("__init_subclass__")
 
     def init_subclass(cls: type, /, **options: Any) -> None:
@@ -237,4 +242,7 @@ def _after(base: type) -> Callable[..., None]:
             super(base, cls).__init_subclass__(**options)  # type: ignore[arg-type]
         _adapt(cls)
 
-    return init_subclass
+    base.__init_subclass__ = classmethod(init_subclass)  # type: ignore[method-assign,assignment]
+
+
+_install()

@@ -2,10 +2,10 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -66,6 +66,10 @@ class _FormerModules(MetaPathFinder, Loader):
     ) -> ModuleSpec | None:
         if name.startswith("accel.") and name.removeprefix("accel.") in HOMES:
             return ModuleSpec(name, self, is_package=name.endswith(".portable"))
+        if name in ("accel.attn", "accel.platform.base"):
+            spec: Any = PathFinder.find_spec(name, path)
+            spec.loader.exec_module = partial(_load_and_adapt, spec.loader.exec_module)
+            return spec
         return None
 
     def exec_module(self, module: ModuleType) -> None:
@@ -74,9 +78,17 @@ class _FormerModules(MetaPathFinder, Loader):
 
 def install() -> None:
     sys.meta_path.insert(0, _FormerModules())  # or a stale folder would pass for a package
-    _forward(importlib.import_module("accel.attn"), [])
-    for name, homes in ALSO_IN.items():
-        _forward(importlib.import_module(f"accel.{name}"), [name, *homes])
+
+
+def _load_and_adapt(load: Callable[[ModuleType], None], module: ModuleType) -> None:
+    load(module)
+    if module.__name__ == "accel.attn":
+        importlib.import_module("accel._compat.hooks")
+        _forward(module, [])
+        for name, homes in ALSO_IN.items():
+            _forward(importlib.import_module(f"accel.{name}"), [name, *homes])
+    elif module.__name__ == "accel.platform.base":
+        importlib.import_module("accel._compat.hooks").install_on_platform(module.OmniPlatform)
 
 
 def _forward(module: ModuleType, homes: list[str]) -> None:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from accel import AttentionSpec, AttentionType, KVCache
 from accel.plugin import (
     AttentionInputs,
+    Capabilities,
     DenseKernel,
     DeviceVarlenBackend,
     Feature,
@@ -20,6 +21,7 @@ from accel.plugin import (
     Result,
     VarlenTables,
     Visibility,
+    quantize,
 )
 from accel_cuda.backends.flashinfer import SINCE_AMPERE, from_base_2
 from accel_cuda.backends.support import MultiArchBackend, on_cards
@@ -42,6 +44,9 @@ PAGED = dataclasses.replace(
     features=(Feature.WINDOW, Feature.SINKS, Feature.LSE, Feature.DEVICE_VALUES),
     plans_on_device=True,
 )
+PAGED_FP8 = dataclasses.replace(
+    PAGED, dtypes=(torch.bfloat16,), features=(*PAGED.features, Feature.FP8_CACHE)
+)
 # Far fewer kernels are published for keys outside a cache.
 UNPAGED = dataclasses.replace(
     PAGED,
@@ -59,7 +64,7 @@ UNPAGED_FP16 = dataclasses.replace(
 
 class TrtllmBackend(MultiArchBackend, CudaVarlenBackend, DeviceVarlenBackend):
     name = "TRTLLM_ATTN"
-    support = tuple(on_cards(row, "10.x") for row in (PAGED, UNPAGED, UNPAGED_FP16))
+    support = tuple(on_cards(row, "10.x") for row in (PAGED, PAGED_FP8, UNPAGED, UNPAGED_FP16))
     part = PART
     max_sequences = MAX_GRID
     reads_tails = builds_in_first_call = True
@@ -68,6 +73,14 @@ class TrtllmBackend(MultiArchBackend, CudaVarlenBackend, DeviceVarlenBackend):
         super().__init__(spec, device, machine)
         # The library does not say whether its lse counts the sinks.
         self.adds_sinks = spec.layout is Layout.PAGED and not spec.return_lse
+
+    @classmethod
+    def capabilities_on(cls, machine: Machine, spec: AttentionSpec | None = None) -> Capabilities:
+        row = super().capabilities_on(machine, spec)
+        if spec and spec.kv_dtype and not spec.matmul_dtype and row.supports(Feature.FP8_CACHE):
+            refusal = "takes an fp8 cache only with matmul_dtype, as its prefill rounds the queries"
+            return dataclasses.replace(row, refusals=(refusal,))
+        return row
 
     @property
     def page_size(self) -> int:
@@ -104,7 +117,13 @@ class TrtllmBackend(MultiArchBackend, CudaVarlenBackend, DeviceVarlenBackend):
     def _paged(self, call: Callable[..., Result], inputs: AttentionInputs) -> Result:
         sinks = inputs.sinks if self.adds_sinks else None
         sinks = None if sinks is None else sinks.float().contiguous()
-        return call(inputs.q.contiguous(), (inputs.k, inputs.v), out=inputs.out, sinks=sinks)
+        q, options = inputs.q, dict[str, Any](out=inputs.out, sinks=sinks)
+        if inputs.cache is not None and inputs.cache.key_scale is not None:
+            # `q` has been multiplied by the keys' scales. The largest goes to the library instead.
+            largest = inputs.cache.key_scale.detach().max()
+            options |= {"bmm1_scale": (largest * self.spec.scale)[None], "out_dtype": q.dtype}
+            q = quantize(q, largest, inputs.k.dtype)
+        return call(q.contiguous(), (inputs.k, inputs.v), **options)
 
     def _call(
         self, scratch_bytes: int, symbol: tuple[str, str], *tensors: object, **options: object
@@ -113,11 +132,10 @@ class TrtllmBackend(MultiArchBackend, CudaVarlenBackend, DeviceVarlenBackend):
         result = function(
             *tensors,
             workspace_buffer=torch.empty(scratch_bytes, dtype=torch.uint8, device=self.device),
-            bmm1_scale=self.spec.scale,
             bmm2_scale=1.0,
             window_left=Visibility.of(self.spec).window_size()[0],
             return_lse=self.needs_lse,
-            **options,
+            **{"bmm1_scale": self.spec.scale, **options},
         )
         return from_base_2(result)
 

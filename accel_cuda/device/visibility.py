@@ -1,9 +1,13 @@
 """Which of NVML's cards CUDA will show, and in what order."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from accel_cuda.device.nvml import Card
+if TYPE_CHECKING:  # `accel --help` imports this module, and must not import torch
+    from accel_cuda.device.nvml import Card
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 DEVICE_ORDER = "CUDA_DEVICE_ORDER"

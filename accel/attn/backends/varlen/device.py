@@ -105,7 +105,8 @@ class _BufferedImpl(AttentionImpl):
         return self._find_tails()
 
     def store(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
-        cache.store(k, v, self._slot_mapping, self._clear_and_store if len(self._tails) else None)
+        writer = self._clear_and_store if len(self._tails) else None
+        cache.store(k, v, self._slot_mapping, writer, cache.format.features)
 
     def forward(self, inputs: AttentionInputs) -> Result:
         return _attend(self._backend, self._builder, inputs)

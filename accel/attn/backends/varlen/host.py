@@ -62,13 +62,15 @@ class HostImpl(VarlenImpl):
             yield segments, partial(_packed, backend, kernel, segments.key_rows(metadata))
 
     def store(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
-        cache.store(k, v, self._slot_mapping, self._clear_and_store if self._tails else None)
+        writer = self._clear_and_store if self._tails else None
+        cache.store(k, v, self._slot_mapping, writer, cache.format.features)
 
     @torch.inference_mode()
     def _clear_and_store(
         self, cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor
     ) -> None:
-        cache.key[self._tails] = cache.value[self._tails] = k.new_zeros(())
+        for store in (cache.key.view(torch.int8), cache.value.view(torch.int8)):
+            store[self._tails] = store.new_zeros(())
         cache.store(k, v, slots)
 
 
