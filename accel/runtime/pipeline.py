@@ -20,7 +20,7 @@ from accel.runtime.streaming import OnText
 from accel.runtime.worker import checked_platform
 from accel.utils.report import printable
 
-QUIET_SECONDS = 2.0
+QUIET_SECONDS = 0.5
 PROGRESS_FORMAT = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}<{remaining}]"
 
 

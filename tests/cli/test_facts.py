@@ -1,6 +1,7 @@
 """`accel info` and `accel explain`."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from accel.cli.terminal import notices
 from accel.utils.report import table
 
 LAYER = "explain --type decoder --layout paged --heads 32 --kv-heads 8 --head-size 128 --dtype bf16"
@@ -137,3 +139,13 @@ def test_a_reason_is_given_once_and_is_the_hardest_to_change(accel_says):
     assert hopper.endswith("  needs compute capability 9.0, not 8.0")
     assert text.count("does not support latent attention, key_indices") == 1
     assert text.count("by name") == 1
+
+
+def test_a_compile_is_named_once_and_its_advice_given_once(monkeypatch, capsys):
+    logger = logging.getLogger("accel")
+    monkeypatch.setattr(logger, "propagate", False)  # as if the program had no log of its own
+    with notices():
+        for name in "ABAB":
+            logger.warning("accel is compiling %s. It happens once.", name)
+    lines = capsys.readouterr().err.splitlines()
+    assert lines == ["accel is compiling A. It happens once.", "accel is compiling B."]

@@ -161,3 +161,11 @@ def test_the_cpu_passes(monkeypatch, capsys):
     total, counts = len(list(cases())), report["backends"]
     assert counts["TORCH_SDPA"]["passed"] == total
     assert total // 3 < counts["CPU_ATTN"]["passed"] == total - report["refused"]
+
+
+def test_cases_may_run_in_other_processes(monkeypatch, capsys):
+    monkeypatch.setenv("ACCEL_PLATFORM", "cpu")
+    monkeypatch.setattr(check, "jobs_of", lambda *_: 2)
+    monkeypatch.setattr(check, "cases", lambda _: SUITE[:4])
+    assert main(["check", "--backend", "torch_sdpa", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["passed"] == 4
