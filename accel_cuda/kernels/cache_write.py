@@ -1,4 +1,7 @@
-"""Stores new keys and values in a paged cache with one launch, on compute capability 7.5 and up."""
+"""Stores new keys and values in a paged cache with one launch, on compute capability 7.5 and up.
+
+For an 8-bit cache, the same launch quantises them.
+"""
 
 import logging
 from functools import cache as memoized
@@ -6,12 +9,16 @@ from functools import lru_cache
 
 import torch
 
-from accel import InvalidInputError, KVCache
-from accel.plugin import BuildError, CacheWriter, compiling
+from accel import AttentionSpec, InvalidInputError, KVCache
+from accel.plugin import BuildError, CacheWriter, Feature, compiling
 from accel_cuda.jit import abi, driver, nvrtc, runtime
 from accel_cuda.kernels.sources import read_sources
 
+FEATURES = Feature.FP8_CACHE, Feature.INT8_CACHE, Feature.LATENT
 CHUNK_BYTES = 16  # what a thread copies at once
+QUANTIZED_CHUNK = 8  # the elements that it quantises at once
+# Rows of any other type are already the cache's.
+ROW_TYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3, torch.float64: 4}
 THREADS = 256
 
 # Strides are in elements.
@@ -24,7 +31,13 @@ CACHE_LAYOUT = abi.Struct(
     kv_heads="int",
 )
 NEW_ROWS = abi.Struct(
-    "NewRows", source="const u8*", cache="u8*", token_stride="i64", head_stride="i64"
+    "NewRows",
+    source="const u8*",
+    cache="u8*",
+    token_stride="i64",
+    head_stride="i64",
+    scale="const float*",
+    scale_stride="i64",
 )
 PARAMS = abi.Struct(
     "CacheWriteParams",
@@ -34,10 +47,12 @@ PARAMS = abi.Struct(
     slots="const void*",
     slot_stride="i64",
     slots_are_int64="int",
+    row_type="int",
 )
 HEADERS = {
     "generated/cache_write_params.cuh": abi.header(CACHE_STRIDES, CACHE_LAYOUT, NEW_ROWS, PARAMS)
 }
+_UNALIGNED = "the CUDA cache write needs contiguous rows that start and end on 16-byte boundaries"
 Sizes = tuple[int, ...]
 logger = logging.getLogger("accel")
 
@@ -47,14 +62,14 @@ def writer_for(cache: KVCache) -> CacheWriter | None:
     if not can_write(cache):
         return None
     stored = cache.format
-    sizes = stored.block_size, stored.head_size, stored.value_head_size
-    return write if _builds(stored.device.index, stored.dtype.itemsize, *sizes) else None
+    sizes = stored.block_size, stored.head_size, stored.value_head_size or 0
+    return write if _builds(stored.device.index, stored.dtype, *sizes) else None
 
 
 @memoized
-def _builds(*arguments: int) -> bool:
+def _builds(index: int, dtype: torch.dtype, *sizes: int) -> bool:
     try:
-        load(*arguments)
+        load(index, dtype.itemsize, *sizes, is_int8=dtype is torch.int8)
     except BuildError as error:
         logger.warning("accel writes to caches with torch's slower operators: %s", error)
         return False
@@ -66,10 +81,18 @@ def can_write(cache: KVCache) -> bool:
     return all(
         x.data_ptr() % CHUNK_BYTES == 0 and _is_chunked(x.shape, x.stride(), x.itemsize)
         for x in (cache.key, cache.value)
+        if x is not None
     )
 
 
-def write(cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
+def prepare(spec: AttentionSpec, block_size: int, device: torch.device) -> None:
+    """Compiles the kernel for this spec's caches. Otherwise the first write does."""
+    sizes = block_size, spec.head_size, 0 if spec.latent else spec.value_head_size
+    dtype = spec.kv_dtype or spec.dtype
+    load(device.index, dtype.itemsize, *sizes, is_int8=dtype is torch.int8)
+
+
+def write(cache: KVCache, k: torch.Tensor, v: torch.Tensor | None, slots: torch.Tensor) -> None:
     """Stores row `i` of `k` and `v` at `slots[i]`, or skips it if that is outside the cache.
 
     The caller has checked that `k` and `v` fit the cache and are no views of it, and that `slots`
@@ -82,39 +105,37 @@ def write(cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor)
             return write(cache, k, v, slots)
     if not (rows := k.shape[0]):
         return None
-    itemsize, keys_at, values_at = keys.itemsize, keys.data_ptr(), values.data_ptr()
-    writer = _writer(index, itemsize, keys.shape, keys.stride(), values.shape, values.stride())
-    if writer is None or (keys_at | values_at) % CHUNK_BYTES:
-        raise InvalidInputError(
-            "the CUDA cache write needs contiguous rows that start and end on 16-byte boundaries"
-        )
-    kernel, layout = writer
-    k_at, (k_token, k_head, k_column) = k.data_ptr(), k.stride()
-    v_at, (v_token, v_head, v_column) = v.data_ptr(), v.stride()
-    offsets = k_at | v_at | (k_token | k_head | v_token | v_head) * itemsize
-    if offsets % CHUNK_BYTES or k_column != 1 or v_column != 1:
-        k, v = (x.clone(memory_format=torch.contiguous_format) for x in (k, v))
-        return write(cache, k, v, slots)
+    value_layout = () if v is None else (values.shape, values.stride())
+    kernel, layout = _writer(index, keys.dtype, keys.shape, keys.stride(), *value_layout)
+    # The names keep any copies alive until the launch.
+    k, new_keys = _new_rows(k, keys, cache.key_scale)
+    v, new_values = (None, b"") if v is None else _new_rows(v, values, cache.value_scale)
     params = PARAMS.pack(
-        layout,
-        NEW_ROWS.pack(k_at, keys_at, k_token, k_head),
-        NEW_ROWS.pack(v_at, values_at, v_token, v_head),
-        slots.data_ptr(),
-        slots.stride()[0],
-        slots.dtype is torch.int64,
-    )
+        layout, new_keys, new_values,
+        slots.data_ptr(), slots.stride()[0], slots.dtype is torch.int64, ROW_TYPES.get(k.dtype, 0),
+    )  # fmt: skip
     return kernel.launch(rows, 1, runtime.current_stream(index), params)
 
 
 def program(
-    capability: tuple[int, int], itemsize: int, block_size: int, key_size: int, value_size: int
+    capability: tuple[int, int],
+    itemsize: int,
+    block_size: int,
+    key_size: int,
+    value_size: int,
+    *,
+    is_int8: bool = False,
 ) -> nvrtc.Program:
+    """A latent cache has a `value_size` of 0."""
+    chunk = QUANTIZED_CHUNK if itemsize == 1 else CHUNK_BYTES // itemsize
     config = abi.config(
         threads=THREADS,
         element_bytes=itemsize,
+        quantized=itemsize == 1,
+        int8_cache=is_int8,
         block_size=block_size,
-        key_chunks=key_size * itemsize // CHUNK_BYTES,
-        value_chunks=value_size * itemsize // CHUNK_BYTES,
+        key_chunks=key_size // chunk,
+        value_chunks=value_size // chunk,
     )
     source = config + '#include "common/cache_write.cu"\n'
     return nvrtc.Program(source, read_sources("common") | HEADERS, "sm_{}{}".format(*capability))
@@ -122,29 +143,54 @@ def program(
 
 @memoized
 def load(
-    index: int, itemsize: int, block_size: int, key_size: int, value_size: int
+    index: int,
+    itemsize: int,
+    block_size: int,
+    key_size: int,
+    value_size: int,
+    *,
+    is_int8: bool = False,
 ) -> driver.Kernel:
-    """Compiles the kernel for such caches on that device. Otherwise the first write does."""
     with compiling("the cache write"), torch.cuda.device(index):
         capability = torch.cuda.get_device_capability(index)
-        cubin = nvrtc.cached_cubin(program(capability, itemsize, block_size, key_size, value_size))
-        module = driver.load_module(cubin)
+        source = program(capability, itemsize, block_size, key_size, value_size, is_int8=is_int8)
+        module = driver.load_module(nvrtc.cached_cubin(source))
         return driver.Kernel(module, "cache_write", THREADS, pdl=capability >= (9, 0))
+
+
+def _new_rows(
+    rows: torch.Tensor, store: torch.Tensor, scale: torch.Tensor | None
+) -> tuple[torch.Tensor, bytes]:
+    """The rows, copied if they are not aligned, and their packed `NewRows`."""
+    address, (token, head, column), store_at = rows.data_ptr(), rows.stride(), store.data_ptr()
+    if store_at % CHUNK_BYTES:
+        raise InvalidInputError(_UNALIGNED)
+    if (address | (token | head) * rows.itemsize) % CHUNK_BYTES or column != 1:
+        return _new_rows(rows.clone(memory_format=torch.contiguous_format), store, scale)
+    if scale is None:
+        return rows, NEW_ROWS.pack(address, store_at, token, head, 0, 0)
+    scale_stride = scale.stride(0) if scale.numel() > 1 else 0
+    return rows, NEW_ROWS.pack(address, store_at, token, head, scale.data_ptr(), scale_stride)
 
 
 @lru_cache(256)
 def _writer(
-    index: int, itemsize: int, k_shape: Sizes, k_strides: Sizes, v_shape: Sizes, v_strides: Sizes
-) -> tuple[driver.Kernel, bytes] | None:
-    """The kernel and the packed `CacheLayout` for a cache, if it can be written."""
-    if not (
-        _is_chunked(k_shape, k_strides, itemsize) and _is_chunked(v_shape, v_strides, itemsize)
-    ):
-        return None
+    index: int,
+    dtype: torch.dtype,
+    k_shape: Sizes,
+    k_strides: Sizes,
+    v_shape: Sizes = (0, 0, 0, 0),
+    v_strides: Sizes = (0, 0, 0, 1),
+) -> tuple[driver.Kernel, bytes]:
+    """The kernel and the packed `CacheLayout` for a cache."""
+    layouts = (k_shape, k_strides), (v_shape, v_strides)
+    if not all(_is_chunked(*layout, dtype.itemsize) for layout in layouts):
+        raise InvalidInputError(_UNALIGNED)
     blocks, block_size, kv_heads, key_size = k_shape
     strides = (CACHE_STRIDES.pack(*each[:3]) for each in (k_strides, v_strides))
     layout = CACHE_LAYOUT.pack(*strides, blocks * block_size, kv_heads)
-    return load(index, itemsize, block_size, key_size, v_shape[3]), layout
+    sizes = block_size, key_size, v_shape[3]
+    return load(index, dtype.itemsize, *sizes, is_int8=dtype is torch.int8), layout
 
 
 def _is_chunked(shape: Sizes, strides: Sizes, itemsize: int) -> bool:

@@ -1,56 +1,93 @@
 """What the decode kernels of all architectures share on the host: their sizes and their grid."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from accel import AttentionSpec
 from accel.kernels import MAX_KV_TILES, CtaGroups
 from accel.plugin import BatchDescriptor
+from accel_cuda.jit import abi, driver, nvrtc
+from accel_cuda.kernels.counters import COUNTER_SETS
 from accel_cuda.kernels.traits import AttentionTraits
 
-DECODE_ROWS = 16  # the most query tokens times heads of a GQA group that a decode kernel takes
-CTAS_PER_SM = 1, 2  # among which it may divide an SM's warps
+CTAS_PER_SM = 1, 2  # among which a decode kernel may divide an SM's warps
+MAX_SMS = 192  # that it uses
+CONTROL_BYTES = 512  # of shared memory, for a CTA's range and any barriers
+
+
+def decode_rows(spec: AttentionSpec) -> int:
+    """The query tokens times heads of a GQA group that one CTA takes."""
+    return 8 if max(spec.head_size, spec.value_head_size) > 256 else 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodeTraits(AttentionTraits, ABC):
+class DecodeTraits(AttentionTraits):
+    decode_rows: int
     decode_warps: int  # on each SM
     warp_keys: int  # that a warp takes at a time
+    box_keys: int  # of one load, or 1 for a gather; a sequence's first key is rounded down to it
+    partial_rows: int  # of each warp, that shared memory holds at once
+    row_tiles: bool  # whether it takes steps of any number of rows, as there is no tile kernel
+    converts_fp8: bool  # whether the card has that instruction
 
-    @property
-    def decode_partial_bytes(self) -> int:
-        """At least the size of `DecodePartial`."""
-        return DECODE_ROWS * 4 * (-(-self.value_head_size // 64) * 64 + 4)
+    @staticmethod
+    def sizes_of(spec: AttentionSpec) -> dict[str, Any]:
+        """These keep up to 64 KiB in flight on an SM. With more, memory serves CTAs less evenly."""
+        widest = max(spec.head_size, spec.value_head_size)
+        return {
+            "decode_rows": decode_rows(spec),
+            "decode_warps": 8 if widest <= 128 else 4 if widest <= 256 else 2,
+            "warp_keys": 32 if widest <= (128 if spec.kv_dtype else 64) else 16,
+        }
 
     @property
     def cta_scratch_bytes(self) -> int:
         """A CTA has up to two split sequences, one at each end of its range."""
-        return 2 * self.decode_partial_bytes
+        return 2 * self.decode_rows * self._partial_row_bytes
 
-    @abstractmethod
     def shared_bytes(self, ctas_per_sm: int) -> int:
         """Of one CTA."""
+        sizes = self.head_size, self.value_head_size
+        panels = sum(-(-size * self.cache_bytes // 128) for size in sizes)
+        warp_bytes = 128 * panels * self.warp_keys + self.partial_rows * self._partial_row_bytes
+        return self.decode_warps // ctas_per_sm * warp_bytes + CONTROL_BYTES
+
+    def config(self) -> str:
+        return abi.config(
+            **asdict(self),
+            partial_row_bytes=self._partial_row_bytes,
+            control_bytes=CONTROL_BYTES,
+            counter_sets=COUNTER_SETS,
+            counters=max(CTAS_PER_SM) * MAX_SMS,
+        )
+
+    def load(self, program: nvrtc.Program, *, pdl: bool) -> dict[int, driver.Kernel]:
+        """The kernel on the current device, for each number of CTAs per SM."""
+        module, threads = driver.load_module(nvrtc.cached_cubin(program)), 32 * self.decode_warps
+        return {
+            ctas: driver.Kernel(module, "decode", threads // ctas, self.shared_bytes(ctas), pdl=pdl)
+            for ctas in reversed(CTAS_PER_SM)  # the last sets the limit of shared memory
+        }
+
+    @property
+    def _partial_row_bytes(self) -> int:
+        return 64 * -(-self.value_head_size // 16) + 16
 
 
 class DecodeGrid:
     """Chooses the CTAs of a decode kernel for each step."""
 
     def __init__(self, spec: AttentionSpec, traits: DecodeTraits, sms: int) -> None:
-        self.max_queries = DECODE_ROWS // traits.group
-        self._kv_heads, self._sms = spec.num_kv_heads, sms
-        self._cta_groups = {
-            ctas: CtaGroups(
-                tile_keys=traits.decode_warps // ctas * traits.warp_keys,
-                most=ctas * sms // spec.num_kv_heads or 1,
-            )
-            for ctas in CTAS_PER_SM
-        }
+        self.max_queries = traits.decode_rows // traits.group  # of one row tile
+        self._kv_heads, self._sms = spec.num_kv_heads, min(sms, MAX_SMS)
+        self._tile_keys = traits.decode_warps * traits.warp_keys
 
-    def choose(self, sizes: BatchDescriptor) -> tuple[int, CtaGroups | None]:
+    def choose(self, sizes: BatchDescriptor, row_tiles: int = 1) -> tuple[int, CtaGroups | None]:
         """The CTAs per SM and the CTA groups, unless the kernel's counts would overflow."""
+        group_ctas = self._kv_heads * row_tiles
         # Where a CTA would have several sequences, two of half the size hide each other's combines.
-        ctas_per_sm = 2 if sizes.sequences * self._kv_heads > self._sms else 1
-        groups = self._cta_groups[ctas_per_sm]
-        if sizes.sequences * (sizes.max_kv_len // groups.tile_keys + 1) > MAX_KV_TILES:
+        ctas_per_sm = 2 if sizes.sequences * group_ctas > self._sms else 1
+        tile_keys = self._tile_keys // ctas_per_sm
+        if sizes.sequences * (sizes.max_kv_len // tile_keys + 1) > MAX_KV_TILES:
             return 0, None
-        return ctas_per_sm, groups
+        return ctas_per_sm, CtaGroups(tile_keys, ctas_per_sm * self._sms // group_ctas or 1)

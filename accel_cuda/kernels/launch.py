@@ -72,7 +72,8 @@ class BaseLauncher(ABC):
 
         # Scratch holds the decode kernel's partials, then the tile kernel's, then their stats.
         rows = work.num_partials * spec.num_heads
-        partials_at = work.cta_groups * self._cta_group_bytes if work.cta_groups > 1 else 0
+        groups = work.cta_groups
+        partials_at = groups * work.row_tiles * self._cta_group_bytes if groups > 1 else 0
         stats_at = partials_at + 4 * rows * spec.value_head_size
         scratch = stats_at and runtime.allocate(stats_at + STATS_BYTES * rows, stream)
         try:

@@ -26,7 +26,8 @@ class Work:
     work_list: WorkList | None = None
     cta_groups: int = 0  # of the decode kernel, which then does any combines too
     ctas_per_sm: int = 0  # of the decode kernel
-    kv_heads: int = 0  # the CTAs of a CTA group
+    kv_heads: int = 0
+    row_tiles: int = 1  # a CTA group has so many CTAs for each KV head
 
 
 class Planner:

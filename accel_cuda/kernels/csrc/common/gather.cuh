@@ -20,7 +20,7 @@ DEVICE const char* lane_source(const PagedCache& cache, int kv_head) {
 
 // A warp starts to copy ROWS keys from `key` into a swizzled tile, which is aligned to 1024 bytes.
 // Each quarter warp takes 128 bytes of a row. `source` and `block` come from the two above. Zeros
-// fill a row whose block is not in the cache, and the columns from SIZE on.
+// fill a row whose block is not in the cache, and the 16-bit columns from SIZE on.
 template <class T, int ROWS, int SIZE, bool IS_READ_ONCE>
 DEVICE void gather_rows(u32 tile, int panel_bytes, const PagedCache& cache, const char* source,
                         int key, int block) {

@@ -45,12 +45,17 @@ DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
-template <class T>
-DEVICE float to_float(u16 element) {
-  if constexpr (T::BF16) return __uint_as_float((u32)element << 16);
+DEVICE float bf16_to_float(u16 element) { return __uint_as_float((u32)element << 16); }
+
+DEVICE float fp16_to_float(u16 element) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(element));
   return wide;
+}
+
+template <class T>
+DEVICE float to_float(u16 element) {
+  return T::BF16 ? bf16_to_float(element) : fp16_to_float(element);
 }
 
 // Copies 16 bytes. Unless `is_valid`, it reads nothing and stores zeros.
@@ -74,6 +79,15 @@ DEVICE void cp_async_line(u32 to, const void* from, bool is_valid) {
     CP_ASYNC("", "", "");
   }
 #undef CP_ASYNC
+}
+
+// Closes a group of this thread's copies, which may be empty.
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all groups but the latest PENDING.
+template <int PENDING>
+DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

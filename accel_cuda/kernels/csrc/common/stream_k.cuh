@@ -1,14 +1,27 @@
 // Stream-K for decode kernels. The sequences' KV tiles lie end to end, and each CTA group (a CTA
 // for each KV head) takes a range of `range_tiles` of them. The grid is KV heads by CTA groups.
 // A KV tile holds WARP_KEYS keys for each warp of the CTA.
+//
+// A CTA takes DECODE_ROWS of a sequence's rows, which count its tokens times a GQA group's heads.
+// With ROW_TILES a step may have more, and a CTA group then has all KV heads for each such tile.
 #pragma once
 
 #include "common/combine.cuh"
+#include "common/decode_traits.cuh"
 #include "common/gather.cuh"
 #include "common/mask.cuh"
-#include "common/traits.cuh"
 
 DEVICE int num_warps() { return blockDim.x / 32; }
+
+template <class T>
+DEVICE u32 kv_head_of(const Problem& p) {
+  return T::ROW_TILES ? blockIdx.x % p.kv_heads : blockIdx.x;
+}
+
+template <class T>
+DEVICE u32 first_row_of(const Problem& p) {
+  return T::ROW_TILES ? blockIdx.x / p.kv_heads * T::DECODE_ROWS : 0;
+}
 
 // Combining a sequence of so few warp tiles would cost more than splitting it saves.
 constexpr int UNSPLIT_WARP_TILES = 16;
@@ -41,8 +54,8 @@ DEVICE void find_range(const Problem& p, int range_tiles, StreamKRange& range) {
 // Walks a range, and says where this warp's keys are in each KV tile.
 template <class T>
 struct KvIterator {
-  // A box lies within one block. With small blocks it is one key, and each lane has its own.
-  static constexpr int BOXES = T::SMALL_BLOCKS ? 1 : T::WARP_KEYS / T::DECODE_BOX_KEYS;
+  // A box lies within one block. A gather's is one key, and each lane has its own.
+  static constexpr int BOXES = T::BOX_KEYS == 1 ? 1 : T::WARP_KEYS / T::BOX_KEYS;
 
   Sequence sequence;
   int index, tokens;         // the sequence's number, and its query tokens
@@ -53,25 +66,34 @@ struct KvIterator {
   DEVICE int position() const { return sequence.kv_len - tokens; }  // of the first query
   DEVICE QueryTile queries() const { return {sequence.first_token, tokens, position()}; }
 
-  DEVICE void find_sequence(const Problem& p) {
+  // The sequence's rows that this CTA takes. It has none if this is 0 or less.
+  DEVICE int rows(const Problem& p) const {
+    if (!T::ROW_TILES) return tokens * T::GROUP;
+    return min(tokens * T::GROUP - (int)first_row_of<T>(p), T::DECODE_ROWS);
+  }
+
+  // Skips the sequences of which the CTA has no rows, perhaps to the range's end.
+  DEVICE void find_sequence(const Problem& p, int range_end) {
     const Sequence* sequences = sequences_of(p);
-    Sequence next;
-    do sequence = sequences[++index], next = sequences[index + 1];
-    while (next.first_kv_tile <= kv_tile);
-    end_kv_tile = next.first_kv_tile;
+    do {
+      sequence = sequences[++index];
+      const Sequence next = sequences[index + 1];
+      end_kv_tile = next.first_kv_tile, tokens = next.first_token - sequence.first_token;
+      if (T::ROW_TILES && rows(p) <= 0) kv_tile = max(kv_tile, end_kv_tile);
+    } while (end_kv_tile <= kv_tile && (!T::ROW_TILES || kv_tile < range_end));
     // Only a step past its plan's capacity has more queries than fit.
-    tokens = min(next.first_token - sequence.first_token, T::DECODE_ROWS / T::GROUP);
+    if (!T::ROW_TILES) tokens = min(tokens, T::DECODE_ROWS / T::GROUP);
     key_begin = T::WINDOWED ? visible_keys<T>(p, {0, sequence.kv_len}, queries(), 0).begin : 0;
-    key = key_begin / T::DECODE_BOX_KEYS * T::DECODE_BOX_KEYS;
+    key = key_begin / T::BOX_KEYS * T::BOX_KEYS;
     key += ((kv_tile - sequence.first_kv_tile) * num_warps() + threadIdx.x / 32) * T::WARP_KEYS;
   }
 
   DEVICE void find_blocks(const Problem& p) {
-    if constexpr (T::SMALL_BLOCKS) {
+    if constexpr (T::BOX_KEYS == 1) {
       blocks[0] = lane_block<T, T::WARP_KEYS>(p, sequence.kv_offset, key, sequence.kv_len);
     } else {
       UNROLL for (int i = 0; i < BOXES; ++i) {
-        int first = key + i * T::DECODE_BOX_KEYS;
+        int first = key + i * T::BOX_KEYS;
         blocks[i] = first < sequence.kv_len ? block_of<T>(p, sequence.kv_offset, first) : -1;
       }
     }
@@ -79,27 +101,28 @@ struct KvIterator {
 
   DEVICE void advance(const Problem& p, int range_end) {
     key += num_warps() * T::WARP_KEYS;
-    if (++kv_tile == end_kv_tile && kv_tile < range_end) find_sequence(p);
+    if (++kv_tile == end_kv_tile && kv_tile < range_end) find_sequence(p, range_end);
     find_blocks(p);
   }
 };
 
-// A warp's or a CTA's partial for one sequence.
+// A row of a warp's or a CTA's partial for one sequence.
 template <class T>
-struct DecodePartial {
-  struct Row {
-    float4 out[(T::VALUE_HEAD_SIZE + 15) / 16 * 4];
-    float2 stats;  // row_max and row_sum
-  } rows[T::DECODE_ROWS];
+struct PartialRow {
+  float4 out[4 * T::V_STEPS];
+  float2 stats;  // row_max and row_sum
 };
 
-// Combines the warps' partials. If the sequence is split, each CTA stores its own partial, and the
-// last to arrive combines them in a second pass of the same loop, whose code is cached by then.
-template <class T>
-DEVICE void combine_sequence(const Params& p, const DecodePartial<T>* partials,
-                             const KvIterator<T>& at, u32 range_tiles, void* cta_partials,
-                             u32* arrivals) {
-  const u32 kv_head = blockIdx.x, cells = at.tokens * T::GROUP * T::QUADS;
+// Combines the warps' partials. Shared memory has room for PARTIAL_ROWS of each, and `store_rest`
+// then puts any others there. If the sequence is split, each CTA stores its own partial, and the
+// last to arrive combines them in a further pass of the same loop, whose code is cached by then.
+template <class T, class StoreRest>
+DEVICE void combine_sequence(const Params& p, const PartialRow<T>* partials, const KvIterator<T>& at,
+                             u32 range_tiles, PartialRow<T>* cta_partials, u32* arrivals,
+                             StoreRest store_rest) {
+  constexpr bool HAS_REST = T::PARTIAL_ROWS < T::DECODE_ROWS;
+  constexpr int AT_ONCE = T::DECODE_WARPS < 8 ? T::DECODE_WARPS : 8;
+  const u32 rows = at.rows(p);
   u32 first_group = blockIdx.y, groups = 1;
   const u32 begin = first_group * range_tiles;
   const int first_kv_tile = at.sequence.first_kv_tile;
@@ -109,32 +132,43 @@ DEVICE void combine_sequence(const Params& p, const DecodePartial<T>* partials,
     groups = (at.end_kv_tile - 1) / range_tiles - first_group + 1;
   }
   // A CTA has up to two split sequences, one at each end of its range.
-  auto* of_ctas = (DecodePartial<T>*)cta_partials + 2 * (kv_head * gridDim.y + first_group);
+  PartialRow<T>* of_ctas = cta_partials + 2 * (blockIdx.x * gridDim.y + first_group) * T::DECODE_ROWS;
+  u32 count = num_warps(), stride = T::PARTIAL_ROWS;  // of the partials that a pass reads
+  u32 first_row = 0, end_row = HAS_REST ? min(rows, stride) : rows;
   __syncthreads();
-  bool is_final = groups == 1;
-  NO_UNROLL for (u32 count = num_warps();; partials = of_ctas, count = groups) {
-    NO_UNROLL for (u32 cell = threadIdx.x; cell < cells; cell += blockDim.x) {
+  NO_UNROLL for (bool is_final = groups == 1;;) {
+    NO_UNROLL for (u32 cell = first_row * T::QUADS + threadIdx.x; cell < end_row * T::QUADS;
+                   cell += blockDim.x) {
       const u32 row = cell / T::QUADS, quad = cell % T::QUADS;
-      const u32 head = kv_head * T::GROUP + row % T::GROUP;
+      const u32 in_sequence = first_row_of<T>(p) + row;
+      const u32 head = kv_head_of<T>(p) * T::GROUP + in_sequence % T::GROUP;
       Partial<T> total = is_final ? Partial<T>::of_sink(p, head) : Partial<T>{};
-      total.template add<T::DECODE_WARPS>(count, [&](int i) {
-        const float2 stats = partials[i].rows[row].stats;
-        return Partial<T>{stats.x, stats.y, partials[i].rows[row].out[quad]};
+      total.template add<AT_ONCE>(count, [&](int i) {
+        const PartialRow<T>& other = partials[i * stride + row - first_row];
+        const float2 stats = other.stats;
+        return Partial<T>{stats.x, stats.y, other.out[quad]};
       });
       if (is_final) {
-        i64 token = at.sequence.first_token + row / T::GROUP;
+        const i64 token = at.sequence.first_token + in_sequence / T::GROUP;
         if (token < p.num_tokens) total.store(p, token * p.kv_heads * T::GROUP + head, quad);
       } else {
-        auto& own = of_ctas[blockIdx.y - first_group].rows[row];
+        PartialRow<T>& own = of_ctas[(blockIdx.y - first_group) * T::DECODE_ROWS + row];
         own.out[quad] = total.out;
         if (quad == 0) own.stats = {total.row_max, total.row_sum};
       }
     }
     __syncthreads();
+    if (HAS_REST && end_row < rows) {
+      store_rest();
+      first_row = end_row, end_row = rows;
+      __syncthreads();
+      continue;
+    }
     if (is_final) return;
-    u32* counter = arrivals + (first_group * p.kv_heads + kv_head);
+    u32* counter = arrivals + (first_group * gridDim.x + blockIdx.x);
     is_final =
         __syncthreads_or(threadIdx.x == 0 && atomic_inc_acq_rel(counter, groups - 1) == groups - 1);
     if (!is_final) return;
+    partials = of_ctas, count = groups, stride = T::DECODE_ROWS, first_row = 0;
   }
 }

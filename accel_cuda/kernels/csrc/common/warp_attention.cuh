@@ -1,54 +1,127 @@
 // One warp's attention of up to 16 rows over its keys of a sequence, with mma.sync. The kernel
 // brings each tile of K and V into shared memory, in its own way.
+//
+// An 8-bit tile is read as if its elements were pairs, and widened in registers. A lane then holds
+// four adjacent columns of each 16, so Q's columns and the output's are permuted to match.
 #pragma once
 
+#include "common/eight_bits.cuh"
 #include "common/score_mod.cuh"
 #include "common/stream_k.cuh"
 
 template <class T>
 struct WarpAttention {
-  static constexpr int KEYS = T::WARP_KEYS, PANEL_BYTES = KEYS * 128;
-  static constexpr int SCORES = KEYS / 2, OUT_REGISTERS = (T::VALUE_HEAD_SIZE + 15) / 16 * 8;
+  using Operand = typename T::Operand;
+  static constexpr int KEYS = T::WARP_KEYS, SCORES = KEYS / 2, OUT_REGISTERS = 8 * T::OUT_STEPS;
+  static constexpr int STEPS_PER_LOAD = T::QUANTIZED ? 2 : 1;
 
-  uint4 q[T::QK_MMAS];
+  u32 q[T::Q_STEPS][4];
   float scores[SCORES], out[OUT_REGISTERS];
   OnlineSoftmax<T> softmax;
+  float key_scale, value_scale, score_scale[2];  // if the cache is quantised
+
+  DEVICE void load_scales(const Params& p) {
+    if constexpr (T::QUANTIZED) {
+      key_scale = key_scale_of(p, kv_head_of<T>(p));
+      value_scale = value_scale_of(p, kv_head_of<T>(p));
+    }
+  }
 
   DEVICE void load_q(const Params& p, const KvIterator<T>& at) {
-    const u32* rows[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-      u32 row = min(lane_id() / 4 + 8 * r, at.tokens * T::GROUP - 1);
-      u32 token = min(at.sequence.first_token + row / T::GROUP, (u32)p.num_tokens - 1);
+      const u32 row = first_row_of<T>(p) + min(lane_id() / 4 + 8 * r * !T::FOLDED, at.rows(p) - 1);
+      const u32 token = min(at.sequence.first_token + row / T::GROUP, (u32)p.num_tokens - 1);
       const u16* from = p.q + token * p.q_token_stride +
-                        (blockIdx.x * T::GROUP + row % T::GROUP) * p.q_head_stride;
-      rows[r] = (const u32*)from + lane_id() % 4;
-    }
-    auto pair = [&](int r, int chunk) { return 8 * chunk < T::HEAD_SIZE ? rows[r][4 * chunk] : 0; };
-    UNROLL for (int i = 0; i < T::QK_MMAS; ++i) {
-      q[i] = {pair(0, 2 * i), pair(1, 2 * i), pair(0, 2 * i + 1), pair(1, 2 * i + 1)};
+                        (kv_head_of<T>(p) * T::GROUP + row % T::GROUP) * p.q_head_stride;
+      UNROLL for (int i = 0; i < T::Q_STEPS; ++i) {
+        const int step = i + r * T::FOLDED * T::Q_STEPS;
+        uint2 pairs = {};
+        if (T::QUANTIZED) {
+          if (step < T::K_STEPS) pairs = ((const uint2*)from + lane_id() % 4)[4 * step];
+        } else {
+          const u32* own = (const u32*)from + lane_id() % 4 + 8 * step;
+          if (step < T::K_STEPS) pairs.x = own[0];
+          if (16 * step + 8 < T::HEAD_SIZE) pairs.y = own[4];
+        }
+        q[i][r] = pairs.x, q[i][r + 2] = pairs.y;
+      }
     }
   }
 
-  DEVICE void reset() {
+  // Makes fp16 of a row of bf16, times the power of two that this returns the inverse of. That
+  // keeps every bit of any element above 2^-31 of the row's largest.
+  DEVICE float q_to_fp16(int r) {
+    auto low = [](u32 pair) { return __uint_as_float(pair << 16); };
+    auto high = [](u32 pair) { return __uint_as_float(pair & 0xffff0000); };
+    float largest = 0x1p-100f;
+    UNROLL for (int i = 0; i < 2 * T::Q_STEPS; ++i) {
+      const u32 pair = q[i / 2][r + i % 2 * 2];
+      largest = fmaxf(largest, fmaxf(fabsf(low(pair)), fabsf(high(pair))));
+    }
+    const u32 exponent = __float_as_uint(row_reduce_max(largest)) >> 23;
+    const float factor = __uint_as_float((127 + 14 + 127 - exponent) << 23);
+    UNROLL for (int i = 0; i < 2 * T::Q_STEPS; ++i) {
+      u32& pair = q[i / 2][r + i % 2 * 2];
+      pair = pack<Operand>(low(pair) * factor, high(pair) * factor);
+    }
+    return __uint_as_float((exponent - 14) << 23);
+  }
+
+  // Call it after `load_q`, and as late as possible, since it may wait for those loads.
+  DEVICE void begin_sequence(PartialRow<T>* partial) {
+    static_assert(T::STASHED_STEPS * 512 <= T::PARTIAL_ROWS * sizeof(PartialRow<T>));
     UNROLL for (int i = 0; i < OUT_REGISTERS; ++i) out[i] = 0.f;
     softmax = {};
+    if constexpr (T::QUANTIZED) {
+      UNROLL for (int r = 0; r < 2; ++r) {
+        score_scale[r] = key_scale * WIDENED_UNIT<T> * (T::BF16 ? q_to_fp16(r) : 1.f);
+      }
+    }
+    UNROLL for (int i = 0; i < T::STASHED_STEPS; ++i) {
+      ((uint4*)partial)[32 * i + lane_id()] = {q[i][0], q[i][1], q[i][2], q[i][3]};
+      q[i][0] = q[i][1] = q[i][2] = q[i][3] = 0;  // or the compiler would keep them
+    }
   }
 
-  DEVICE void compute_qk(u32 k_tile) {
+  DEVICE void compute_qk(u32 k_tile, const PartialRow<T>* partial) {
     const u32 lane = lane_id();
-    UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = 0.f;
-    UNROLL for (int i = 0; i < T::QK_MMAS; ++i) {
-      UNROLL for (int key = 0; key < KEYS; key += 16) {
-        u32 row = key + lane / 16 * 8 + lane % 8, chunk = 2 * i + lane / 8 % 2;
-        uint4 k = ldmatrix<false>(swizzled(k_tile, PANEL_BYTES, row, chunk));
-        mma<T>(scores + key / 2, q[i], k.x, k.y), mma<T>(scores + key / 2 + 4, q[i], k.z, k.w);
+    float sums[1 + T::FOLDED][SCORES] = {};
+    auto q_at = [&](int i) -> uint4 {
+      if (i < T::STASHED_STEPS) return smem_load_16_bytes(smem_address(partial) + 512 * i + 16 * lane);
+      return i < T::Q_STEPS ? uint4{q[i][0], q[i][1], q[i][2], q[i][3]} : uint4{};
+    };
+    auto widened = [](u32 first, u32 second) -> uint4 {
+      return {widen<T, 0, 1>(first), widen<T, 2, 3>(first), widen<T, 0, 1>(second),
+              widen<T, 2, 3>(second)};
+    };
+    UNROLL for (int i = 0; i < T::Q_STEPS; i += STEPS_PER_LOAD) {
+      const uint4 first = q_at(i), second = T::QUANTIZED ? q_at(i + 1) : first;
+      UNROLL for (int n = 0; n < (1 + T::FOLDED) * KEYS; n += 16) {
+        const int half = n / KEYS, key = n % KEYS, step = i + half * T::Q_STEPS;
+        if (step >= T::K_STEPS) break;
+        u32 row = key + lane / 16 * 8 + lane % 8, chunk = step * T::CACHE_BYTES + lane / 8 % 2;
+        const uint4 k = ldmatrix<false>(swizzled(k_tile, T::PANEL_BYTES, row, chunk));
+        float* sum = sums[half] + key / 2;
+        if constexpr (T::QUANTIZED) {
+          mma_16(sum, first, widened(k.x, k.z));
+          if (step + 1 < T::K_STEPS) mma_16(sum, second, widened(k.y, k.w));
+        } else {
+          mma_16(sum, first, k);
+        }
       }
+    }
+    auto scaled = [&](int half, int i) {
+      return T::QUANTIZED ? sums[half][i] * score_scale[row_of(i)] : sums[half][i];
+    };
+    UNROLL for (int i = 0; i < SCORES; ++i) {
+      scores[i] = T::FOLDED ? scaled(0, i & ~2) + scaled(T::FOLDED, i | 2) : scaled(0, i);
     }
   }
 
   // Turns the scores into masked logits. Returns whether the tile needed the mask.
   DEVICE bool compute_logits(const Params& p, const KvIterator<T>& at) {
-    const QueryRows<T> rows = {(int)blockIdx.x, at.position(), (u32)lane_id() / 4};
+    const QueryRows<T> rows = {(int)kv_head_of<T>(p), at.position(),
+                               first_row_of<T>(p) + lane_id() / 4};
     const KeyRange keys = {0, at.sequence.kv_len};
     apply_score_mod(p, scores, rows, at.key);
     UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = __fmul_rn(scores[i], p.scale);
@@ -56,20 +129,10 @@ struct WarpAttention {
     const QueryTile queries = at.queries();
     KeyRange unmasked = visible_to_all<T>(p, keys, queries, 0, at.tokens - 1);
     unmasked.end = min(unmasked.end, tree.first_key);
-    if (covers<T>(unmasked, at.key, KEYS)) return false;
-    Mask<T>(p, keys, queries, rows, tree).template apply<KEYS>(scores, at.key);
-    return true;
-  }
-
-  // A probability of zero would not hide a NaN, so the values that no row sees must be zeros.
-  DEVICE void clear_unseen_values(const KvIterator<T>& at, u32 v_tile) const {
-    UNROLL for (int i = 0; i < KEYS / 4; ++i) {
-      const int key = at.key + 4 * i + lane_id() / 8;
-      if (key < at.sequence.kv_len && (!T::WINDOWED || key >= at.key_begin)) continue;
-      UNROLL for (int panel = 0; panel < T::V_PANELS; ++panel) {
-        smem_clear_16_bytes(v_tile + panel * PANEL_BYTES + (32 * i + lane_id()) * 16);
-      }
-    }
+    const bool is_masked = !covers<T>(unmasked, at.key, KEYS);
+    if (is_masked) Mask<T>(p, keys, queries, rows, tree).template apply<KEYS>(scores, at.key);
+    UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = scores[T::FOLDED ? i & ~2 : i];
+    return is_masked;
   }
 
   DEVICE void update_softmax() {
@@ -91,26 +154,58 @@ struct WarpAttention {
 
   DEVICE void accumulate_pv(u32 v_tile) {
     const u32 lane = lane_id();
+    auto widened = [](u32 first, u32 second) -> uint4 {  // the even columns, then the odd ones
+      return {widen<T, 0, 2>(first), widen<T, 0, 2>(second), widen<T, 1, 3>(first),
+              widen<T, 1, 3>(second)};
+    };
     UNROLL for (int key = 0; key < KEYS; key += 16) {
       const float* s = scores + key / 2;
-      const uint4 probs = {pack<T>(s[0], s[1]), pack<T>(s[2], s[3]), pack<T>(s[4], s[5]),
-                           pack<T>(s[6], s[7])};
-      UNROLL for (int i = 0; i < OUT_REGISTERS; i += 8) {
-        uint4 v = ldmatrix<true>(swizzled(v_tile, PANEL_BYTES, key + lane % 16, i / 4 + lane / 16));
-        mma<T>(out + i, probs, v.x, v.y), mma<T>(out + i + 4, probs, v.z, v.w);
+      const uint4 all = {pack<Operand>(s[0], s[1]), pack<Operand>(s[2], s[3]),
+                         pack<Operand>(s[4], s[5]), pack<Operand>(s[6], s[7])};
+      const uint4 upper = {all.x, 0, all.z, 0}, lower = {0, all.x, 0, all.z};
+      auto multiply = [&](int step, uint4 v) {
+        const uint4 probs = !T::FOLDED ? all : step < T::OUT_STEPS ? upper : lower;
+        if (step < T::V_STEPS) mma_16(out + step % T::OUT_STEPS * 8, probs, v);
+      };
+      UNROLL for (int step = 0; step < T::V_STEPS; step += STEPS_PER_LOAD) {
+        const u32 chunk = step * T::CACHE_BYTES + lane / 16;
+        const uint4 v = ldmatrix<true>(swizzled(v_tile, T::PANEL_BYTES, key + lane % 16, chunk));
+        if constexpr (T::QUANTIZED) {
+          multiply(step, widened(v.x, v.y)), multiply(step + 1, widened(v.z, v.w));
+        } else {
+          multiply(step, v);
+        }
       }
     }
   }
 
-  DEVICE void store(DecodePartial<T>& partial, u32 rows) {
+  // Stores up to PARTIAL_ROWS rows from FIRST on, of the `rows` that there are.
+  template <int FIRST>
+  DEVICE void store(PartialRow<T>* partial, u32 rows) {
     UNROLL for (int r = 0; r < 2; ++r) {
+      const int first_row = 8 * r * !T::FOLDED, first_step = r * T::FOLDED * T::OUT_STEPS;
+      if (first_row < FIRST || first_row >= FIRST + T::PARTIAL_ROWS) continue;
       softmax.reduce_sum(r);
-      const u32 row = lane_id() / 4 + 8 * r, pair = lane_id() % 4;
+      const u32 row = first_row + lane_id() / 4, lane = lane_id() % 4;
       if (row >= rows) continue;
-      if (pair == 0) partial.rows[row].stats = {softmax.row_max[r], softmax.row_sum[r]};
-      UNROLL for (int i = 0; i < OUT_REGISTERS; i += 4) {
-        ((float2*)partial.rows[row].out)[i + pair] = {out[i + 2 * r], out[i + 2 * r + 1]};
+      PartialRow<T>& to = partial[row - FIRST];
+      if (lane == 0 && !first_step) to.stats = {softmax.row_max[r], softmax.row_sum[r]};
+      UNROLL for (int i = 0; i < T::OUT_STEPS; ++i) {
+        if (first_step + i == T::V_STEPS) break;
+        const float* x = out + 8 * i + 2 * r;
+        float4* quads = to.out + 4 * (first_step + i);
+        if constexpr (T::QUANTIZED) {
+          const float scale = value_scale * WIDENED_UNIT<T>;
+          quads[lane] = {x[0] * scale, x[4] * scale, x[1] * scale, x[5] * scale};
+        } else {
+          ((float2*)quads)[lane] = {x[0], x[1]}, ((float2*)quads)[lane + 4] = {x[4], x[5]};
+        }
       }
     }
+  }
+
+  // Adds the product of two 16 x 16 matrices to the eight registers at `d`.
+  static DEVICE void mma_16(float* d, uint4 a, uint4 b) {
+    mma<Operand>(d, a, b.x, b.y), mma<Operand>(d + 4, a, b.z, b.w);
   }
 };
