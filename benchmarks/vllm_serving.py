@@ -10,6 +10,7 @@ import os
 import random
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -124,12 +125,19 @@ def tokens_per_second(load: Load, seed: int) -> float:
     return sum(len(text.token_ids) for text in texts) / (time.perf_counter() - begin)
 
 
+def in_turn(work: Callable[..., Any], *arguments: Any) -> Any:
+    """The card has room for only one engine's activations."""
+    result = work(*arguments)
+    torch.cuda.empty_cache()
+    return result
+
+
 def check(engines: dict[str, ProcessPoolExecutor]) -> dict[str, float]:
     """Each load's difference in log-probabilities, up to where a near tie parts the engines."""
     errors, values = {}, []
     for name, load in LOADS.items():
-        futures = [engine.submit(first_tokens, load) for engine in engines.values()]
-        (tokens, logprobs), (our_tokens, ours) = (map(torch.tensor, f.result()) for f in futures)
+        results = (each.submit(in_turn, first_tokens, load).result() for each in engines.values())
+        (tokens, logprobs), (our_tokens, ours) = (map(torch.tensor, pair) for pair in results)
         differs = (tokens != our_tokens).int()
         errors[name] = (ours - logprobs)[differs.cumsum(1) == differs].square().mean().sqrt()
         values.append(logprobs.flatten())
@@ -137,7 +145,10 @@ def check(engines: dict[str, ProcessPoolExecutor]) -> dict[str, float]:
 
 
 def compare(engines: dict[str, ProcessPoolExecutor], options: dict[str, Any], rounds: int) -> None:
-    started = {name: each.submit(start, options | BACKENDS[name]) for name, each in engines.items()}
+    started = {
+        name: each.submit(in_turn, start, options | BACKENDS[name])
+        for name, each in engines.items()
+    }
     impls = {name: future.result() for name, future in started.items()}
     errors = check(engines)
     print("RESULT", json.dumps({"implementations": impls, "errors": errors}), flush=True)
@@ -147,7 +158,7 @@ def compare(engines: dict[str, ProcessPoolExecutor], options: dict[str, Any], ro
         speeds: dict[str, list[float]] = {backend: [] for backend in engines}
         for turn in range(1, rounds + 1):
             for backend in sorted(engines, reverse=turn % 2 == 1):
-                speed = engines[backend].submit(tokens_per_second, load, turn).result()
+                speed = engines[backend].submit(in_turn, tokens_per_second, load, turn).result()
                 speeds[backend].append(round(speed, 1))
         ratio = round(max(speeds["accel"]) / max(speeds["vllm"]), 3)
         print("RESULT", json.dumps({"load": name, "ratio": ratio, **speeds}), flush=True)

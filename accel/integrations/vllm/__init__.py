@@ -6,13 +6,12 @@ vLLM imports this module in each of its processes, so the rest loads only once i
 import logging
 from typing import Any
 
-from accel.attn.capabilities import release
-from accel.errors import UnsupportedError, one_line
+from accel.integrations.engines import Engine
 
 __all__ = ["register"]
 
 BACKEND_PATH = f"{__name__}.AccelBackend"
-OLDEST, NEWEST = "0.32", "0.35"
+ENGINE = Engine(title="vLLM", package="vllm", oldest="0.32", newest="0.35")
 logger = logging.getLogger("accel")
 
 
@@ -20,8 +19,8 @@ def register() -> None:
     """The entry point. It offers the backend, which runs only with `--attention-backend CUSTOM`."""
     try:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
-    except ImportError as error:  # raising would stop a vLLM that has no use for accel
-        logger.warning("%s, so it offers no backend (%s)", _mismatch(), one_line(error))
+    except ImportError as error:
+        ENGINE.warn_not_offered(error)
         return
     custom = AttentionBackendEnum.CUSTOM
     if not custom.is_overridden():
@@ -37,24 +36,5 @@ def register() -> None:
 def __getattr__(name: str) -> Any:
     if name != "AccelBackend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    found = release(_vllm_version())
-    if found and found < release(OLDEST):
-        raise UnsupportedError(f"{_mismatch()}; upgrade vLLM")
-    if not found or found > release(NEWEST):
-        logger.warning("%s; compare its results with those of vLLM's own backend", _mismatch())
-    try:
-        from accel.integrations.vllm.backend import AccelBackend
-    except ImportError as error:
-        raise UnsupportedError(f"{_mismatch()}: {one_line(error)}") from error
-    globals()[name] = AccelBackend
-    return AccelBackend
-
-
-def _vllm_version() -> str:
-    import vllm
-
-    return vllm.__version__
-
-
-def _mismatch() -> str:
-    return f"accel is written for vLLM {OLDEST} to {NEWEST}, and this is {_vllm_version()}"
+    backend = globals()[name] = ENGINE.load(f"{__name__}.backend").AccelBackend
+    return backend

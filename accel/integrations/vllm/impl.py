@@ -1,18 +1,18 @@
 """One of vLLM's attention layers."""
 
-import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
 from vllm.v1.attention.backend import AttentionImpl
 
 import accel
-from accel.attn.spec import Layout
 from accel.integrations.vllm import support
-from accel.integrations.vllm.plans import AccelMetadata
+from accel.integrations.vllm.layer import AccelLayer, refuse_unknown
+from accel.integrations.vllm.metadata import AccelMetadata
 
 
-class AccelImpl(AttentionImpl):
+class AccelImpl(AccelLayer, AttentionImpl):
     def __init__(
         self,
         num_heads: int,
@@ -29,15 +29,7 @@ class AccelImpl(AttentionImpl):
         **others: Any,
     ) -> None:
         dtype = torch.get_default_dtype()  # vLLM sets it to the model's while it makes the layers
-        if alibi_slopes is not None:
-            raise accel.UnsupportedError("accel's vLLM backend has no ALiBi")
-        if kv_cache_dtype != "auto" and support.CACHE_DTYPES.get(kv_cache_dtype) != dtype:
-            raise accel.UnsupportedError(
-                f"accel's vLLM backend keeps the cache in the model's {dtype}, not in "
-                f"{kv_cache_dtype}; leave out --kv-cache-dtype"
-            )
-        if given := [name for name, value in others.items() if value is not None]:
-            raise accel.UnsupportedError(f"accel's vLLM backend does not know {', '.join(given)}")
+        refuse_unknown(**others)
         self.spec = support.layer_spec(
             attn_type,
             num_heads=num_heads,
@@ -48,15 +40,29 @@ class AccelImpl(AttentionImpl):
             window=sliding_window,
             softcap=logits_soft_cap or None,
             has_sinks=sinks is not None,
+            has_alibi=alibi_slopes is not None,
         )
+        if self.is_paged:
+            self.spec = replace(self.spec, kv_dtype=support.kv_dtype(kv_cache_dtype, dtype))
         # vLLM reads these.
         self.num_heads, self.num_kv_heads = num_heads, self.spec.num_kv_heads
         self.head_size, self.scale, self.sinks = head_size, scale, sinks
         self.attn_type, self.kv_cache_dtype = attn_type, kv_cache_dtype
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
 
-        self._is_paged = self.spec.layout is Layout.PAGED
-        self._caches: dict[int, accel.KVCache] = {}
+        self._caches = {}
+        self._slopes = None
+        if alibi_slopes is not None:  # the default device is the model's too
+            self._slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
+
+    def spec_in(self, layer: Any, block_size: int) -> accel.AttentionSpec:
+        has_spans = bool(layer.use_mm_prefix) and self.spec.is_causal
+        return replace(
+            super().spec_in(layer, block_size),
+            value_head_size=layer.head_size_v,
+            has_spans=has_spans,
+            window_in_spans=has_spans and layer.mm_prefix_clamp_sliding_window,
+        )
 
     def do_kv_cache_update(
         self,
@@ -66,12 +72,12 @@ class AccelImpl(AttentionImpl):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        if not self._is_paged or not kv_cache.numel():  # there is none yet while vLLM profiles
+        if not self.is_paged or not kv_cache.numel():  # there is none yet while vLLM profiles
             return
         if key.shape[0] != slot_mapping.shape[0]:  # either may be padded
             rows = min(key.shape[0], slot_mapping.shape[0])
             key, value, slot_mapping = key[:rows], value[:rows], slot_mapping[:rows]
-        self._cache(kv_cache).write(key, value, slot_mapping)
+        self._cache(layer, kv_cache).write(key, value, slot_mapping)
 
     def forward(
         self,
@@ -89,18 +95,13 @@ class AccelImpl(AttentionImpl):
             raise accel.UnsupportedError("accel's vLLM backend does not quantise its output")
         if attn_metadata is None:  # vLLM is profiling its memory
             return output.zero_()
-        plan, rows = attn_metadata.plan_for(layer.layer_name), attn_metadata.num_actual_tokens
+        rows = attn_metadata.num_actual_tokens
         q, out = (query, output) if query.shape[0] == rows else (query[:rows], output[:rows])
-        if self._is_paged:
-            plan.run(q, None, None, self._cache(kv_cache), sinks=self.sinks, out=out)
+        if self.is_paged:
+            keys: tuple[Any, ...] = None, None, self._cache(layer, kv_cache)
         else:
-            plan.run(q, key[:rows], value[:rows], sinks=self.sinks, out=out)
+            keys = key[:rows], value[:rows]
+        attn_metadata.attend(
+            layer.layer_name, q, *keys, sinks=self.sinks, alibi_slopes=self._slopes, out=out
+        )
         return output
-
-    def _cache(self, kv_cache: torch.Tensor) -> accel.KVCache:
-        """Views of `[blocks, kv_heads, block_size, 2 * size]`, for as long as vLLM keeps that."""
-        if (cache := self._caches.get(id(kv_cache))) is None:
-            keys, values = kv_cache.detach().transpose(1, 2).tensor_split([self.head_size], -1)
-            cache = self._caches[id(kv_cache)] = accel.KVCache(keys, values)
-            weakref.finalize(kv_cache, self._caches.pop, id(kv_cache))
-        return cache

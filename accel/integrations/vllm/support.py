@@ -1,5 +1,6 @@
 """What accel would run for one of vLLM's layers on this machine."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from accel.attn.host_planned import HostPlanned
 from accel.attn.spec import Layout
 
 CACHE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+FP8_CACHES = ("fp8", "fp8_e4m3")
 
 
 def layer_spec(attn_type: str = "decoder", **fields: Any) -> accel.AttentionSpec:
@@ -20,6 +22,23 @@ def layer_spec(attn_type: str = "decoder", **fields: Any) -> accel.AttentionSpec
         layout="packed" if is_encoder else "paged",
         **common | fields,
     )
+
+
+def kv_dtype(name: str, dtype: torch.dtype | None) -> torch.dtype | None:
+    """The spec's field for vLLM's `--kv-cache-dtype`, in a model of this dtype."""
+    if name in FP8_CACHES:
+        return torch.float8_e4m3fn
+    if name == "auto" or (name in CACHE_DTYPES and CACHE_DTYPES[name] is dtype):
+        return None
+    why = ", whose rows pack scales among their numbers" if name.endswith("_ds_mla") else ""
+    raise accel.UnsupportedError(
+        f"accel keeps vLLM's cache in the model's {dtype} or in fp8, not in {name}{why}; "
+        "pass --kv-cache-dtype auto or fp8"
+    )
+
+
+def without_spans(spec: accel.AttentionSpec) -> accel.AttentionSpec:
+    return replace(spec, has_spans=False, window_in_spans=False)
 
 
 def why_not(spec: accel.AttentionSpec) -> str | None:

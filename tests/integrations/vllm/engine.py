@@ -11,6 +11,7 @@ import torch
 
 import accel
 from accel.integrations.vllm import BACKEND_PATH, register, support
+from tests.integrations.vllm import pictures
 
 seen = collections.Counter()
 
@@ -43,15 +44,37 @@ def watch():
 
 
 def take_the_cpu_backends_place():
-    """On the CPU, vLLM ignores the backend that is asked for."""
+    """On the CPU, vLLM ignores the backend that is asked for. It also limits MLA to its own."""
+    from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    register_backend(AttentionBackendEnum.CPU_ATTN, BACKEND_PATH)
+    for name in ("CPU_ATTN", "CPU_MLA", "AMX_MLA"):
+        register_backend(AttentionBackendEnum[name], BACKEND_PATH)
+    update = CpuPlatform.check_and_update_config
+
+    def keeping_chunks(config):
+        scheduler, cache = config.scheduler_config, config.cache_config
+        kept = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
+        has_hits = cache.enable_prefix_caching
+        update(config)
+        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = kept
+        cache.enable_prefix_caching = has_hits
+
+    CpuPlatform.check_and_update_config = staticmethod(keeping_chunks)
+
+
+def expand_little_at_a_time():
+    """So that these short prompts' contexts come in several chunks."""
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+
+    MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size = staticmethod(lambda _: 192)
 
 
 def serve(job, path):
     import vllm
 
+    if job["model"] == "mla":
+        expand_little_at_a_time()
     llm = vllm.LLM(**job["options"], worker_extension_cls=f"{__name__}.Probe")
     at_start = llm.collective_rpc("take_counts")[0]
     prompts = [{"prompt_token_ids": ids} for ids in job["prompts"]]
@@ -66,6 +89,10 @@ def serve(job, path):
                 prompt | {"multi_modal_data": {"audio": (clip.numpy(), 16000)}}
                 for prompt, clip in zip(prompts, clips, strict=True)
             ]
+        if has_images := job["model"] in pictures.PLACEHOLDERS:
+            for prompt in prompts:
+                if images := pictures.images(job["model"], prompt["prompt_token_ids"]):
+                    prompt["multi_modal_data"] = {"image": images}
         settings = vllm.SamplingParams(
             temperature=0, max_tokens=job["tokens"], ignore_eos=True, detokenize=False, logprobs=0
         )
@@ -76,6 +103,8 @@ def serve(job, path):
             [step[token].logprob for step, token in zip(text.logprobs, text.token_ids, strict=True)]
             for text in texts
         ]
+        if has_images:
+            result["expanded"] = [output.prompt_token_ids for output in outputs]
         result["cached"] = sum(output.num_cached_tokens or 0 for output in outputs)
     result["metrics"] = {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")}
     result["at_start"], result["served"] = at_start, llm.collective_rpc("take_counts")[0]

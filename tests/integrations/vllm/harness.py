@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.integrations.vllm import tiny
+from tests.integrations.vllm import pictures, tiny
 
 ROOT = Path(__file__).parents[3]
 VARIABLES = {
@@ -45,8 +45,14 @@ NGRAM = {
     "prompt_lookup_min": 1,
     "prompt_lookup_max": 3,
 }
+ON_CPU = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
 NEW_TOKENS = 48
 FLOAT32_ERROR = 1e-4  # the least error that vLLM's own backend is taken to have
+FP8_ERROR = 2e-3  # in float32 too, a few keys round the other way
+
+
+def graphs(mode):
+    return {"mode": 0, "cudagraph_mode": mode, "cudagraph_capture_sizes": [1, 4, 16, 32, 128]}
 
 
 class Engines:
@@ -55,7 +61,24 @@ class Engines:
     def __init__(self, folder, device, prefix, options):
         self.folder, self.device, self.options = folder, device, OPTIONS | options
         self.prompts, self._models, self._logs = tiny.prompts(prefix), {}, {}
-        self._processes = []
+        self._processes, self._errors = [], {}
+
+    @classmethod
+    def on_cpu(cls, folder):
+        # vLLM's rotary kernel for the CPU misreads MLA's strided queries.
+        operators = {"custom_ops": ["all", "-rotary_embedding"]}
+        options = {"dtype": "float32", "enforce_eager": True, "compilation_config": operators}
+        return cls(folder, "cpu", 320, options)
+
+    @classmethod
+    def on_gpu(cls, folder):
+        options = {
+            "dtype": "bfloat16",
+            "async_scheduling": True,
+            "compilation_config": graphs("FULL"),
+            "kernel_config": {"enable_jit_warmup": False},  # it compiles kernels that no test runs
+        }
+        return cls(folder, "cuda", 1024, options)
 
     def model_folder(self, model):
         if not (folder := self.folder / model).exists():
@@ -64,9 +87,10 @@ class Engines:
 
     def add(self, name, model, fields=None, **options):
         self._models[name] = model
-        path = self.model_folder(model) if model in tiny.CONFIGS else model
+        path = self.model_folder(model) if model in tiny.MODELS else model
         options = self.options | (POOLING if model == "encoder" else {}) | options
-        job = {"options": options | {"model": path}, "prompts": self.prompts, "tokens": NEW_TOKENS}
+        job = {"options": options | {"model": path}, "tokens": NEW_TOKENS, "model": model}
+        job["prompts"] = self._prompts_of(model)
         self._job(name).mkdir()
         (self._job(name) / "job.json").write_text(json.dumps(job | (fields or {})))
         return name
@@ -123,33 +147,44 @@ class Engines:
 
     def exact(self, name, prompts=None, change=None, **config):
         """What transformers gives in float32 for the same tokens."""
-        kind, prompts = self._models[name], prompts or self.prompts
+        kind, result = self._models[name], self.result(name)
+        prompts = prompts or self._prompts_of(kind)
         model = tiny.load(kind, self.model_folder(kind), self.device, **config)
         if change:
             change(model)
         if kind == "encoder":
             return tiny.embeddings(model, prompts)
-        return tiny.logprobs(model, prompts, self.result(name)["tokens"])
+        return tiny.logprobs(model, prompts, result["tokens"], result.get("expanded"))
 
     def own_error(self, name):
-        own = f"own-{self._models[name]}"
+        if (own := f"own-{self._models[name]}") not in self._models:
+            return torch.tensor(FP8_ERROR if name == "fp8" else FLOAT32_ERROR)
         assert self.counted(own, "backend") == set()
-        return self.given(own) - self.exact(own)
+        if own not in self._errors:
+            self._errors[own] = self.given(own) - self.exact(own)
+        return self._errors[own]
+
+    def assert_is_exact(self, name):
+        """As nearly as vLLM's own backend, or as float32 allows if that did not run."""
+        ratios = error_ratios(self.given(name) - self.exact(name), self.own_error(name))
+        print(f"{name}: {ratios[0]:.2f} of vLLM's own mean error, {ratios[1]:.2f} of its largest")
+        assert is_within(*ratios), ratios
 
     def assert_agrees(self, name):
         """It is as near to exact as vLLM's own, and the same until a near tie parts them."""
-        own, yardstick = f"own-{self._models[name]}", self.own_error(name)
-        given = self.given(name)
-        ratios = error_ratios(given - self.exact(name), yardstick)
-        print(f"{name}: {ratios[0]:.2f} of vLLM's own mean error, {ratios[1]:.2f} of its largest")
-        assert is_within(*ratios), ratios
-        difference = given - self.given(own)
+        self.assert_is_exact(name)
+        assert error_ratios(self.difference(name), self.own_error(name))[1] <= 3
+
+    def difference(self, name):
+        """From vLLM's own backend, while both have written the same tokens."""
+        own = f"own-{self._models[name]}"
+        difference = self.given(name) - self.given(own)
         if "tokens" in (result := self.result(name)):
             differs = torch.tensor(result["tokens"]) != torch.tensor(self.result(own)["tokens"])
             same_context = differs.cumsum(1) - differs.int() == 0
             assert same_context.sum() >= 3 * len(self.prompts)
             difference = difference[same_context]
-        assert error_ratios(difference, yardstick)[1] <= 3
+        return difference
 
     def assert_would_notice(self, name, **fault):
         """The same check refuses results that are exact but for this fault."""
@@ -158,6 +193,11 @@ class Engines:
             f"{name} with {[*fault]}: {ratios[0]:.1f} of the mean, {ratios[1]:.1f} of the largest"
         )
         assert not is_within(*ratios), ratios
+
+    def _prompts_of(self, model):
+        if model in pictures.PLACEHOLDERS:
+            return pictures.with_placeholders(model, self.prompts)
+        return self.prompts
 
     def _job(self, name):
         return self.folder / f"job-{name}"

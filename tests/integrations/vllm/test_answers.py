@@ -24,7 +24,10 @@ USUAL = {
         ["use_mla", "has_sink", "use_sparse", "use_mm_prefix", "use_per_head_quant_scales"], False
     ),
 }
+MLA = {"use_mla": True, "head_size": 576}
 FEATURES = [{"has_sink": True}, {"has_sliding_window": True}, {"dtype": torch.bfloat16}]
+FEATURES += [{"kv_cache_dtype": "fp8", "use_per_head_quant_scales": True}, {"use_mm_prefix": True}]
+FEATURES += [MLA, MLA | {"use_sparse": True}]
 
 
 def reasons(change):
@@ -49,12 +52,14 @@ def test_what_accel_serves_is_accepted(change):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "not in fp8_e5m2"),
+        ({"kv_cache_dtype": "bfloat16"}, "model's torch.float16 or in fp8, not in bfloat16"),
+        (MLA | {"use_sparse": True, "kv_cache_dtype": "fp8_ds_mla"}, "rows pack scales"),
+        (MLA | {"has_sliding_window": True}, "sliding window"),
+        (MLA | {"use_pcp": True}, "PCP"),
         ({"block_size": 24}, "block_size"),
         ({"dtype": torch.int8}, "dtype must be one of"),
-        ({"use_mla": True}, "MLA"),
         ({"use_sparse": True}, "sparse"),
-        ({"use_mm_prefix": True}, "multimodal"),
         ({"use_batch_invariant": True}, "batch invariance"),
         ({"use_dcp": True}, "DCP"),
         ({"use_pcp": True}, "PCP"),
@@ -76,9 +81,8 @@ def test_the_answers_follow_a_named_backends_capabilities(plain_backend, monkeyp
 @pytest.mark.parametrize(
     ("argument", "words"),
     [
-        ({"alibi_slopes": [0.5] * 4}, "ALiBi"),
-        ({"kv_cache_dtype": "fp8"}, "not in fp8"),
-        ({"kv_cache_dtype": "bfloat16"}, "model's torch.float32, not in bfloat16"),
+        ({"kv_cache_dtype": "int8_per_token_head"}, "not in int8_per_token_head"),
+        ({"kv_cache_dtype": "bfloat16"}, "model's torch.float32 or in fp8, not in bfloat16"),
         ({"dual_chunk_attention_config": {}}, "does not know dual_chunk_attention_config"),
     ],
     ids=str,

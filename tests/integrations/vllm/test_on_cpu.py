@@ -15,14 +15,12 @@ from tests.integrations.vllm import harness, tiny
 
 pytestmark = pytest.mark.models
 DECODERS = ["llama", "softcap", "sinks", "preempted", "ngram", "sharded"]
-VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
 WHISPER_START = [50258, 50259, 50359, 50363]
 
 
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vllm")
-    engines = harness.Engines(folder, "cpu", 320, {"dtype": "float32", "enforce_eager": True})
+    engines = harness.Engines.on_cpu(tmp_path_factory.mktemp("vllm"))
     add = engines.add
     own = [add(f"own-{model}", model, block_size=32) for model in tiny.CONFIGS]
     ours = [add(model, model) for model in tiny.CONFIGS]
@@ -39,10 +37,10 @@ def engines(tmp_path_factory):
         ),
         add("ngram", "llama", speculative_config=harness.NGRAM),  # last: vLLM fails after it
     ]
-    engines.start(*own, **VARIABLES)
-    engines.start(*ours, **VARIABLES, REPLACE_CPU_ATTN="1")
+    engines.start(*own, **harness.ON_CPU)
+    engines.start(*ours, **harness.ON_CPU, REPLACE_CPU_ATTN="1")
     engines.start(
-        add("sharded", "sinks", tensor_parallel_size=2), **VARIABLES, REPLACE_CPU_ATTN="1"
+        add("sharded", "sinks", tensor_parallel_size=2), **harness.ON_CPU, REPLACE_CPU_ATTN="1"
     )
     engines.wait(1500)
     return engines

@@ -14,19 +14,9 @@ pytestmark = pytest.mark.gpu
 DECODERS = ["llama", "softcap", "sinks", "preempted", "piecewise", "ngram", "draft"]
 
 
-def graphs(mode):
-    return {"mode": 0, "cudagraph_mode": mode, "cudagraph_capture_sizes": [1, 4, 16, 32, 128]}
-
-
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
-    options = {
-        "dtype": "bfloat16",
-        "async_scheduling": True,
-        "compilation_config": graphs("FULL"),
-        "kernel_config": {"enable_jit_warmup": False},  # it compiles kernels that no test runs
-    }
-    engines = harness.Engines(tmp_path_factory.mktemp("vllm"), "cuda", 1024, options)
+    engines = harness.Engines.on_gpu(tmp_path_factory.mktemp("vllm"))
     draft = {"method": "draft_model", "model": engines.model_folder("llama")}
 
     def start(name, model, variables=None, **options):
@@ -43,10 +33,10 @@ def engines(tmp_path_factory):
         "preempted",
         "llama",
         num_gpu_blocks_override=140,
-        compilation_config=graphs("FULL_DECODE_ONLY"),
+        compilation_config=harness.graphs("FULL_DECODE_ONLY"),
     )
     pieces = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}  # which needs no torch.compile
-    start("piecewise", "softcap", pieces, compilation_config=graphs("FULL_AND_PIECEWISE"))
+    start("piecewise", "softcap", pieces, compilation_config=harness.graphs("FULL_AND_PIECEWISE"))
     for model in tiny.CONFIGS:
         start(model, model)
         start(f"own-{model}", model)

@@ -17,8 +17,8 @@ SPECS = {"first": FULL, "windowed": replace(FULL, window=5), "last": FULL}
 
 
 class Engine:
-    def __init__(self):
-        self.planner = plans.Planner(SPECS, torch.device("cpu"))
+    def __init__(self, specs=SPECS):
+        self.specs, self.planner = specs, plans.Planner(specs, torch.device("cpu"))
         self.starts = torch.zeros(ROWS + 1, dtype=torch.int32)
         self.lens = torch.zeros(ROWS, dtype=torch.int32)
         self.tables = torch.randperm(ROWS * WIDTH).int().view(ROWS, WIDTH)
@@ -32,7 +32,9 @@ class Engine:
         self.lens[:] = torch.tensor(keys + padding)
         fields = {
             "query_start_loc": self.starts[: rows + 1],
+            "query_start_loc_cpu": self.starts[: rows + 1],
             "seq_lens": self.lens[:rows],
+            "seq_lens_cpu_upper_bound": self.lens[:rows],
             "block_table_tensor": self.tables[:rows],
             "num_reqs": rows,
             "num_actual_tokens": tokens or sum(queries),
@@ -42,18 +44,34 @@ class Engine:
         }
         return self.planner.plan(SimpleNamespace(**fields | changes))
 
-    def assert_right(self, metadata, tables=None, causal=True):
+    def attend(self, metadata, layer, q):
+        return metadata.attend(layer, q, None, None, self.cache)
+
+    def assert_right(self, metadata, tables=None, causal=None, spans=None):
+        """By vLLM's rule, with a flag and a list of inclusive ranges for each request."""
         tables = self.tables if tables is None else tables
         q = torch.randn(metadata.num_actual_tokens, 2, 16)
-        for layer, spec in SPECS.items():
-            out = metadata.plan_for(layer).run(q, None, None, self.cache)
+        for layer, spec in self.specs.items():
+            out = self.attend(metadata, layer, q)
             rows = [each[: sum(self.queries)].split(self.queries) for each in (q, out)]
-            for queries, got, keys, table in zip(*rows, self.keys, tables, strict=False):
+            for i, (queries, got, keys) in enumerate(zip(*rows, self.keys, strict=True)):
                 k, v = (
-                    x[table].flatten(0, 1)[None, :keys] for x in (self.cache.key, self.cache.value)
+                    x[tables[i]].flatten(0, 1)[:keys] for x in (self.cache.key, self.cache.value)
                 )
-                wanted = accel.attention(queries[None], k, v, causal=causal, window=spec.window)
-                torch.testing.assert_close(got, wanted[0])
+                rule = causal is None or causal[i], (spans or {}).get(i, ())
+                scores = torch.einsum("qhd,khd->hqk", queries, k) * spec.scale
+                scores.masked_fill_(~seen(spec, len(queries), keys, *rule), -torch.inf)
+                torch.testing.assert_close(got, torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+
+
+def seen(spec, queries, keys, causal, spans):
+    p, j = torch.arange(keys - queries, keys)[:, None], torch.arange(keys)
+    window = spec.window or keys
+    mask = ((p - j).abs() < window) & ((j <= p) | (not causal))
+    for first, last in spans:
+        inside = (first <= p) & (p <= last) & (first <= j) & (j <= last)
+        mask |= inside & (p - j < window) if spec.window_in_spans else inside
+    return mask
 
 
 @pytest.fixture(params=[False, True], ids=["planned on the host", "planned on the device"])
@@ -66,13 +84,13 @@ def test_a_graphs_plans_outlast_other_shapes_and_serve_any_step_padded_to_them(e
     captured = engine.step([2] * 4, [2] * 4, tokens=8)
     engine.planner.keep(captured)
     engine.assert_right(captured)
-    uncaptured = weakref.ref(engine.step([3], [9]).plans["first"])
+    uncaptured = weakref.ref(engine.step([3], [9]).parts[0]["first"])
     for count in range(5, 6 + plans.RECENT_SHAPES):
         engine.step([1] * count, [7] * count)
     gc.collect()
     assert uncaptured() is None
     for queries, keys in ([1, 1, 1], [64, 17, 1]), ([7], [30]):
-        assert engine.step(queries, keys, rows=4, tokens=8).plans is captured.plans
+        assert engine.step(queries, keys, rows=4, tokens=8).parts == captured.parts
         engine.assert_right(captured)  # a replay does what the capture did
 
 
@@ -84,7 +102,7 @@ def test_tensors_made_anew_for_a_step_are_followed(engine):
 
 def test_a_step_may_be_bidirectional(engine):
     engine.assert_right(engine.step([9], [20]))
-    engine.assert_right(engine.step([9], [20], causal=False), causal=False)
+    engine.assert_right(engine.step([9], [20], causal=False), causal=[False])
 
 
 def test_each_plan_is_refreshed_once_a_step(engine, monkeypatch):
@@ -97,23 +115,43 @@ def test_each_plan_is_refreshed_once_a_step(engine, monkeypatch):
 def test_a_drafters_other_layer_sees_lengths_that_moved(engine):
     q = torch.randn(1, 2, 16)
     metadata = engine.step([1], [20])
-    before = metadata.plan_for("first").run(q, None, None, engine.cache)
+    before = engine.attend(metadata, "first", q)
     engine.lens[0] = 21
     metadata.invalidate()
-    after = metadata.plan_for("last").run(q, None, None, engine.cache)
+    after = engine.attend(metadata, "last", q)
     assert not torch.equal(before, after)
-    assert torch.equal(
-        after, engine.step([1], [21]).plan_for("last").run(q, None, None, engine.cache)
-    )
+    assert torch.equal(after, engine.attend(engine.step([1], [21]), "last", q))
 
 
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        ({"causal": torch.tensor([1])}, "causality"),
-        ({"mm_req_doc_ranges": {0: [(1, 3)]}}, "spans"),
-    ],
-)
-def test_what_a_step_cannot_have_is_refused(change, words):
-    with pytest.raises(accel.UnsupportedError, match=words):
-        Engine().step([4], [4], **change)
+def test_causality_may_differ_between_requests_and_between_replays(engine):
+    flags = torch.zeros(ROWS, dtype=torch.int32)
+    captured = engine.step([2] * 4, [2] * 4, tokens=32, causal=flags)
+    engine.planner.keep(captured)
+    for causal in [1, 0, 0], [0, 1, 1]:
+        flags[:3] = torch.tensor(causal)
+        step = engine.step([9, 8, 1], [20, 8, 64], rows=4, tokens=32, causal=flags)
+        assert step.parts == captured.parts
+        engine.assert_right(captured, causal=causal)
+
+
+@pytest.mark.parametrize("window_in_spans", [False, True], ids=["Gemma 3", "Gemma 4"])
+def test_only_a_step_with_a_query_in_an_image_has_spans(window_in_spans):
+    fields = {"has_spans": True, "window_in_spans": window_in_spans}
+    engine = Engine({name: replace(spec, **fields) for name, spec in SPECS.items()})
+    spans = {0: [(2, 4), (10, 19)], 1: [], 2: [(3, 12), (13, 20)]}
+    step = engine.step([1, 3, 30], [20, 9, 30], mm_req_doc_ranges=spans)
+    engine.assert_right(step, spans=spans)
+    step.mm_prefix_range = None  # as Gemma 4 does for its global layers
+    engine.assert_right(step)
+    later = engine.step([1, 1, 9], [21, 10, 30], mm_req_doc_ranges=spans)
+    assert not later.parts_with_spans
+    engine.assert_right(later, spans=spans)
+    flags = torch.tensor([0, 0, 1])
+    step = engine.step([4, 3, 30], [25, 9, 30], mm_req_doc_ranges=spans, causal=flags)
+    engine.assert_right(step, causal=flags.tolist(), spans=spans)
+
+
+def test_spans_in_a_two_sided_window_are_refused():
+    engine = Engine({name: replace(spec, has_spans=True) for name, spec in SPECS.items()})
+    with pytest.raises(accel.UnsupportedError, match="spans in a two-sided window"):
+        engine.step([9], [9], causal=False, mm_req_doc_ranges={0: [(1, 8)]})
