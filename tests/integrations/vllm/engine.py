@@ -73,7 +73,7 @@ def expand_little_at_a_time():
 def serve(job, path):
     import vllm
 
-    if job["model"] == "mla":
+    if job["model"].startswith("mla"):
         expand_little_at_a_time()
     llm = vllm.LLM(**job["options"], worker_extension_cls=f"{__name__}.Probe")
     at_start = llm.collective_rpc("take_counts")[0]

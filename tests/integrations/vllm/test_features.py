@@ -26,6 +26,7 @@ OPTIONS = {
     "fp8": {"kv_cache_dtype": "fp8", "hf_overrides": {"quantization_config": SCALES}},
     "gemma3": IMAGES,
     "gemma4": IMAGES,
+    "mla_fp8": {"kv_cache_dtype": "fp8", "speculative_config": harness.NGRAM},
     "sparse": {"block_size": 64},  # the indexer's
 }
 OWN = {"alibi": "TRITON_ATTN", "gemma3": "TRITON_ATTN", "gemma4": "TRITON_ATTN"}
@@ -36,6 +37,7 @@ SPECS = {
     "gemma3": ["window=40 block_size=16 has_spans", "head_size=64 block_size=16 has_spans"],
     "gemma4": ["window_in_spans"],
     "mla": ["latent", "packed decoder", "packed encoder_decoder"],
+    "mla_fp8": ["kv_dtype=float8_e4m3fn latent"],
     "sparse": ["latent has_key_indices"],
 }
 FAULTS = {
@@ -45,10 +47,13 @@ FAULTS = {
     "gemma3": {"change": tiny.without_spans},
     "gemma4": {"change": tiny.without_spans},
     "mla": {"change": tiny.without_rotary_keys},
+    "mla_fp8": {"change": tiny.without_rotary_keys},
     "sparse": {"index_topk": 2048},
 }
-SPARSE = pytest.param("sparse", marks=pytest.mark.gpu)  # vLLM has no indexer for the CPU
-each_feature = pytest.mark.parametrize("name", [SPARSE if x == "sparse" else x for x in SPECS])
+MARKS = dict.fromkeys(["mla_fp8", "sparse"], pytest.mark.gpu)  # vLLM refuses them on the CPU
+each_feature = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=MARKS.get(name, ())) for name in SPECS]
+)
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +91,8 @@ def test_the_comparison_would_notice_its_lack(engines, name):
     engines.assert_would_notice(name, **FAULTS[name])
 
 
-@pytest.mark.parametrize("name", [SPARSE])
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["sparse"])
 def test_the_same_picks_give_the_same_results(engines, name):
     """transformers' indexer is not in fp8 and picks a few other keys, so it judges loosely."""
     ratio, _ = harness.error_ratios(engines.difference(name), engines.own_error(name))

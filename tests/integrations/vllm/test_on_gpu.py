@@ -11,7 +11,7 @@ if not find_spec("vllm"):
 from tests.integrations.vllm import harness, tiny
 
 pytestmark = pytest.mark.gpu
-DECODERS = ["llama", "softcap", "sinks", "preempted", "piecewise", "ngram", "draft"]
+DECODERS = ["llama", "softcap", "sinks", "preempted", "piecewise", "ngram", "draft", "eagle"]
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +27,10 @@ def engines(tmp_path_factory):
         engines.start(engines.add(name, model, **options), **variables or {})
 
     start("draft", "llama", speculative_config=draft | {"num_speculative_tokens": 3})
+    drafter = tiny.save_drafter(engines.model_folder("eagle"), engines.folder / "drafter")
+    eagle = {"method": "eagle", "model": drafter, "num_speculative_tokens": 3}
+    start("eagle", "eagle", speculative_config=eagle)
+    start("own-eagle", "eagle")
     start("ngram", "llama", speculative_config=harness.NGRAM)
     # Here mixed steps run outside graphs, as they do by default.
     start(
@@ -82,6 +86,7 @@ def test_ngram_drafts_were_accepted_and_rejected(engines):
     assert 0 < engines.acceptance("ngram") < 1
 
 
-def test_a_model_that_drafts_for_itself_is_mostly_right(engines):
+@pytest.mark.parametrize("name", ["draft", "eagle"])
+def test_a_model_that_drafts_for_itself_is_mostly_right(engines, name):
     """Wrong attention in the drafter changes no output, but at most a third is then accepted."""
-    assert engines.acceptance("draft") > 0.6
+    assert engines.acceptance(name) > 0.6

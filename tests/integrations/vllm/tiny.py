@@ -51,6 +51,8 @@ MODELS = CONFIGS | {
     "gemma3": ("gemma3", pictures.gemma3(GEMMA | {"query_pre_attn_scalar": 64})),
     "gemma4": ("gemma4", pictures.gemma4(GEMMA | {"hidden_size_per_layer_input": 0})),
     "mla": ("deepseek_v3", DECODER | DEEPSEEK),
+    "mla_fp8": ("deepseek_v3", DECODER | DEEPSEEK),
+    "eagle": CONFIGS["llama"],
     "sparse": ("glm_moe_dsa", DECODER | DEEPSEEK | INDEXER),
 }
 LAST_NORMS = ("model.norm.weight", "language_model.norm.weight", "ln_f.weight")
@@ -62,7 +64,9 @@ def save(name, folder):
     generator = torch.Generator().manual_seed(0)
     for path, weight in sorted(model.named_parameters()):
         noise = torch.randn(weight.shape, generator=generator)
-        if "sinks" in path:
+        if name == "eagle" and path.endswith(("embed_tokens.weight", "model.norm.weight")):
+            weight.data = noise.sign() if weight.ndim == 2 else weight  # see `save_drafter`
+        elif "sinks" in path:
             weight.data = 4 + noise
         elif path.endswith(LAST_NORMS):  # or tied embeddings would repeat the last token
             weight.data = noise.sign() - int(kind in ("gemma2", "gemma3"))  # which add 1
@@ -86,6 +90,24 @@ def save(name, folder):
         transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(
             folder
         )
+
+
+def save_drafter(target, folder):
+    """An EAGLE drafter that is its target again, which reads each embedding and no state.
+
+    It lacks the first norm and the last, which change nothing of the model "eagle" but a length.
+    """
+    saved = load_file(f"{target}/model.safetensors")
+    weights = {path.removeprefix("model."): weight for path, weight in saved.items()}
+    del (
+        weights["layers.0.input_layernorm.weight"],
+        weights["norm.weight"],
+        weights["lm_head.weight"],
+    )
+    weights["fc.weight"] = torch.eye(size := SHAPE["hidden_size"], 2 * size).bfloat16()
+    transformers.AutoConfig.from_pretrained(target).save_pretrained(folder)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
 
 
 def _as_published(weights):
