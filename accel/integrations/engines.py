@@ -5,7 +5,6 @@ import logging
 from dataclasses import dataclass
 from types import ModuleType
 
-from accel.attn.capabilities import release
 from accel.errors import UnsupportedError, one_line
 
 logger = logging.getLogger("accel")
@@ -20,6 +19,8 @@ class Engine:
 
     def load(self, module: str) -> ModuleType:
         """Imports a module that builds on the engine's classes, once the user has chosen accel."""
+        from accel.attn.capabilities import release  # which an entry point has no need to load
+
         found = release(self._version())
         if found and found < release(self.oldest):
             raise UnsupportedError(f"{self._mismatch()}; upgrade {self.title}")

@@ -23,4 +23,4 @@ def test_its_result_is_checked_and_timed_where_it_has_a_call(tmp_path):
     command = [sys.executable, "-m", "accel", "bench", path, "--json"]
     report = subprocess.check_output(command, env=os.environ | {"ACCEL_PLATFORM": "cpu"})
     results = [row["peers"].get("vllm", {}) for row in json.loads(report)["rows"]]
-    assert [list(result) for result in results] == [["us", "plan_us"]] * 2 + [[]]
+    assert [list(result) for result in results] == [["us", "error", "plan_us"]] * 2 + [[]]

@@ -10,19 +10,22 @@ import torch
 
 import accel
 from accel.integrations.vllm import plans, support
+from accel.testing.tolerance import tolerance
 
 BLOCK, WIDTH, ROWS = 16, 4, 48
 FULL = support.layer_spec(num_heads=2, head_size=16, dtype=torch.float32, block_size=BLOCK)
 SPECS = {"first": FULL, "windowed": replace(FULL, window=5), "last": FULL}
+ON_GPU = "cuda", torch.float16
 
 
 class Engine:
-    def __init__(self, specs=SPECS):
-        self.specs, self.planner = specs, plans.Planner(specs, torch.device("cpu"))
-        self.starts = torch.zeros(ROWS + 1, dtype=torch.int32)
-        self.lens = torch.zeros(ROWS, dtype=torch.int32)
-        self.tables = torch.randperm(ROWS * WIDTH).int().view(ROWS, WIDTH)
-        self.cache = accel.KVCache(*torch.randn(2, ROWS * WIDTH, BLOCK, 2, 16))
+    def __init__(self, device="cpu", dtype=torch.float32, **fields):
+        self.specs = {name: replace(spec, dtype=dtype, **fields) for name, spec in SPECS.items()}
+        self.starts = torch.zeros(ROWS + 1, dtype=torch.int32, device=device)
+        self.lens = torch.zeros(ROWS, dtype=torch.int32, device=device)
+        self.tables = torch.randperm(ROWS * WIDTH, device=device).int().view(ROWS, WIDTH)
+        stores = torch.randn(2, ROWS * WIDTH, BLOCK, 2, 16, dtype=dtype, device=device)
+        self.cache, self.planner = accel.KVCache(*stores), plans.Planner(self.specs, stores.device)
 
     def step(self, queries, keys, rows=None, tokens=None, **changes):
         """`rows` and `tokens` are padded, as for a graph."""
@@ -32,9 +35,9 @@ class Engine:
         self.lens[:] = torch.tensor(keys + padding)
         fields = {
             "query_start_loc": self.starts[: rows + 1],
-            "query_start_loc_cpu": self.starts[: rows + 1],
+            "query_start_loc_cpu": self.starts[: rows + 1].cpu(),
             "seq_lens": self.lens[:rows],
-            "seq_lens_cpu_upper_bound": self.lens[:rows],
+            "seq_lens_cpu_upper_bound": self.lens[:rows].cpu(),
             "block_table_tensor": self.tables[:rows],
             "num_reqs": rows,
             "num_actual_tokens": tokens or sum(queries),
@@ -47,21 +50,29 @@ class Engine:
     def attend(self, metadata, layer, q):
         return metadata.attend(layer, q, None, None, self.cache)
 
-    def assert_right(self, metadata, tables=None, causal=None, spans=None):
+    def draw_queries(self, metadata):
+        return self.cache.key.new_empty(metadata.num_actual_tokens, 2, 16).normal_()
+
+    def assert_right(self, metadata, tables=None, **rules):
+        q = self.draw_queries(metadata)
+        outs = {layer: self.attend(metadata, layer, q) for layer in SPECS}
+        self.assert_attended(q, outs, tables, **rules)
+
+    def assert_attended(self, q, outs, tables=None, causal=None, spans=None):
         """By vLLM's rule, with a flag and a list of inclusive ranges for each request."""
-        tables = self.tables if tables is None else tables
-        q = torch.randn(metadata.num_actual_tokens, 2, 16)
+        tables, error = self.tables if tables is None else tables, tolerance(q.dtype)
+        stores = [x[tables].flatten(1, 2).float().cpu() for x in (self.cache.key, self.cache.value)]
         for layer, spec in self.specs.items():
-            out = self.attend(metadata, layer, q)
-            rows = [each[: sum(self.queries)].split(self.queries) for each in (q, out)]
+            rows = [
+                x[: sum(self.queries)].float().cpu().split(self.queries) for x in (q, outs[layer])
+            ]
             for i, (queries, got, keys) in enumerate(zip(*rows, self.keys, strict=True)):
-                k, v = (
-                    x[tables[i]].flatten(0, 1)[:keys] for x in (self.cache.key, self.cache.value)
-                )
+                k, v = (store[i, :keys] for store in stores)
                 rule = causal is None or causal[i], (spans or {}).get(i, ())
                 scores = torch.einsum("qhd,khd->hqk", queries, k) * spec.scale
                 scores.masked_fill_(~seen(spec, len(queries), keys, *rule), -torch.inf)
-                torch.testing.assert_close(got, torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+                wanted = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+                torch.testing.assert_close(got, wanted, atol=error, rtol=error)
 
 
 def seen(spec, queries, keys, causal, spans):
@@ -134,10 +145,26 @@ def test_causality_may_differ_between_requests_and_between_replays(engine):
         engine.assert_right(captured, causal=causal)
 
 
+@pytest.mark.gpu
+def test_a_graph_follows_each_requests_causality():
+    engine, flags = Engine(*ON_GPU), torch.zeros(ROWS, dtype=torch.int32, device="cuda")
+    captured = engine.step([8] * 4, [8] * 4, causal=flags)
+    engine.planner.keep(captured)
+    engine.assert_right(captured, causal=[0] * 4)
+    q = engine.draw_queries(captured)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outs = {layer: engine.attend(captured, layer, q) for layer in SPECS}
+    for causal in [1, 0, 0], [0, 1, 1]:
+        flags[:3] = torch.tensor(causal)
+        engine.step([9, 8, 1], [20, 8, 64], rows=4, tokens=32, causal=flags)
+        graph.replay()
+        engine.assert_attended(q, outs, causal=causal)
+
+
+@pytest.mark.parametrize("place", [(), pytest.param(ON_GPU, marks=pytest.mark.gpu)], ids=str)
 @pytest.mark.parametrize("window_in_spans", [False, True], ids=["Gemma 3", "Gemma 4"])
-def test_only_a_step_with_a_query_in_an_image_has_spans(window_in_spans):
-    fields = {"has_spans": True, "window_in_spans": window_in_spans}
-    engine = Engine({name: replace(spec, **fields) for name, spec in SPECS.items()})
+def test_only_a_step_with_a_query_in_an_image_has_spans(place, window_in_spans):
+    engine = Engine(*place, has_spans=True, window_in_spans=window_in_spans)
     spans = {0: [(2, 4), (10, 19)], 1: [], 2: [(3, 12), (13, 20)]}
     step = engine.step([1, 3, 30], [20, 9, 30], mm_req_doc_ranges=spans)
     engine.assert_right(step, spans=spans)
@@ -146,12 +173,12 @@ def test_only_a_step_with_a_query_in_an_image_has_spans(window_in_spans):
     later = engine.step([1, 1, 9], [21, 10, 30], mm_req_doc_ranges=spans)
     assert not later.parts_with_spans
     engine.assert_right(later, spans=spans)
-    flags = torch.tensor([0, 0, 1])
+    flags = engine.lens.new_tensor([0, 0, 1])
     step = engine.step([4, 3, 30], [25, 9, 30], mm_req_doc_ranges=spans, causal=flags)
     engine.assert_right(step, causal=flags.tolist(), spans=spans)
 
 
 def test_spans_in_a_two_sided_window_are_refused():
-    engine = Engine({name: replace(spec, has_spans=True) for name, spec in SPECS.items()})
+    engine = Engine(has_spans=True)
     with pytest.raises(accel.UnsupportedError, match="spans in a two-sided window"):
         engine.step([9], [9], causal=False, mm_req_doc_ranges={0: [(1, 8)]})

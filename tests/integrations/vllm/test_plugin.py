@@ -53,13 +53,10 @@ def test_another_plugins_backend_is_left_and_named(paths, caplog):
     assert "other.Backend" in caplog.text and "VLLM_PLUGINS=accel" in caplog.text
 
 
-def test_the_entry_points_module_adds_only_the_version_check_to_accel():
+def test_the_entry_points_module_imports_nothing_heavy():
     code = """
-import sys, accel
-before = set(sys.modules)
-import accel.integrations.vllm
-assert set(sys.modules) - before == {"accel.integrations.vllm", "accel.integrations.engines"}
-assert not {"vllm", "triton", "transformers", "accel_cuda"} & before
+import sys, accel.integrations.vllm
+assert not {"torch", "vllm", "triton", "transformers", "accel_cuda"} & {*sys.modules}
 """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
