@@ -139,10 +139,9 @@ def test_a_shared_prefix(form):
 
 @pytest.mark.gpu
 @each("fields", TOP_K_FORMS)
-@each("step", STEPS)
-@pytest.mark.parametrize("k", [1, 200, 1024])
+@pytest.mark.parametrize(("step", "k"), [("decode", 1), ("speculative", 1000), ("mixed", 2048)])
 def test_key_indices(fields, step, k):
-    check_top_k(*stepped(fields, *step), k)
+    check_top_k(*stepped(fields, *STEPS[step]), k)
 
 
 @pytest.mark.gpu
@@ -162,12 +161,13 @@ def test_slots_past_a_sequences_end_may_hold_nan(form, step):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["128", "5-half"])
-@pytest.mark.parametrize("size", [30.0, 3000.0])
-def test_scores_that_keep_rising(form, size):
-    """Each KV tile raises the maximum, so the output is rescaled."""
+@pytest.mark.parametrize(("size", "others"), [(30.0, 1.0), (3e6, 0.0)])
+def test_scores_that_keep_rising(form, size, others):
+    """Each KV tile raises the maximum. Float32 has no digits left for a huge score's other terms."""
     engine, batch = stepped(FORMS[form], [1] * 4, [15_000] * 4)
     q, _, _, sinks = random_inputs(engine.backend, (4,), (0,))
-    q[..., 0], block = size, engine.backend.block_size
+    q *= others
+    q[..., 0], block = min(size, torch.finfo(q.dtype).max), engine.backend.block_size
     tables, at = engine.tensors["block_tables"][:4].long(), torch.arange(15_000, device="cuda")
     engine.cache.key[tables[:, at // block], at % block, 0, 0] = (at // 64 * 16).to(q.dtype)
     actual = engine.plan.run(q, None, None, engine.cache, sinks=sinks)

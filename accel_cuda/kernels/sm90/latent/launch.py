@@ -8,14 +8,12 @@ from accel import AttentionSpec
 from accel.plugin import AttentionInputs, compiling
 from accel_cuda.jit import driver, nvrtc
 from accel_cuda.kernels.launch import BaseLauncher
-from accel_cuda.kernels.sm90.latent import work as W
 from accel_cuda.kernels.sm90.latent.traits import (
     BAND_KEYS,
     COMBINE_CTAS_PER_SM,
     COMBINE_THREADS,
     LATENT_PARAMS,
     THREADS,
-    TILE,
     LatentTraits,
 )
 from accel_cuda.kernels.sm90.latent.work import MAX_STREAM_TOKENS, LatentPlanner
@@ -24,7 +22,6 @@ from accel_cuda.kernels.strides import View, byte_strides, paged_cache
 from accel_cuda.kernels.work import Work
 
 RECORD_BYTES = 16
-MIN_SPLIT_KEYS = 2 * TILE  # of a token's indices
 PANEL_COLUMNS = 64
 
 
@@ -60,17 +57,16 @@ class LatentLauncher(BaseLauncher):
         inputs: AttentionInputs,
     ) -> None:
         ctas = self.planner.ctas
-        listed_keys = 0, 0, 0, ctas
+        listed_keys = 0, 0, 0
         if (indices := inputs.key_indices) is not None:
             if indices.stride(1) != 1:
                 indices = indices.contiguous()
-            top_k = indices.shape[1]
             address = indices.data_ptr() or q[0]  # an empty tensor's is null, which means all keys
-            listed_keys = address, indices.stride(0), top_k, top_k // MIN_SPLIT_KEYS
+            listed_keys = address, indices.stride(0), indices.shape[1]
         keys = _sources(k, self._itemsize, self._uses_tma)
         values = keys if self._spec.latent else _sources(v, self._itemsize, self._uses_tma)
         params = LATENT_PARAMS.pack(
-            params, ctas, self.planner.stream_tokens, W.ONCE, scratch, *listed_keys, *keys, *values
+            params, ctas, self.planner.stream_tokens, scratch, *listed_keys, *keys, *values
         )
         self._attend.launch(ctas, 1, stream, params)
         if work.cta_groups or work.num_combines:

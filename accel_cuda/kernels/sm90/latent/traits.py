@@ -23,12 +23,10 @@ LATENT_PARAMS = abi.Struct(
     PARAMS,
     ctas="int",  # of the attention kernel
     stream_tokens="int",  # the most queries of a sequence, for stream-K
-    is_read_once="int",
     split_records="void*",  # of `Combine`, for the splits that no work list has
     key_indices="const int*",  # [tokens, top_k], or null
     indices_stride="i64",
     top_k="int",
-    max_splits="int",  # of a token's indices
     k_cache=PAGED_CACHE,
     k_map="TensorMap",
     v_cache=PAGED_CACHE,
@@ -42,7 +40,8 @@ class LatentTraits(AttentionTraits):
     latent: bool  # else the values are stored apart from the keys
     top_k: bool
     kv_heads: int
-    paired: bool = False
+    job_tiles: int = 2
+    rehearses: bool = True
     release_at: int = 27
 
     @classmethod
@@ -67,6 +66,5 @@ class LatentTraits(AttentionTraits):
             combine_ctas_per_sm=COMBINE_CTAS_PER_SM,
         )
         headers = read_sources("common") | read_sources("sm90") | read_sources("sm90/latent")
-        cluster = "__cluster_dims__(2, 1, 1)" * self.paired
-        source = f'{config}#define CLUSTER {cluster}\n#include "sm90/latent/attention.cu"\n'
+        source = config + '#include "sm90/latent/attention.cu"\n'
         return nvrtc.Program(source, headers | HEADERS, "sm_90a")

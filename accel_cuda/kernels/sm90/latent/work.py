@@ -19,8 +19,6 @@ MAX_STREAM_SLICES = 4
 MAX_STREAM_TOKENS = 16
 PARTIAL_DISCOUNT = 4  # a partial has half the usual bytes, and a KV tile takes twice as long
 WHOLE_SEQUENCE = 1 << 30  # with KV tiles of this size, the scheduler only lists the sequences
-SMS = 0
-ONCE = 1
 
 
 class LatentPlanner(Planner):
@@ -33,7 +31,7 @@ class LatentPlanner(Planner):
 
     def __init__(self, spec: AttentionSpec, runtime: DeviceRuntime) -> None:
         super().__init__(spec, runtime)
-        group, kv_heads, sms = spec.group_size, spec.num_kv_heads, SMS or runtime.target.sms
+        group, kv_heads, sms = spec.group_size, spec.num_kv_heads, runtime.target.sms
         slices = -(-group // TILE)
         self._groups = max(sms // (slices * kv_heads), 1)
         self.ctas = self._groups * slices * kv_heads
@@ -68,9 +66,7 @@ class LatentPlanner(Planner):
 
     def _with_room(self, work: Work, max_query_len: int) -> Work:
         """For the partials of the splits that the kernel makes itself."""
-        partials = work.cta_groups
-        if partials and not self._spec.has_key_indices:
-            tokens = min(max_query_len, self.stream_tokens) or 1
-            partials = 2 * min(partials * tokens, self.ctas * TILE // self._spec.num_heads)
+        tokens = 1 if self._spec.has_key_indices else min(max_query_len or 1, self.stream_tokens)
+        partials = 2 * min(work.cta_groups * tokens, self.ctas * TILE // self._spec.num_heads)
         work.num_partials = max(work.num_partials, partials)
         return work

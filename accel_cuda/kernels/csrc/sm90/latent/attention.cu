@@ -5,12 +5,12 @@
 #include "sm90/latent/values.cuh"
 
 struct Traits : AttentionTraits<Config> {
-  static constexpr bool NARROW = CACHE_BYTES == 1;
+  static constexpr bool NARROW = CACHE_BYTES == 1, CONVERTS_FP8 = true;
 };
 
 static_assert(sizeof(LatentStorage) <= Traits::SHARED_BYTES, "traits.py sizes shared memory");
 
-extern "C" __global__ void __launch_bounds__(384, 1) CLUSTER
+extern "C" __global__ void __launch_bounds__(384, 1)
     attend(const __grid_constant__ LatentParams p) {
   extern __shared__ __align__(1024) char memory[];
   LatentStorage& shared = *(LatentStorage*)memory;
@@ -20,13 +20,16 @@ extern "C" __global__ void __launch_bounds__(384, 1) CLUSTER
   if (threadIdx.x == 96) {
     if (Traits::USES_TMA) prefetch_tensor_map(p.k_map);
     if (Traits::USES_TMA && !Traits::LATENT) prefetch_tensor_map(p.v_map);
-    for (int i = 0; i < STAGES; ++i) shared.full[i].init(8), shared.free_in_peer[i].init(1);
+    for (int i = 0; i < STAGES; ++i) shared.full[i].init(8);
     shared.handover.init(4, 8);
     fence_proxy_async();
   }
-  if (Traits::PAIRED) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   pdl_wait();
   pdl_launch_dependents();  // only now, so that the combine kernel may read the list at once
+  // The search for a sequence then waits for memory once.
+  if (p.max_sequences && 8 * threadIdx.x <= p.max_sequences) {
+    prefetch_l1(sequences_of(p) + 8 * threadIdx.x);
+  }
   if (warp < 4) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
     ScoreWarps<Traits>{p, shared}.run();
@@ -41,8 +44,12 @@ extern "C" __global__ void __launch_bounds__(Traits::COMBINE_THREADS, Traits::CO
   pdl_launch_dependents();
   const WorkListHeader header = header_of(p);
   const Division<Traits> division(p);
-  const int splits = division.groups > 1 ? division.groups * division.records_per_group() : 0;
-  pdl_wait();
-  combine_partials<Traits>(p, division.is_listed, division.is_listed ? header.num_combines : splits);
+  const int splits = division.groups > 1 ? 2 * division.groups * division.tokens : 0;
+  const int records = division.is_listed ? header.num_combines : splits;
+  // A rehearsal, which touches no memory, fetches the code while the attention kernel ends.
+  NO_UNROLL for (int pass = !Traits::REHEARSES; pass < 2; ++pass) {
+    if (pass) pdl_wait();
+    combine_partials<Traits>(p, division.is_listed, records, !pass);
+  }
   clear_padding<Traits>(p, header.first_token, header.end_token);
 }

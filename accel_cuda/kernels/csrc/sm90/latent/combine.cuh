@@ -18,13 +18,13 @@ struct Cell {
   }
 
   // Adds every `step`-th partial from `first` to `end`.
-  DEVICE void add(const Params& p, int first, int end, int step, u32 head, u32 chunk) {
+  DEVICE void add(const Params& p, int first, int end, int step, u32 head, u32 chunk, bool is_rehearsal) {
     NO_UNROLL for (; first < end; first += AT_ONCE * step) {
       float2 stats[AT_ONCE];
       uint4 chunks[AT_ONCE];
       UNROLL for (int i = 0; i < AT_ONCE; ++i) {
         stats[i] = {NO_SCORE, 0.f}, chunks[i] = {};
-        if (first + i * step >= end) continue;
+        if (is_rehearsal | (first + i * step >= end)) continue;
         const i64 row = (i64)(first + i * step) * (T::KV_HEADS * T::GROUP) + head;
         stats[i] = p.partial_stats[row];
         chunks[i] = ((const uint4*)p.partial_out)[row * (VALUE_SIZE / 8) + chunk];
@@ -61,13 +61,15 @@ struct Cell {
 // Any grid will do. The attention kernel leaves a record for each partial, which stands for a share
 // of the token's cells. So the work is even, however long a sequence is.
 template <class T>
-DEVICE void combine_partials(const LatentParams& p, bool is_listed, u32 num_records) {
+DEVICE void combine_partials(const LatentParams& p, bool is_listed, u32 num_records, bool is_rehearsal) {
   if (!num_records) return;
   constexpr u32 HEADS = T::KV_HEADS * T::GROUP, WARPS = T::COMBINE_THREADS / 32;
   const u32 ctas = max(gridDim.x / num_records, 1), step = gridDim.x / ctas;  // for each record
   const Combine* records = is_listed ? combines_of(p) : (const Combine*)p.split_records;
   NO_UNROLL for (u32 index = blockIdx.x / ctas; index < num_records; index += step) {
-    const auto [token, first, count, split] = records[index];
+    Combine record = {0, 0, 2 * Cell<T>::AT_ONCE, 0};
+    if (!is_rehearsal) record = records[index];
+    const auto [token, first, count, split] = record;
     if ((u32)token >= (u32)p.num_tokens) continue;
     const u32 shares = is_listed ? 1 : count, share = is_listed ? 0 : split;
     // Several lanes divide the partials of a cell that has many.
@@ -79,8 +81,9 @@ DEVICE void combine_partials(const LatentParams& p, bool is_listed, u32 num_reco
       const u32 head = at / (VALUE_SIZE / 8), chunk = at % (VALUE_SIZE / 8);
       const Partial<T> sink = part ? Partial<T>{} : Partial<T>::of_sink(p, head);
       Cell<T> cell{sink.row_max, sink.row_sum};
-      cell.add(p, first + part, first + count, 1 << log_lanes, head, chunk);
+      cell.add(p, first + part, first + count, 1 << log_lanes, head, chunk, is_rehearsal);
       cell.reduce(cells_per_warp);
+      if (is_rehearsal) return;
       if (!part) cell.store(p, (i64)token * HEADS + head, chunk);
     }
   }

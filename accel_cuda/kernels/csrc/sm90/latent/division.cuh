@@ -15,14 +15,10 @@ struct Division {
     is_listed = !T::TOP_K && !header.range_tiles;
     // Only a step past its plan's capacity has more queries than fit.
     tokens = T::TOP_K || is_listed ? 1 : max(min(header.max_queries, p.stream_tokens), 1);
-    constexpr int PAIR = 1 + T::PAIRED;
-    slices = (tokens * T::GROUP + PAIR * TILE - 1) / (PAIR * TILE) * PAIR;
+    slices = ceil_div(tokens * T::GROUP, TILE);
     groups = p.ctas / (slices * T::KV_HEADS);
   }
 
   DEVICE u32 group() const { return blockIdx.x / T::KV_HEADS / slices; }
   DEVICE u32 slice() const { return blockIdx.x / T::KV_HEADS % slices; }
-
-  // One for each token of the jobs that may be splits: a stream-K range's first and last.
-  DEVICE int records_per_group() const { return T::TOP_K ? 1 : 2 * tokens; }
 };

@@ -3,6 +3,7 @@
 
 #include "common/mask.cuh"
 #include "common/traits.cuh"
+#include "sm90/latent/ptx.cuh"
 #include "sm90/params.cuh"
 #include "generated/latent_params.cuh"
 
@@ -16,6 +17,8 @@ constexpr int HANDOVERS = 2;
 // The ninth holds the rotary columns, and the probabilities once those have been multiplied.
 constexpr int PANEL_BYTES = 8 * 128, BAND_BYTES = 9 * PANEL_BYTES, STAGE_BYTES = 8 * BAND_BYTES;
 constexpr int LAST_PANEL = VALUE_PANELS * PANEL_BYTES;
+
+DEVICE u32 ceil_div(u32 x, u32 y) { return (x + y - 1) / y; }
 
 DEVICE u32 in_stage(u32 stage, u32 row, u32 chunk) {
   return swizzled(stage + row / 8 * BAND_BYTES, PANEL_BYTES, row % 8, chunk);
@@ -40,12 +43,13 @@ struct LatentStorage {
   char rotary_queries[TILE * 128], last_queries[TILE * 32];
   float2 factors[HANDOVERS][TILE / 2];  // for a thread's two rows of the output
   Job jobs[ROUND_JOBS];
-  u64 listed_keys[STAGES];  // a bit for each key index that is seen
+  u64 seen_keys[STAGES];  // a bit for each of a KV tile's key indices
   Barrier full[STAGES];
-  Barrier free_in_peer[STAGES];  // if the CTAs work in pairs
   // The score warps hand over each stage, and then each job's end.
   Pipeline<HANDOVERS> handover;
   int num_jobs, is_last_round;
+
+  DEVICE u32 stage_address(int stage) const { return smem_address(stages) + stage * STAGE_BYTES; }
 };
 
 template <class T>

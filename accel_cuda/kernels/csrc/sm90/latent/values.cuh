@@ -39,7 +39,7 @@ struct ValueWarps {
     if (__any_sync(FULL_WARP, factor.x != 1.f || factor.y != 1.f)) {
       UNROLL for (int i = 0; i < VALUE_SIZE / 4; ++i) out[i] *= row_of(i) ? factor.y : factor.x;
     }
-    const u32 tile = wgmma_address(shared.stages[0]) + stage * STAGE_BYTES;
+    const u32 tile = shared.stage_address(stage);
     const u32 values = tile + warp / 4 * (VALUE_PANELS / 2 * PANEL_BYTES);
     fence_operand(out);
     wgmma_fence();
@@ -91,7 +91,6 @@ struct ValueWarps {
         if (!T::LATENT) refill_only(finder);  // that of the keys
         start_product(out, take_factors());
         const Band band = finder.next(stage);
-        loader.forward(stage);
         wgmma_wait();
         fence_operand(out);
         sync_among<VALUE_WARPS>();

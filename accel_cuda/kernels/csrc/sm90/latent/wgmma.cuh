@@ -4,9 +4,6 @@
 #include "sm90/latent/storage.cuh"
 #include "sm90/wgmma.cuh"
 
-// In a cluster, an address also holds the CTA's rank, for which a descriptor has no room.
-DEVICE u32 wgmma_address(const void* shared) { return smem_address(shared) & 0x3ffff; }
-
 DEVICE u64 band_descriptor(u32 stage, int offset) {
   const u32 low = stage / 16 + (offset / 16 + (PANEL_BYTES / 16 << 16));
   return (u64)(BAND_BYTES / 16 | 1u << 30) << 32 | low;
