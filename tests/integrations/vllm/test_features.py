@@ -24,6 +24,7 @@ IMAGES = {
 }
 OPTIONS = {
     "fp8": {"kv_cache_dtype": "fp8", "hf_overrides": {"quantization_config": SCALES}},
+    "chunks": {"enforce_eager": True},  # vLLM keeps them out of full graphs
     "gemma3": IMAGES,
     "gemma4": IMAGES,
     "mla_fp8": {"kv_cache_dtype": "fp8", "speculative_config": harness.NGRAM},
@@ -106,5 +107,5 @@ def test_it_reached_accel_with_prefix_hits(engines, name):
     print(name, *engines.counted(name, "backend"), *engines.counted(name, "planned"), sep=", ")
     assert all(any(words in spec for spec in specs) for words in SPECS[name]), specs
     assert engines.result(name)["cached"] >= 320
-    if ON_GPU and name != "chunks":  # vLLM keeps those out of full graphs
+    if ON_GPU and name != "chunks":
         assert engines.result(name)["served"]["replays"] >= harness.NEW_TOKENS // 4
