@@ -71,7 +71,7 @@ def test_the_suite(sdpa, monkeypatch, attribute, value, expected):
 def test_accel_check(sdpa, monkeypatch, attribute, value, error):
     monkeypatch.setattr(sdpa, attribute, value)
     monkeypatch.setattr(check, "cases", lambda _: islice(cases(), 3))
-    report = check.run(argparse.Namespace(backend=NAME, thorough=False))
+    report = check.run(argparse.Namespace(backend=NAME, thorough=False, jobs=1))
     data, code = report.data, report.exit_code
     if error:
         assert code == 1 and error in data["failures"][0]["error"]
