@@ -9,6 +9,7 @@ import accel
 from accel.cli.options import add_jobs_argument, jobs_of, names
 from accel.cli.terminal import notices
 from accel.utils.processes import JobError, run_jobs
+from tests.soak.call import WAYS
 from tests.soak.layer import Layer, layers_for, soak
 
 
@@ -16,11 +17,11 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--calls", type=int, default=100_000, help="at least so many are checked")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=250, help="for each spec, which may compile")
+    parser.add_argument("--steps", type=int, default=100, help="for each spec, which may compile")
     parser.add_argument("--large", type=float, default=0.05, help="the share of an engine's size")
     parser.add_argument("--backends", type=names, help="default: ours, and `auto`")
     parser.add_argument("--specs", default="", metavar="REGEX", help="only specs that have it")
-    parser.add_argument("--again", metavar="SPEC:STEP", help="one call, with its traceback")
+    parser.add_argument("--again", metavar="SPEC:STEP", help="one step, with its traceback")
     add_jobs_argument(parser)
     args = parser.parse_args(arguments)
     first = Layer(args.seed, 0, range(args.steps), args.large, args.backends)
@@ -35,7 +36,7 @@ def main(arguments=None):
         jobs = []
         while missing > 0:
             jobs.append(layer := next(layers))
-            missing -= args.steps * len(layer.backends())
+            missing -= args.steps * len(layer.backends()) * len(WAYS[layer.spec().layout])
         ended = run_jobs(soak, jobs, processes) if processes > 1 else ((j, soak(j)) for j in jobs)
         for layer, result in ended:
             counts, faults = (Counter(), [result]) if isinstance(result, JobError) else result

@@ -14,6 +14,11 @@ from accel.testing.tolerance import FP8_MATMUL_ERROR, SCORE_SPREAD
 from accel.utils.index import cdiv
 
 SMALLEST_ROW = 0.01  # of a value's norm: a smaller output is held to the error of one this size
+WAYS = {
+    "dense": ("run",),
+    "packed": ("plan", "update"),
+    "paged": ("plan", "update", "device_values", "on_device"),
+}
 
 
 class Call:
@@ -37,10 +42,10 @@ class Call:
         self.k, v = both.split([spec.head_size, spec.value_head_size], -1)
         self.v = None if spec.latent else v
         self.given = dict(self._optional(query_rows))
-        self._expected = self._run(reference, "run" if spec.layout == "dense" else "plan")
+        self._expected = self._run(reference, WAYS[spec.layout][0])
 
-    def check(self, backend):
-        actual = self._run(backend, self.step.way)
+    def check(self, backend, way):
+        actual = self._run(backend, way)
         faults = {name: self._wrong(name, actual[name], x) for name, x in self._expected.items()}
         if torch.stack([wrong.any() for wrong in faults.values()]).any():  # the one wait
             name, wrong = next((name, x) for name, x in faults.items() if x.any())
@@ -135,9 +140,10 @@ class Call:
 
     def _new_cache(self):
         stores, widths = [x.clone() for x in self._stores], [x.shape[-1] for x in self._stores]
-        if self.step.stores != "apart":
+        order = self.rng.choice(["apart", "apart", "side_by_side", "heads_first"])
+        if order != "apart":
             both = torch.cat(stores, -1)
-            if self.step.stores == "heads_first":
+            if order == "heads_first":
                 both = both.transpose(1, 2).contiguous().transpose(1, 2)
             stores = both.split(widths, -1)
         key, *value = (x.view(self.spec.kv_dtype or self.spec.dtype) for x in stores)

@@ -10,21 +10,12 @@ import accel
 FP8 = torch.float8_e4m3fn
 EDGES = (1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 256, 257)
 HEAD_SIZES = (*[64, 128] * 4, 256, 256, 16, 32, 72, 80, 96, 112, 192, 512)
-WAYS = {
-    "dense": ("run",),
-    "packed": ("plan", "plan", "update"),
-    "paged": ("plan", "update", "device_values", "on_device", "on_device"),
-}
 
 
 class Step(NamedTuple):
-    """`way` is how it is planned, and `stores` how a cache lies in memory."""
-
     query_lens: list[int]
     kv_lens: list[int]
     shared_keys: int
-    way: str
-    stores: str
 
 
 def draw_spec(rng, dtypes):
@@ -86,8 +77,7 @@ def draw_step(rng, spec, large_share):
         shared = rng.choice([2048, 4096] if is_large else [32, 256, 1024])
         shared -= shared % spec.block_size
         kv_lens = [shared + keys for keys in kv_lens]
-    stores = rng.choice(["apart", "apart", "side_by_side", "heads_first"])
-    return Step(query_lens, kv_lens, shared, rng.choice(WAYS[spec.layout]), stores)
+    return Step(query_lens, kv_lens, shared)
 
 
 def _length(rng, most):

@@ -4,6 +4,7 @@ import random
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import torch
 import accel
 from accel.attn.dispatch.select import why_not
 from accel.errors import BuildError, one_line
-from tests.soak.call import Call
+from tests.soak.call import WAYS, Call
 from tests.soak.draws import draw_spec, draw_step
 
 OURS = ("HOPPER_ATTN", "AMPERE_ATTN", "TRITON_ATTN", "CPU_ATTN")
@@ -60,11 +61,13 @@ def soak(layer, raises=False):
     for number in layer.steps:
         rng = random.Random(f"{layer.seed} {layer.number} {number}")
         step = draw_step(rng, spec, layer.large_share)
-        call, state = Call(reference, step, rng), rng.getstate()
-        for name, backend in list(backends.items()):
-            rng.setstate(state)  # so that a backend's call does not depend on the others
+        call, state = Call(reference, step, rng), rng.random()
+        for name, way in product(list(backends), WAYS[spec.layout]):
+            if name not in backends:
+                continue
+            rng.seed(f"{state} {way}")  # so that a call does not depend on the others
             try:
-                call.check(backend)
+                call.check(backends[name], way)
                 passed[name] += 1
             except Exception as error:
                 if _is_refusal(name, error):
@@ -72,7 +75,7 @@ def soak(layer, raises=False):
                 if raises:
                     raise
                 again = f"--seed {layer.seed} --large {layer.large_share} --backends {name}"
-                fault = f"{again} --again {layer.number}:{number}\n  {one_line(error)}"
+                fault = f"{again} --again {layer.number}:{number}\n  {way}: {one_line(error)}"
                 faults.append(f"{fault}\n  {str(step)[:600]}")
                 del backends[name]
                 try:

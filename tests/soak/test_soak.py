@@ -29,8 +29,8 @@ def on_the_cpu(monkeypatch):
 
 
 def test_right_calls_are_counted(capsys):
-    assert main([*SHORT, "--calls", "12"]) == 0
-    assert "12 calls right, 0 failed" in capsys.readouterr().out
+    assert main([*SHORT, "--calls", "48"]) == 0
+    assert "48 calls right, 0 failed" in capsys.readouterr().out
 
 
 def test_a_scale_that_is_a_little_off_is_caught_and_can_be_run_again(monkeypatch, capsys):
@@ -40,7 +40,7 @@ def test_a_scale_that_is_a_little_off_is_caught_and_can_be_run_again(monkeypatch
 
     order = Faulty, ReferenceBackend
     monkeypatch.setattr(CpuPlatform, "attention_order", classmethod(lambda *_: order))
-    assert main([*SHORT, "--calls", "6"]) == 1
+    assert main([*SHORT, "--calls", "24"]) == 1
     again = capsys.readouterr().out.partition("FAILED ")[2].partition("\n")[0]
     with pytest.raises(accel.testing.WrongResultError, match="the output is wrong"):
         main(again.split())
