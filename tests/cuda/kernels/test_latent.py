@@ -163,7 +163,7 @@ def test_slots_past_a_sequences_end_may_hold_nan(form, step):
 @pytest.mark.parametrize("form", ["128", "5-half"])
 @pytest.mark.parametrize(("size", "others"), [(30.0, 1.0), (3e6, 0.0)])
 def test_scores_that_keep_rising(form, size, others):
-    """Each KV tile raises the maximum. Float32 has no digits left for a huge score's other terms."""
+    """Each KV tile raises the maximum. A huge score leaves float32 no digits for other terms."""
     engine, batch = stepped(FORMS[form], [1] * 4, [15_000] * 4)
     q, _, _, sinks = random_inputs(engine.backend, (4,), (0,))
     q *= others

@@ -1,4 +1,4 @@
-"""The latent kernel's work for a plan. It calls the scheduler, and sizes the grid and the scratch."""
+"""The latent kernel's work for a plan. It calls the scheduler, and sizes grid and scratch."""
 
 from accel import AttentionSpec
 from accel.kernels import (
