@@ -64,6 +64,10 @@ def load_module(cubin: bytes) -> Any:
     return _call(_cuda().cuModuleLoadData, cubin)[0]
 
 
+def address_of(module: Any, variable: str) -> int:
+    return int(_call(_cuda().cuModuleGetGlobal, module, variable.encode())[0])
+
+
 def copy_to_device(address: int, values: npt.NDArray[Any], stream: int) -> None:
     """Up to 64 KiB, CUDA takes the values at once and does not wait for the stream."""
     host, size = byref(c_char.from_buffer(values.data)), c_size_t(values.nbytes)
@@ -77,14 +81,15 @@ def capture_id(stream: int) -> int:
 
 
 @cache
-def _tensor_map_options(itemsize: int, box_bytes: int) -> tuple[int, ...]:
+def _tensor_map_options(itemsize: int, box_bytes: int, fetched_bytes: int) -> tuple[int, ...]:
     cuda = _cuda()
     return (
         int(getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}")),
         int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_bytes}B")),
-        # Fetching 256 bytes at a time costs an H200 a tenth of its bandwidth.
-        int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+        int(
+            getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetched_bytes}B")
+        ),
         int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
 
@@ -97,7 +102,10 @@ def encode_tensor_map(
     itemsize: int,
 ) -> bytes:
     """A TMA descriptor whose swizzle is as wide as a box's row. Axes run innermost first."""
-    data_type, *options = _tensor_map_options(itemsize, box[0] * itemsize)
+    # Fetching 256 bytes at a time costs an H200 a tenth of its bandwidth. But where rows of keys
+    # and values take 128 bytes in turn, as in vLLM's cache, it keeps their reads together.
+    fetched = 256 if sizes[0] * itemsize == 128 and min(byte_strides) == 256 else 128
+    data_type, *options = _tensor_map_options(itemsize, box[0] * itemsize, fetched)
     rank, room = len(sizes), ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
     start = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_ALIGNMENT
     _call(

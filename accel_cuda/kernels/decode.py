@@ -7,10 +7,10 @@ from accel import AttentionSpec
 from accel.kernels import MAX_KV_TILES, CtaGroups
 from accel.plugin import BatchDescriptor
 from accel_cuda.jit import abi, driver, nvrtc
-from accel_cuda.kernels.counters import COUNTER_SETS
+from accel_cuda.kernels.counters import COUNTER_SETS, counter_set
 from accel_cuda.kernels.traits import AttentionTraits
+from accel_cuda.kernels.work import Work
 
-CTAS_PER_SM = 1, 2  # among which a decode kernel may divide an SM's warps
 MAX_SMS = 192  # that it uses
 CONTROL_BYTES = 512  # of shared memory, for a CTA's range and any barriers
 
@@ -24,6 +24,7 @@ def decode_rows(spec: AttentionSpec) -> int:
 class DecodeTraits(AttentionTraits):
     decode_rows: int
     decode_warps: int  # on each SM
+    most_ctas: int  # among which it may divide an SM's warps; a power of two
     warp_keys: int  # that a warp takes at a time
     box_keys: int  # of one load, or 1 for a gather; a sequence's first key is rounded down to it
     partial_rows: int  # of each warp, that shared memory holds at once
@@ -37,6 +38,7 @@ class DecodeTraits(AttentionTraits):
         return {
             "decode_rows": decode_rows(spec),
             "decode_warps": 8 if widest <= 128 else 4 if widest <= 256 else 2,
+            "most_ctas": 2 if widest <= 256 else 1,
             "warp_keys": 32 if widest <= (128 if spec.kv_dtype else 64) else 16,
         }
 
@@ -44,6 +46,11 @@ class DecodeTraits(AttentionTraits):
     def cta_scratch_bytes(self) -> int:
         """A CTA has up to two split sequences, one at each end of its range."""
         return 2 * self.decode_rows * self._partial_row_bytes
+
+    @property
+    def counters(self) -> int:
+        """In a set, on which the CTAs of split sequences arrive. Each wraps to zero again."""
+        return self.most_ctas * MAX_SMS
 
     def shared_bytes(self, ctas_per_sm: int) -> int:
         """Of one CTA."""
@@ -58,20 +65,33 @@ class DecodeTraits(AttentionTraits):
             partial_row_bytes=self._partial_row_bytes,
             control_bytes=CONTROL_BYTES,
             counter_sets=COUNTER_SETS,
-            counters=max(CTAS_PER_SM) * MAX_SMS,
+            counters=self.counters,
         )
-
-    def load(self, program: nvrtc.Program, *, pdl: bool) -> dict[int, driver.Kernel]:
-        """The kernel on the current device, for each number of CTAs per SM."""
-        module, threads = driver.load_module(nvrtc.cached_cubin(program)), 32 * self.decode_warps
-        return {
-            ctas: driver.Kernel(module, "decode", threads // ctas, self.shared_bytes(ctas), pdl=pdl)
-            for ctas in reversed(CTAS_PER_SM)  # the last sets the limit of shared memory
-        }
 
     @property
     def _partial_row_bytes(self) -> int:
         return 64 * -(-self.value_head_size // 16) + 16
+
+
+class DecodeModule:
+    """A decode kernel on the current device. Making one compiles it."""
+
+    def __init__(self, traits: DecodeTraits, program: nvrtc.Program, *, pdl: bool) -> None:
+        module, threads = driver.load_module(nvrtc.cached_cubin(program)), 32 * traits.decode_warps
+        self._kernels = {
+            n: driver.Kernel(module, "decode", threads // n, traits.shared_bytes(n), pdl=pdl)
+            for n in (8, 4, 2, 1)  # CTAs per SM; the last sets the limit of shared memory
+            if n <= traits.most_ctas
+        }
+        self._arrivals, self._set_bytes = driver.address_of(module, "arrivals"), 4 * traits.counters
+
+    def arrivals(self, stream: int) -> int:
+        """The address of this stream's counters. Looking it up would make the kernel wait."""
+        return self._arrivals + counter_set(stream) * self._set_bytes
+
+    def launch(self, work: Work, stream: int, params: bytes) -> None:
+        kernel = self._kernels[work.ctas_per_sm]
+        kernel.launch(work.kv_heads * work.row_tiles, work.cta_groups, stream, params)
 
 
 class DecodeGrid:
@@ -80,13 +100,15 @@ class DecodeGrid:
     def __init__(self, spec: AttentionSpec, traits: DecodeTraits, sms: int) -> None:
         self.max_queries = traits.decode_rows // traits.group  # of one row tile
         self._kv_heads, self._sms = spec.num_kv_heads, min(sms, MAX_SMS)
-        self._tile_keys = traits.decode_warps * traits.warp_keys
+        self._tile_keys, self._most_ctas = traits.decode_warps * traits.warp_keys, traits.most_ctas
 
     def choose(self, sizes: BatchDescriptor, row_tiles: int = 1) -> tuple[int, CtaGroups | None]:
         """The CTAs per SM and the CTA groups, unless the kernel's counts would overflow."""
         group_ctas = self._kv_heads * row_tiles
-        # Where a CTA would have several sequences, two of half the size hide each other's combines.
-        ctas_per_sm = 2 if sizes.sequences * group_ctas > self._sms else 1
+        # Where a CTA would have several sequences, smaller ones hide each other's combines.
+        ctas_per_sm, each = 1, sizes.sequences * group_ctas / self._sms
+        while ctas_per_sm < self._most_ctas and each > 1.5 * ctas_per_sm:
+            ctas_per_sm *= 2
         tile_keys = self._tile_keys // ctas_per_sm
         if sizes.sequences * (sizes.max_kv_len // tile_keys + 1) > MAX_KV_TILES:
             return 0, None

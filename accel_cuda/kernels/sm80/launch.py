@@ -6,8 +6,7 @@ import torch
 
 from accel import AttentionSpec
 from accel.plugin import AttentionInputs, compiling
-from accel_cuda.jit import driver
-from accel_cuda.kernels.counters import counter_set
+from accel_cuda.kernels.decode import DecodeModule
 from accel_cuda.kernels.launch import BaseLauncher
 from accel_cuda.kernels.sm80.traits import DECODE_PARAMS, AmpereTraits
 from accel_cuda.kernels.sm80.work import AmperePlanner
@@ -16,16 +15,16 @@ from accel_cuda.kernels.work import Work
 
 
 @cache
-def _load(traits: AmpereTraits, device: torch.device) -> dict[int, driver.Kernel]:
+def _load(traits: AmpereTraits, device: torch.device) -> DecodeModule:
     with compiling(f"AMPERE_ATTN for head size {traits.head_size}"), torch.cuda.device(device):
-        return traits.load(traits.program(), pdl=traits.architecture >= 90)
+        return DecodeModule(traits, traits.program(), pdl=traits.architecture >= 90)
 
 
 class AmpereLauncher(BaseLauncher):
     def __init__(self, spec: AttentionSpec, traits: AmpereTraits, device: torch.device) -> None:
         super().__init__(spec, traits, device)
         self.planner = AmperePlanner(spec, traits, self.runtime)
-        self._kernels, self._itemsize = _load(traits, device), traits.cache_bytes
+        self._module, self._itemsize = _load(traits, device), traits.cache_bytes
         self._cta_group_bytes = spec.num_kv_heads * traits.cta_scratch_bytes
 
     def _launch(
@@ -40,6 +39,5 @@ class AmpereLauncher(BaseLauncher):
         inputs: AttentionInputs,
     ) -> None:
         caches = paged_cache(k, self._itemsize), paged_cache(v, self._itemsize)
-        packed = DECODE_PARAMS.pack(params, scratch, counter_set(stream), *caches)
-        kernel = self._kernels[work.ctas_per_sm]
-        kernel.launch(work.kv_heads * work.row_tiles, work.cta_groups, stream, packed)
+        packed = DECODE_PARAMS.pack(params, scratch, self._module.arrivals(stream), *caches)
+        self._module.launch(work, stream, packed)

@@ -12,7 +12,7 @@ DECODE_PARAMS = abi.Struct(
     "DecodeParams",
     params.PARAMS,
     cta_partials="void*",
-    counter_set="int",
+    arrivals="u32*",
     k_cache=params.PAGED_CACHE,
     v_cache=params.PAGED_CACHE,
 )

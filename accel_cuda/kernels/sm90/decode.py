@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from accel import AttentionSpec
 from accel_cuda.jit import abi, nvrtc
-from accel_cuda.kernels.counters import counter_set
-from accel_cuda.kernels.decode import DecodeTraits
+from accel_cuda.kernels.decode import DecodeModule, DecodeTraits
 from accel_cuda.kernels.params import PARAMS
 from accel_cuda.kernels.sm90 import params
 from accel_cuda.kernels.sm90.tma import kv_sources
@@ -15,8 +14,10 @@ from accel_cuda.kernels.sources import read_sources
 from accel_cuda.kernels.strides import View
 from accel_cuda.kernels.work import Work
 
+SHORT_WINDOW = 256
+
 DECODE_PARAMS = abi.Struct(
-    "DecodeParams", PARAMS, cta_partials="void*", counter_set="int", **params.KV_SOURCES
+    "DecodeParams", PARAMS, cta_partials="void*", arrivals="u32*", **params.KV_SOURCES
 )
 HEADERS = params.HEADERS | {"generated/sm90_decode_params.cuh": abi.header(DECODE_PARAMS)}
 
@@ -30,6 +31,9 @@ class HopperDecodeTraits(DecodeTraits):
         if not fields["paged"] or spec.group_size > fields["decode_rows"]:
             return None
         box_keys = math.gcd(block_size, fields["warp_keys"])
+        if (spec.window or math.inf) <= SHORT_WINDOW:
+            # A gather starts at the window's first key, where boxes would need one more KV tile.
+            box_keys, fields["most_ctas"] = 1, fields["decode_warps"] // 2
         return cls(
             **fields,
             box_keys=box_keys if box_keys >= 8 else 1,
@@ -51,12 +55,12 @@ class DecodeKernel:
     """Making one compiles it, for the current device."""
 
     def __init__(self, traits: HopperDecodeTraits) -> None:
-        self._kernels = traits.load(traits.program(), pdl=True)
+        self._module = DecodeModule(traits, traits.program(), pdl=True)
         self._box_keys, self._itemsize = traits.box_keys, traits.cache_bytes
 
     def launch(
         self, work: Work, stream: int, common: bytes, k: View, v: View, scratch: int
     ) -> None:
         sources = kv_sources(k, v, self._box_keys, self._itemsize)
-        packed = DECODE_PARAMS.pack(common, scratch, counter_set(stream), *sources)
-        self._kernels[work.ctas_per_sm].launch(work.kv_heads, work.cta_groups, stream, packed)
+        packed = DECODE_PARAMS.pack(common, scratch, self._module.arrivals(stream), *sources)
+        self._module.launch(work, stream, packed)

@@ -9,10 +9,10 @@ import torch
 from accel import InvalidInputError, KVCache
 from accel.plugin import AttentionInputs
 from accel_cuda.jit import driver, nvrtc, runtime
+from accel_cuda.kernels import decode, strides
 from accel_cuda.kernels import launch as base_launch
-from accel_cuda.kernels import strides
 from accel_cuda.kernels.params import DENSE_SHAPE, LAYER, OPTIONAL_INPUTS, PAGED_CACHE, PROBLEM
-from accel_cuda.kernels.sm90 import decode, launch, tma
+from accel_cuda.kernels.sm90 import launch, tma
 from accel_cuda.kernels.sm90.decode import DECODE_PARAMS
 from accel_cuda.kernels.sm90.params import TILE_PARAMS
 from accel_cuda.kernels.sm90.traits import KernelTraits
@@ -44,6 +44,7 @@ def mock_driver(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(nvrtc, "cached_cubin", nullcontext)
     monkeypatch.setattr(driver, "load_module", nullcontext)
+    monkeypatch.setattr(driver, "address_of", lambda *_: 0)
     monkeypatch.setattr(driver, "Kernel", kernel)
     monkeypatch.setattr(decode, "counter_set", lambda _: 7)
     monkeypatch.setattr(launch, "counter_set", lambda _: 7)
@@ -97,7 +98,7 @@ def test_the_decode_kernel_gets_the_maps_and_scales_of_an_8_bit_cache(mock_drive
     launcher.attend(work, AttentionInputs(q, k, v, None, None, q, cache=cache))
 
     params = fields(DECODE_PARAMS, mock_driver["decode"])
-    assert (params["cta_partials"], params["counter_set"]) == (SCRATCH, 7)
+    assert (params["cta_partials"], params["arrivals"]) == (SCRATCH, 7 * 4 * 2 * decode.MAX_SMS)
     for name, tensor in (("k_map", k), ("v_map", v)):
         start = b"(%d, [64, 16, 2, 5], [128, 64, 2048], " % tensor.data_ptr()
         assert params[name].startswith(start) and params[name].rstrip(b"\0").endswith(b", 1)")

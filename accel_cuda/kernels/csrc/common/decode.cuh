@@ -56,6 +56,8 @@ DEVICE void run_decode_kernel(const P& p) {
   Loader loader(p, control.for_loader + warp);
   if (warp == 0) prefetch_work_list(p);
   if (warp == num_warps() - 1) prefetch_block_table(p);
+  const u32 cta = blockIdx.y * gridDim.x + blockIdx.x;
+  if (threadIdx.x == 0 && gridDim.y > 1) prefetch_l2(p.arrivals + cta);
   pdl_launch_dependents();
   if (!p.list_is_published) pdl_wait();
   const int range_tiles = header_of(p).range_tiles;
@@ -97,11 +99,14 @@ DEVICE void run_decode_kernel(const P& p) {
     loader.template start<true>(p, next, v_tile, has_next);
     if (next.kv_tile < min(end, at.end_kv_tile)) continue;
     attention.template store<0>(own, at.rows(p));
-    if (has_next) attention.load_q(p, next);
+    // The combine hides the wait for the next Q, if the registers can hold it meanwhile.
+    constexpr bool Q_IS_EARLY = !T::STASHED_STEPS || T::PARTIAL_ROWS == T::DECODE_ROWS;
+    if (Q_IS_EARLY && has_next) attention.load_q(p, next);
     combine_sequence(p, partials, at, range_tiles, (PartialRow<T>*)p.cta_partials,
-                     counters<T>[p.counter_set],
+                     p.arrivals,
                      [&] { attention.template store<T::PARTIAL_ROWS>(own, at.rows(p)); });
     if (!has_next) return;
+    if (!Q_IS_EARLY) attention.load_q(p, next);
     attention.begin_sequence(own);
   }
 }

@@ -101,7 +101,12 @@ struct KvIterator {
 
   DEVICE void advance(const Problem& p, int range_end) {
     key += num_warps() * T::WARP_KEYS;
-    if (++kv_tile == end_kv_tile && kv_tile < range_end) find_sequence(p, range_end);
+    ++kv_tile;
+    // The scheduler has only a bound on the keys in a window, so the last KV tiles may be empty.
+    if (T::WINDOWED && key - (int)(threadIdx.x / 32) * T::WARP_KEYS >= sequence.kv_len) {
+      kv_tile = end_kv_tile;
+    }
+    if (kv_tile == end_kv_tile && kv_tile < range_end) find_sequence(p, range_end);
     find_blocks(p);
   }
 };
@@ -110,7 +115,41 @@ struct KvIterator {
 template <class T>
 struct PartialRow {
   float4 out[4 * T::V_STEPS];
-  float2 stats;  // row_max and row_sum
+  float4 stats;  // row_max, row_sum and zeros: L2 would fetch a sector that is written in part
+};
+
+// Some quads of one row, which one thread combines. A wide row has few threads, so each takes more.
+template <class T>
+struct PartialCell {
+  static constexpr int QUADS = T::QUADS > 64 && T::QUADS % 4 == 0 ? 4 : T::QUADS > 32 ? 2 : 1;
+  static constexpr int PER_ROW = T::QUADS / QUADS;  // and so the distance between a cell's quads
+  static constexpr int AT_ONCE = QUADS == 1 ? 8 : 4;  // partials that share one wait for memory
+
+  Partial<T> quads[QUADS];
+
+  DEVICE PartialCell(Partial<T> first) {
+    UNROLL for (Partial<T>& each : quads) each = first;
+  }
+
+  DEVICE void add(const PartialRow<T>* rows, u32 count, u32 stride, u32 first_quad) {
+    NO_UNROLL for (u32 first = 0; first < count; first += AT_ONCE) {
+      // NVRTC 13 would construct only the first row of a 2-D array of `Partial`.
+      float2 stats[AT_ONCE];
+      float4 outs[QUADS][AT_ONCE];
+      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+        const PartialRow<T>& row = rows[(first + i) * stride];
+        const bool exists = first + i < count;
+        stats[i] = exists ? *(const float2*)&row.stats : float2{NO_SCORE, 0.f};
+        UNROLL for (int n = 0; n < QUADS; ++n) {
+          outs[n][i] = exists ? row.out[first_quad + n * PER_ROW] : float4{};
+        }
+      }
+      UNROLL for (int n = 0; n < QUADS; ++n) {
+        quads[n].template add<AT_ONCE>(
+            AT_ONCE, [&](int i) { return Partial<T>{stats[i].x, stats[i].y, outs[n][i]}; });
+      }
+    }
+  }
 };
 
 // Combines the warps' partials. Shared memory has room for PARTIAL_ROWS of each, and `store_rest`
@@ -121,7 +160,7 @@ DEVICE void combine_sequence(const Params& p, const PartialRow<T>* partials, con
                              u32 range_tiles, PartialRow<T>* cta_partials, u32* arrivals,
                              StoreRest store_rest) {
   constexpr bool HAS_REST = T::PARTIAL_ROWS < T::DECODE_ROWS;
-  constexpr int AT_ONCE = T::DECODE_WARPS < 8 ? T::DECODE_WARPS : 8;
+  using Cell = PartialCell<T>;
   const u32 rows = at.rows(p);
   u32 first_group = blockIdx.y, groups = 1;
   const u32 begin = first_group * range_tiles;
@@ -137,24 +176,24 @@ DEVICE void combine_sequence(const Params& p, const PartialRow<T>* partials, con
   u32 first_row = 0, end_row = HAS_REST ? min(rows, stride) : rows;
   __syncthreads();
   NO_UNROLL for (bool is_final = groups == 1;;) {
-    NO_UNROLL for (u32 cell = first_row * T::QUADS + threadIdx.x; cell < end_row * T::QUADS;
-                   cell += blockDim.x) {
-      const u32 row = cell / T::QUADS, quad = cell % T::QUADS;
+    NO_UNROLL for (u32 i = first_row * Cell::PER_ROW + threadIdx.x; i < end_row * Cell::PER_ROW;
+                   i += blockDim.x) {
+      const u32 row = i / Cell::PER_ROW, first_quad = i % Cell::PER_ROW;
       const u32 in_sequence = first_row_of<T>(p) + row;
       const u32 head = kv_head_of<T>(p) * T::GROUP + in_sequence % T::GROUP;
-      Partial<T> total = is_final ? Partial<T>::of_sink(p, head) : Partial<T>{};
-      total.template add<AT_ONCE>(count, [&](int i) {
-        const PartialRow<T>& other = partials[i * stride + row - first_row];
-        const float2 stats = other.stats;
-        return Partial<T>{stats.x, stats.y, other.out[quad]};
-      });
-      if (is_final) {
-        const i64 token = at.sequence.first_token + in_sequence / T::GROUP;
-        if (token < p.num_tokens) total.store(p, token * p.kv_heads * T::GROUP + head, quad);
-      } else {
-        PartialRow<T>& own = of_ctas[(blockIdx.y - first_group) * T::DECODE_ROWS + row];
-        own.out[quad] = total.out;
-        if (quad == 0) own.stats = {total.row_max, total.row_sum};
+      const i64 token = at.sequence.first_token + in_sequence / T::GROUP;
+      Cell cell(is_final ? Partial<T>::of_sink(p, head) : Partial<T>{});
+      cell.add(partials + (row - first_row), count, stride, first_quad);
+      UNROLL for (int n = 0; n < Cell::QUADS; ++n) {
+        const Partial<T>& total = cell.quads[n];
+        const u32 quad = first_quad + n * Cell::PER_ROW;
+        if (!is_final) {
+          PartialRow<T>& own = of_ctas[(blockIdx.y - first_group) * T::DECODE_ROWS + row];
+          own.out[quad] = total.out;
+          if (quad == 0) own.stats = {total.row_max, total.row_sum, 0.f, 0.f};
+        } else if (token < p.num_tokens) {
+          total.store(p, token * p.kv_heads * T::GROUP + head, quad);
+        }
       }
     }
     __syncthreads();

@@ -189,7 +189,7 @@ struct WarpAttention {
       const u32 row = first_row + lane_id() / 4, lane = lane_id() % 4;
       if (row >= rows) continue;
       PartialRow<T>& to = partial[row - FIRST];
-      if (lane == 0 && !first_step) to.stats = {softmax.row_max[r], softmax.row_sum[r]};
+      if (lane == 0 && !first_step) to.stats = {softmax.row_max[r], softmax.row_sum[r], 0.f, 0.f};
       UNROLL for (int i = 0; i < T::OUT_STEPS; ++i) {
         if (first_step + i == T::V_STEPS) break;
         const float* x = out + 8 * i + 2 * r;

@@ -5,6 +5,8 @@
 
 using Traits = DecodeTraits<Config>;
 
+__device__ u32 arrivals[Config::COUNTER_SETS][Config::COUNTERS];
+
 extern "C" __global__ void __launch_bounds__(32 * Config::DECODE_WARPS, 1)
     decode(const __grid_constant__ DecodeParams p) {
   run_decode_kernel<Traits, GatherLoader<Traits>>(p);

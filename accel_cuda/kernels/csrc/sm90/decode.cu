@@ -8,6 +8,8 @@ DEVICE void run(const DecodeParams& p) {
   else run_decode_kernel<T, TmaLoader<T>>(p);
 }
 
+__device__ u32 arrivals[Config::COUNTER_SETS][Config::COUNTERS];
+
 extern "C" __global__ void __launch_bounds__(32 * Config::DECODE_WARPS, 1)
     decode(const __grid_constant__ DecodeParams p) {
   run<DecodeTraits<Config>>(p);
