@@ -24,7 +24,7 @@ def decode_rows(spec: AttentionSpec) -> int:
 class DecodeTraits(AttentionTraits):
     decode_rows: int
     decode_warps: int  # on each SM
-    most_ctas: int  # among which it may divide an SM's warps; a power of two
+    most_ctas: int  # among which it may divide an SM's warps: 1 or 2
     warp_keys: int  # that a warp takes at a time
     box_keys: int  # of one load, or 1 for a gather; a sequence's first key is rounded down to it
     partial_rows: int  # of each warp, that shared memory holds at once
@@ -80,8 +80,7 @@ class DecodeModule:
         module, threads = driver.load_module(nvrtc.cached_cubin(program)), 32 * traits.decode_warps
         self._kernels = {
             n: driver.Kernel(module, "decode", threads // n, traits.shared_bytes(n), pdl=pdl)
-            for n in (8, 4, 2, 1)  # CTAs per SM; the last sets the limit of shared memory
-            if n <= traits.most_ctas
+            for n in range(traits.most_ctas, 0, -1)  # the last sets the limit of shared memory
         }
         self._arrivals, self._set_bytes = driver.address_of(module, "arrivals"), 4 * traits.counters
 
@@ -105,10 +104,8 @@ class DecodeGrid:
     def choose(self, sizes: BatchDescriptor, row_tiles: int = 1) -> tuple[int, CtaGroups | None]:
         """The CTAs per SM and the CTA groups, unless the kernel's counts would overflow."""
         group_ctas = self._kv_heads * row_tiles
-        # Where a CTA would have several sequences, smaller ones hide each other's combines.
-        ctas_per_sm, each = 1, sizes.sequences * group_ctas / self._sms
-        while ctas_per_sm < self._most_ctas and each > 1.5 * ctas_per_sm:
-            ctas_per_sm *= 2
+        # Where a CTA would have several sequences, two of half the size hide each other's combines.
+        ctas_per_sm = self._most_ctas if sizes.sequences * group_ctas > 1.5 * self._sms else 1
         tile_keys = self._tile_keys // ctas_per_sm
         if sizes.sequences * (sizes.max_kv_len // tile_keys + 1) > MAX_KV_TILES:
             return 0, None

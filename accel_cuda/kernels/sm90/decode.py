@@ -31,12 +31,11 @@ class HopperDecodeTraits(DecodeTraits):
         if not fields["paged"] or spec.group_size > fields["decode_rows"]:
             return None
         box_keys = math.gcd(block_size, fields["warp_keys"])
-        if (spec.window or math.inf) <= SHORT_WINDOW:
-            # A gather starts at the window's first key, where boxes would need one more KV tile.
-            box_keys, fields["most_ctas"] = 1, fields["decode_warps"] // 2
+        # A gather starts at a window's first key, where boxes would need one more KV tile.
+        gathers = box_keys < 8 or (spec.window or math.inf) <= SHORT_WINDOW
         return cls(
             **fields,
-            box_keys=box_keys if box_keys >= 8 else 1,
+            box_keys=1 if gathers else box_keys,
             partial_rows=fields["decode_rows"],
             row_tiles=False,
             converts_fp8=True,

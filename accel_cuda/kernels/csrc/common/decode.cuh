@@ -56,8 +56,6 @@ DEVICE void run_decode_kernel(const P& p) {
   Loader loader(p, control.for_loader + warp);
   if (warp == 0) prefetch_work_list(p);
   if (warp == num_warps() - 1) prefetch_block_table(p);
-  const u32 cta = blockIdx.y * gridDim.x + blockIdx.x;
-  if (threadIdx.x == 0 && gridDim.y > 1) prefetch_l2(p.arrivals + cta);
   pdl_launch_dependents();
   if (!p.list_is_published) pdl_wait();
   const int range_tiles = header_of(p).range_tiles;
@@ -71,10 +69,10 @@ DEVICE void run_decode_kernel(const P& p) {
   WarpAttention<T> attention;
   const bool has_work = next.kv_tile < end;
   if (has_work) {
-    attention.load_scales(p);
-    attention.load_q(p, next);
     loader.template start<false>(p, next, k_tile, true);
     loader.template start<true>(p, next, v_tile, true);
+    attention.load_scales(p);
+    attention.load_q(p, next);
   }
   clear_padding<T>(p, first_token, end_token);
   if (!has_work) {

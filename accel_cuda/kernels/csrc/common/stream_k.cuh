@@ -123,7 +123,8 @@ template <class T>
 struct PartialCell {
   static constexpr int QUADS = T::QUADS > 64 && T::QUADS % 4 == 0 ? 4 : T::QUADS > 32 ? 2 : 1;
   static constexpr int PER_ROW = T::QUADS / QUADS;  // and so the distance between a cell's quads
-  static constexpr int AT_ONCE = QUADS == 1 ? 8 : 4;  // partials that share one wait for memory
+  // So many partials share one wait for memory. A window has few.
+  static constexpr int AT_ONCE = QUADS == 1 && !T::WINDOWED ? 8 : 4;
 
   Partial<T> quads[QUADS];
 
