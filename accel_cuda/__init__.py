@@ -6,7 +6,7 @@ from accel_cuda.device.visibility import VISIBLE_DEVICES
 
 PLATFORM_CLASS = "accel_cuda.platform.CudaPlatform"
 BACKEND_NAMES = (
-    *("HOPPER_ATTN", "TRITON_ATTN", "CUDNN_ATTN", "FLASHINFER_ATTN", "TRTLLM_ATTN"),
+    *("HOPPER_ATTN", "AMPERE_ATTN", "TRITON_ATTN", "CUDNN_ATTN", "FLASHINFER_ATTN", "TRTLLM_ATTN"),
     *("FLASH_ATTN", "FLASH_ATTN_HUB", "FLASH_ATTN_3_HUB", "SAGE_ATTN", "SAGE_ATTN_3"),
 )
 

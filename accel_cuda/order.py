@@ -2,6 +2,7 @@
 
 from accel import AttentionSpec, DeviceCapability
 from accel.plugin import BackendClass, BatchDescriptor, Layout, Machine, ReferenceBackend
+from accel_cuda.backends.ampere import AmpereBackend
 from accel_cuda.backends.cudnn import CudnnBackend
 from accel_cuda.backends.flash import FlashBackend
 from accel_cuda.backends.flashinfer import FlashInferBackend
@@ -15,7 +16,11 @@ from accel_cuda.backends.trtllm import TrtllmBackend
 
 BY_NAME = FlashHubBackend, Flash3HubBackend, SageBackend, Sage3Backend
 ADAPTERS = FlashBackend, FlashInferBackend, TrtllmBackend, CudnnBackend, *BY_NAME
-EVERY: tuple[BackendClass, ...] = (HopperBackend, *ADAPTERS, TritonBackend, ReferenceBackend)
+PORTABLE = (
+    AmpereBackend,
+    TritonBackend,
+)  # ours for any card, which come after the vendors' tuned ones
+EVERY: tuple[BackendClass, ...] = (HopperBackend, *ADAPTERS, *PORTABLE, ReferenceBackend)
 
 
 def attention_order(
@@ -29,12 +34,12 @@ def attention_order(
 
 def _stated(capability: DeviceCapability, is_paged: bool) -> tuple[BackendClass, ...]:
     if capability.major >= min(BLACKWELL_MAJORS):
-        return TrtllmBackend, CudnnBackend, FlashInferBackend, FlashBackend, TritonBackend
+        return TrtllmBackend, CudnnBackend, FlashInferBackend, FlashBackend, *PORTABLE
     if capability.major == 9:
-        return HopperBackend, FlashBackend, FlashInferBackend, CudnnBackend, TritonBackend
+        return HopperBackend, FlashBackend, FlashInferBackend, CudnnBackend, *PORTABLE
     if is_paged:
-        return FlashInferBackend, FlashBackend, TritonBackend
-    return FlashBackend, FlashInferBackend, CudnnBackend, TritonBackend
+        return FlashInferBackend, FlashBackend, *PORTABLE
+    return FlashBackend, FlashInferBackend, CudnnBackend, *PORTABLE
 
 
 def _suits(

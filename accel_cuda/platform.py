@@ -37,7 +37,7 @@ class CudaPlatform(TorchDevicePlatform):
     def __init__(self) -> None:
         if not cards.count():
             torch.cuda.init()  # raises, and says what is wrong with the driver
-        register_cache_writer("cuda", cache_write.writer_for)
+        register_cache_writer("cuda", cache_write.writer_for, cache_write.FEATURES)
 
     # Devices
 

@@ -80,6 +80,9 @@ def _tune(platform: OmniPlatform, workloads: list[Workload], args: argparse.Name
         for workload in progress(workloads, "accel tune", len(workloads), "shape"):
             problem = Problem(workload, platform)
             for name, backend in backends.items():
+                most = backend.capabilities.by_name_past_queries
+                if most is not None and workload.descriptor.max_query_len > most:
+                    continue  # it would be slow, and is never chosen
                 result = measure(bench, problem, partial(Problem.through, backend=backend))
                 if "us" in result:
                     timings.setdefault(shape_class(workload.descriptor), {})[name] = result["us"]

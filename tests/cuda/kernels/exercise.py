@@ -1,6 +1,6 @@
 """Launches each of our kernels on edge shapes, for compute-sanitizer to watch (.ci/hardware).
 
-python -m tests.cuda.kernels.exercise layers TRITON_ATTN HOPPER_ATTN
+python -m tests.cuda.kernels.exercise layers TRITON_ATTN AMPERE_ATTN HOPPER_ATTN
 """
 
 import random
@@ -41,6 +41,14 @@ def attention(name):
         check_paged(gathered, [1, 1, 0, 1], [1500, 17, 5, 1])
         check_paged(gathered, [70, 1, 3], [333, 130, 2])
     check_paged(make("paged", block_size=1), [1] * 30, [*range(1030, 1060)], shared_blocks=1021)
+    for fields in ({"kv_dtype": torch.float8_e4m3fn}, {"kv_dtype": torch.int8, "block_size": 1}):
+        quantized = make("paged", **fields)
+        check_paged(quantized, [1, 4, 0, 1], [1500, 17, 5, 1])
+        check_paged(quantized, [70, 1, 3], [333, 130, 2])
+    check_paged(make("paged", head_size=256), [1, 4, 0, 1], [1500, 17, 5, 1])
+    if name == "AMPERE_ATTN":  # which is paged only
+        check_paged(make("paged", head_size=512), [1, 4, 0, 1], [1500, 17, 5, 1])
+        return
     check_packed(make("packed", "encoder", **small), [200, 1, 0, 33], [270, 3, 4, 0])
     dense = make("dense", has_mask=True)
     check_dense(dense, 2, 77, 301, torch.rand(2, 1, 1, 301, device="cuda") > 0.3)
