@@ -32,6 +32,16 @@ def start_interpreter():
     watch_memory(interpreter)
 
 
+def spans_of(value):
+    """The first and last address of each tensor in a kernel's argument."""
+    if isinstance(value, torch.Tensor):
+        last = sum((n - 1) * s for n, s in zip(value.shape, value.stride(), strict=True))
+        yield value.data_ptr(), value.data_ptr() + last * value.element_size()
+    elif isinstance(value, tuple):
+        for field in value:
+            yield from spans_of(field)
+
+
 def watch_memory(interpreter):
     """Fails what a GPU would punish: a broken promise of alignment, or a stray access."""
     from accel.kernels.triton.launcher import _parameter
@@ -43,10 +53,9 @@ def watch_memory(interpreter):
         spans.clear()
         for name, value in zip(self.arg_names, args, strict=True):
             _, divisor = _parameter(name, args[-1])
+            spans.extend(spans_of(value))
             if isinstance(value, torch.Tensor):
                 assert value.data_ptr() % divisor == 0, name
-                last = sum((n - 1) * s for n, s in zip(value.shape, value.stride(), strict=True))
-                spans.append((value.data_ptr(), value.data_ptr() + last * value.element_size()))
             elif name.endswith("_strides"):
                 assert not any(stride % divisor for stride in value[:3]), name
         run(self, *args)

@@ -159,7 +159,7 @@ def test_wild_values_stay_inside_the_list_and_the_tables():
 def test_its_size_does_not_follow_the_longest_context(monkeypatch):
     from accel.kernels.triton import launcher
 
-    monkeypatch.setattr(launcher, "build", lambda *_: lambda *_: None)
+    monkeypatch.setattr(launcher, "build", lambda *_: launcher.Kernel(lambda *_: None, None))
     sizes = set()
     for keys in (1024, 1 << 17):
         room = accel.Capacity(sequences=4, tokens=64, max_query_len=32, max_kv_len=keys)

@@ -14,7 +14,7 @@ import accel
 from accel.machine import DeviceCapability, Machine, Package
 from accel_cuda.backends.triton import TritonBackend
 from tests.backends import test_laws as laws
-from tests.backends.drawn import check_drawn_call, seeded, specs
+from tests.backends.drawn import check_drawn_call, seeded, specs_with_features
 from tests.backends.test_device_plans import Engine
 from tests.kernels.interpreter import LAUNCHED, interpreted, stop_child  # noqa: F401
 from tests.support import (
@@ -85,7 +85,7 @@ def test_paged(kind):
 @interpreted
 def test_any_call_on_any_spec_equals_the_reference():
     @seeded(25)
-    @given(fields=specs(), data=st.data())
+    @given(fields=specs_with_features(), data=st.data())
     def check(fields, data):
         check_drawn_call(make(**fields), data.draw, longest=200)
 

@@ -94,7 +94,7 @@ class DeviceWorkList(WorkList):
         from accel.kernels.triton import launcher
 
         build = launcher.KernelBuild(kernel, traits, warps)
-        return launcher.build([build], self._runtime, "the device's scheduler")
+        return launcher.build([build], self._runtime, "the device's scheduler").launch
 
     def refresh(self, batch: Batch | None = None) -> None:
         """Only the spans are taken from `batch`. A graph may hold a refresh that has none."""

@@ -1,11 +1,83 @@
 """Tensors in the forms that the kernels take."""
 
-import torch
+from typing import Any, NamedTuple
 
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from accel.attn.cache import KVCache
 from accel.attn.inputs import AttentionInputs
 from accel.attn.spec import AttentionSpec
+from accel.kernels.triton.traits import KernelTraits
 
 Strides = tuple[int, ...]  # always four; rows without a leading axis get a stride of 0 for it
+
+
+class Scales(NamedTuple):
+    key: Any = 0
+    key_stride: int = 0
+    value: Any = 0
+    value_stride: int = 0
+
+
+class Given(NamedTuple):
+    """The optional tensors. A kernel reads only those that its traits name."""
+
+    mask: Any = 0
+    mask_strides: Strides = (0, 0, 0, 0)
+    mask_width: int = 0  # of a tree; 0 if it was left out
+    picks: Any = 0  # the key indices
+    pick_strides: tuple[int, ...] = (0, 0, 0)
+    num_picks: int = 0
+    slopes: Any = 0
+    slope_stride: int = 0
+    has_slopes: int = 0
+    scales: Scales = Scales()
+
+
+NOTHING = Given()
+
+
+def given_in(inputs: AttentionInputs, mask: torch.Tensor | None, traits: KernelTraits) -> Given:
+    picks, slopes, fields = inputs.key_indices, inputs.alibi_slopes, {}
+    if mask is not None:
+        strides = (0, 0, *mask.stride())[-4:]
+        fields.update(mask=mask, mask_strides=strides, mask_width=mask.shape[-1])
+    elif traits.has_tree:
+        fields.update(mask=inputs.q)  # it stands in, and is not read
+    if picks is not None:
+        strides = (0, *picks.stride())[-3:]
+        fields.update(picks=picks, pick_strides=strides, num_picks=picks.shape[-1])
+    if slopes is not None:
+        fields.update(slopes=slopes, slope_stride=slopes.stride(0), has_slopes=1)
+    if traits.is_quantized:
+        assert inputs.cache is not None
+        fields.update(scales=scales_of(inputs.cache))
+    return Given(**fields) if fields else NOTHING
+
+
+def scales_of(cache: KVCache) -> Scales:
+    if (key := cache.key_scale) is None:
+        return NOTHING.scales
+    value = key if cache.value_scale is None else cache.value_scale
+    return Scales(key, _head_stride(key), value, _head_stride(value))
+
+
+def _head_stride(scale: torch.Tensor) -> int:
+    return scale.stride(0) if scale.numel() > 1 else 0
+
+
+def descriptors(k: torch.Tensor, v: torch.Tensor, traits: KernelTraits) -> tuple[Any, Any]:
+    """Of readable tensors, as `[sequences, heads, keys, size]`."""
+    if not traits.has_descriptors:
+        return 0, 0
+    return _descriptor(k, traits.keys, traits.head_width), _descriptor(v, traits.keys, traits.value_width)
+
+
+def _descriptor(tensor: torch.Tensor, keys: int, width: int) -> TensorDescriptor:
+    sequences, rows, heads, size = (1, *tensor.shape)[-4:]
+    outer, row, head, _ = (0, *tensor.stride())[-4:]
+    return TensorDescriptor(tensor, [sequences, heads, rows, size], [outer, head, row, 1], [1, 1, keys, width])
 
 
 def outputs_for(
@@ -50,4 +122,6 @@ def readable(tensor: torch.Tensor, vector: int) -> tuple[torch.Tensor, Strides]:
 
 def is_strided(keys: torch.Tensor, values: torch.Tensor, vector: int) -> bool:
     """Whether a cache needs the kernel that loads an element at a time."""
-    return not (suits(keys, keys.stride(), vector) and suits(values, values.stride(), vector))
+    of_keys, of_values = keys.stride(), values.stride()
+    is_vast = (of_keys[0] | of_keys[1] | of_values[0] | of_values[1]) >> 32
+    return bool(is_vast) or not (suits(keys, of_keys, vector) and suits(values, of_values, vector))

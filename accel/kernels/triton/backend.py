@@ -1,6 +1,7 @@
 """`TRITON_ATTN`: our own kernels, for every layout, on any chip that Triton serves."""
 
 import importlib
+from dataclasses import replace
 from functools import cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -13,12 +14,15 @@ from accel.attn.descriptor import BatchDescriptor
 from accel.attn.device_metadata import DeviceMetadata
 from accel.attn.impl import AttentionImpl, DenseKernel, DeviceImpl
 from accel.attn.metadata import AttentionMetadata
+from accel.attn.spec import AttentionSpec
 from accel.kernels.runtime import DeviceRuntime
 from accel.kernels.schedule.device import MAX_DEVICE_SEQUENCES
-from accel.machine import Package, probe_package
+from accel.machine import Machine, Package, probe_package
 
 if TYPE_CHECKING:
     from accel.kernels.triton.builder import KernelBuilder
+
+MAX_HEAD_SIZE, MAX_LATENT_SIZE = 512, 576
 
 
 def probe_triton(backend: str) -> Package | None:
@@ -39,15 +43,24 @@ class TritonBackend(AttentionBackend):
     capabilities = Capabilities(
         packages=("triton",),
         dtypes=(*HALF_DTYPES, torch.float32),
-        head_sizes=range(1, 513),
+        head_sizes=range(1, MAX_HEAD_SIZE + 1),
         features=(
             *(Feature.WINDOW, Feature.TWO_SIDED_WINDOW, Feature.SOFTCAP, Feature.SINKS),
             *(Feature.LSE, Feature.MASK, Feature.GENERAL_MASK, Feature.OTHER_VALUE_SIZE),
             *(Feature.NONPOSITIVE_SCALE, Feature.DEVICE_VALUES, Feature.UNALIGNED_CACHE),
+            *(Feature.FP8_CACHE, Feature.INT8_CACHE, Feature.LATENT, Feature.KEY_INDICES),
+            *(Feature.TREE_MASK, Feature.SPANS, Feature.WINDOW_IN_SPANS, Feature.CHUNK),
+            *(Feature.ALIBI, Feature.BLOCK_MASK),
         ),
         plans_on_device=True,
     )
     supports_capture = True
+
+    @classmethod
+    def capabilities_on(cls, machine: Machine, spec: AttentionSpec | None = None) -> Capabilities:
+        if spec and spec.latent and spec.value_head_size <= MAX_HEAD_SIZE:
+            return replace(cls.capabilities, head_sizes=range(1, MAX_LATENT_SIZE + 1))
+        return cls.capabilities
 
     def device_runtime(self) -> DeviceRuntime:
         raise NotImplementedError

@@ -6,17 +6,18 @@ for a new alignment or a count of 1. Here the traits alone decide what is compil
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 
 from accel.attn.capabilities import release
 from accel.errors import BuildError
 from accel.kernels.runtime import DeviceRuntime, Target
+from accel.kernels.triton.arguments import Given, Scales
 from accel.kernels.triton.traits import KernelTraits
 from accel.utils.jit import compiling
 from accel.utils.tensors import ALIGNMENT
@@ -24,6 +25,7 @@ from accel.utils.tensors import ALIGNMENT
 # Takes the number of programs, the raw stream, the tensors, and the other arguments.
 Launcher = Callable[[int, int, Sequence[torch.Tensor], Sequence[Any]], None]
 KNOWN_TRITONS = ((3, 6), (3, 7), (3, 8), (3, 9))  # whose private arguments are those used below
+SCALE_TYPES = Scales._make(("*fp32", "i64") * 2)
 logger = logging.getLogger("accel")
 
 
@@ -42,7 +44,8 @@ def compile_kernel(build: KernelBuild, target: Target) -> CompiledKernel:
     promises: dict[tuple[int, ...], Any] = {}
     for i, name in enumerate(kernel.arg_names):
         signature[name], divisor = _parameter(name, traits)
-        if hasattr(record := kernel.fn.__annotations__[name], "_fields"):  # a named tuple of ints
+        record = kernel.fn.__annotations__[name]
+        if signature[name] == "i32" and hasattr(record, "_fields"):  # a named tuple of ints
             signature[name] = record(*["i32"] * len(record._fields))
         # The last stride is an element's: 1, or in a strided traits anything.
         paths = [(i, axis) for axis in range(3)] if name.endswith("_strides") else [(i,)]
@@ -51,14 +54,32 @@ def compile_kernel(build: KernelBuild, target: Target) -> CompiledKernel:
     stages = min(build.stages, target.max_stages or build.stages)
     options = {"num_warps": build.warps, "num_stages": stages, "maxnreg": build.registers}
     options["enable_fp_fusion"] = True  # the default only until Triton 3.10
-    return triton.compile(source, GPUTarget(target.backend, target.arch, target.warp_size), options)
+    return triton.compile(source, _gpu_target(target), options)
+
+
+@cache
+def converts_fp8(target: Target) -> bool:
+    """Whether Triton has torch's `float8_e4m3fn` for this chip."""
+    return "fp8e4nv" in make_backend(_gpu_target(target)).parse_options({}).supported_fp8_dtypes
+
+
+def _gpu_target(target: Target) -> GPUTarget:
+    return GPUTarget(target.backend, target.arch, target.warp_size)
 
 
 def _parameter(name: str, traits: KernelTraits) -> tuple[Any, int]:
     """Its type, and what divides its value."""
     match name:
-        case "q" | "k" | "v" | "k_cache" | "v_cache":
+        case "q" | "new_k" | "new_v":
             return f"*{traits.dtype}", traits.vector * traits.itemsize
+        case "k" | "v":
+            stored = "i8" if traits.is_quantized else traits.dtype
+            return f"*{stored}", traits.kv_vector * traits.kv_itemsize
+        case "k_strides" | "v_strides":
+            return ("i64",) * 4, traits.kv_vector
+        case "k_tiles" | "v_tiles" if traits.has_descriptors:
+            width = traits.head_width if name == "k_tiles" else traits.value_width
+            return f"tensordesc<{traits.dtype}[1,1,{traits.keys},{width}]>", 1
         case "out":
             return f"*{traits.dtype}", ALIGNMENT
         case "partials":
@@ -67,10 +88,18 @@ def _parameter(name: str, traits: KernelTraits) -> tuple[Any, int]:
             return "*fp32", 1
         case "work":
             return "*i32", ALIGNMENT
-        case "slots" | "starts" | "kv_lens" | "block_table" | "spans":
+        case "slots" | "starts" | "kv_lens" | "block_table" | "spans" | "lists":
             return "*i32", 1
-        case "mask":
-            return f"*{traits.mask if traits.has_bias else 'u8'}", 1
+        case "block_mask":
+            return "*u8", 1
+        case "list_steps":
+            return ("i64",) * 3, 1
+        case "scales":
+            return SCALE_TYPES, 1
+        case "given":
+            mask = f"*{traits.mask if traits.has_bias else 'u8'}", ("i64",) * 4, "i32"
+            picks, slopes = ("*i32", ("i64",) * 3, "i32"), ("*fp32", "i64", "i32")
+            return Given._make((*mask, *picks, *slopes, SCALE_TYPES)), 1
         case "mask_strides":
             return ("i64",) * 4, 1
         case "scale" | "softcap" | "partial_cost":
@@ -80,14 +109,27 @@ def _parameter(name: str, traits: KernelTraits) -> tuple[Any, int]:
     return (("i64",) * 4, traits.vector) if name.endswith("_strides") else ("i32", 1)
 
 
-def build(choices: Iterable[KernelBuild], runtime: DeviceRuntime, what: str) -> Launcher:
+class Kernel(NamedTuple):
+    launch: Launcher
+    traits: Any
+
+
+def build(choices: Iterable[KernelBuild], runtime: DeviceRuntime, what: str) -> Kernel:
     """The first choice that fits the chip, ready to launch."""
     first, *_ = choices = list(choices)
     if not isinstance(first.kernel, triton.JITFunction):  # defined under TRITON_INTERPRET=1
-        kernel, traits = first.kernel, first.traits
-        return lambda programs, _, tensors, others: kernel[(programs,)](*tensors, *others, traits)
+        return Kernel(partial(_interpret, first), first.traits)
     with compiling(what):
-        return _load(first_that_fits(choices, runtime.target), runtime)
+        fitting = first_that_fits(choices, runtime.target)
+        return Kernel(_load(fitting, runtime), fitting.traits)
+
+
+def _interpret(
+    build: KernelBuild, programs: int, _: int, tensors: Sequence[torch.Tensor], others: Any
+) -> None:
+    """The interpreter takes a pointer's type from its tensor."""
+    tensors = [x.view(torch.int8) if x.dtype is torch.float8_e4m3fn else x for x in tensors]
+    build.kernel[(programs,)](*tensors, *others, build.traits)
 
 
 def first_that_fits(choices: Iterable[KernelBuild], target: Target) -> KernelBuild:

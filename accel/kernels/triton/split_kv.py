@@ -27,7 +27,8 @@ def count_splits(
     """
     share = tl.maximum(tl.sum(tiles * mean) / wave, 1.0)
     splits = tl.full(tiles.shape, 1, tl.int32)
-    if _makespan(tiles, longest, mean, wave) > share * TOLERATED_IMBALANCE + COMBINE_COST:
+    unsplit = _makespan(tiles, longest, mean, wave)
+    if (wave > 1) & (unsplit > share * TOLERATED_IMBALANCE + COMBINE_COST):
         even = tl.maximum((longest / share + 1e-4).to(tl.int32), 1)
         is_level = (
             tl.max(tl.where(tiles > 0, longest / even, 0.0)) <= share * ONE_WAVE_IMBALANCE + 1

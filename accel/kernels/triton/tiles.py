@@ -11,6 +11,7 @@ class Phase(enum.IntEnum):
     DECODE = 0
     SHORT = 1  # short or mixed sequences, which would leave a taller tile part empty
     LONG = 2
+    PICKED = 3  # one token, with key indices
 
 
 class Tile(NamedTuple):
@@ -19,6 +20,10 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     resident: int  # CTAs that an SM runs at once, if shared memory allows
+    edge_keys: int = 64  # at most, in a tile that needs a mask
+    copies_tiles: bool = False
+    reads_ahead: bool = False
+    lags: int = 0
 
 
 # By the widest head that the row serves, then by `Phase`.
@@ -40,15 +45,21 @@ REGISTERS = 65536  # of an SM
 
 
 def phase_of(traits: KernelTraits, sequences: int, tokens: int, max_query_len: int) -> Phase:
-    if max_query_len * traits.group <= MIN_DOT_SIZE:
+    group = 1 if traits.sparse_block else traits.group
+    if max_query_len * group <= MIN_DOT_SIZE:
         return Phase.DECODE
-    return Phase.LONG if tokens * traits.group >= LONG_ROWS * sequences else Phase.SHORT
+    return Phase.LONG if tokens * group >= LONG_ROWS * sequences else Phase.SHORT
 
 
 def choose_tile(traits: KernelTraits, target: Target, phase: Phase) -> Tile:
     table = TENSOR_CORE_TILES if traits.itemsize == 2 and target.has_tensor_cores else SCALAR_TILES
-    widest = max(traits.head_size, traits.value_size)
+    widest = max(traits.head_width, traits.value_width)
+    if phase is Phase.PICKED:
+        phase = phase_of(traits, 1, 1, 1)
     tile = next(tiles[phase] for width, tiles in table.items() if widest <= width)
+    if size := traits.sparse_block:
+        tile = tile if tile.rows <= size else next(t[Phase.SHORT] for w, t in table.items() if widest <= w)
+        tile = tile._replace(keys=min(tile.keys, size))
     tile = tile._replace(stages=min(tile.stages, target.max_stages or tile.stages))
     while _shared_bytes(traits, target, tile) > target.shared_bytes and (less := smaller(tile)):
         tile = less
@@ -76,5 +87,6 @@ def _shared_bytes(traits: KernelTraits, target: Target, tile: Tile) -> int:
     """An estimate that saves compiles; the compiler has the last word."""
     multiplies_in_place = target.multiplies_from_shared and tile.rows >= 64
     buffers = tile.stages if multiplies_in_place else max(tile.stages - 1, 1)
-    keys = buffers * tile.keys * (traits.head_width + traits.value_width)
-    return (keys + tile.rows * traits.head_width) * traits.itemsize
+    width = traits.head_width + traits.rest_width
+    keys = buffers * tile.keys * (width + traits.value_width * (not traits.is_latent))
+    return keys * traits.kv_itemsize + tile.rows * width * traits.itemsize

@@ -22,12 +22,24 @@ class KernelTraits:
     head_size: int
     value_size: int
     block_size: int  # 0 without a cache
+    is_latent: bool = False
+    is_quantized: bool = False
+    is_fp8: bool = False
+    sparse_block: int = 0
     is_strided: bool = False  # whether the cache's rows may be broken or lie anywhere
     # The rest matters to attention alone.
     rows: int = 0
     keys: int = 0
+    edge_keys: int = 0  # of a tile that needs a mask; it divides `keys`
     mask: str = NO_MASK
+    has_tree: bool = False
+    has_key_indices: bool = False
     has_softcap: bool = False
+    has_alibi: bool = False
+    has_descriptors: bool = False  # through which whole tiles are copied
+    reads_ahead: bool = False
+    lags: int = 0
+    converts_fp8: bool = False  # or else the kernel does, by shifting bits
     folds_scale: bool = False  # into the exponent, which saves an operation per score
 
     @classmethod
@@ -40,17 +52,35 @@ class KernelTraits:
             head_size=spec.head_size,
             value_size=spec.value_head_size,
             block_size=block_size if spec.layout is Layout.PAGED else 0,
+            is_latent=spec.latent,
+            is_quantized=spec.kv_dtype is not None,
+            is_fp8=spec.kv_dtype is torch.float8_e4m3fn,
+            sparse_block=spec.sparse_block or 0,
         )
 
     @property
     def vector(self) -> int:
         """Elements per load. Addresses and strides must be multiples of it."""
-        widest = 1 if self.is_strided else ALIGNMENT // self.itemsize
+        return math.gcd(self.kv_vector, ALIGNMENT // self.itemsize)
+
+    @property
+    def kv_vector(self) -> int:
+        widest = 1 if self.is_strided else ALIGNMENT // self.kv_itemsize
         return math.gcd(self.head_size, self.value_size, widest)
 
     @property
+    def kv_itemsize(self) -> int:
+        return 1 if self.is_quantized else self.itemsize
+
+    @property
     def head_width(self) -> int:
-        return padded(self.head_size)
+        """A head such as 576 or 192 is multiplied in two parts, as padding would cost more."""
+        half = padded(self.head_size) // 2
+        return half if 64 <= half and self.head_size <= half + half // 2 else 2 * half
+
+    @property
+    def rest_width(self) -> int:
+        return padded(self.head_size - self.head_width) if self.head_size > self.head_width else 0
 
     @property
     def value_width(self) -> int:
@@ -67,21 +97,36 @@ class KernelTraits:
 
     @property
     def tile_heads(self) -> int:
-        return min(self.group, self.rows)
+        """Each head has its own row of a block mask."""
+        return 1 if self.sparse_block else min(self.group, self.rows)
 
     @property
     def tile_tokens(self) -> int:
-        return self.rows // self.tile_heads
+        return 1 if self.has_key_indices else self.rows // self.tile_heads
 
     @property
     def group_parts(self) -> int:
-        """More than 1 if a group has more heads than a tile has rows."""
-        return -(-self.group // self.rows)
+        """More than 1 if a group has more heads than a tile."""
+        return -(-self.group // self.tile_heads)
 
     @property
     def written_heads(self) -> int:
         """KV heads that one program of the cache write copies."""
-        return 1024 // max(self.head_width, self.value_width)
+        return 1024 // self.written_width
+
+    @property
+    def written_width(self) -> int:
+        return padded(max(self.head_size, self.value_size))
+
+    @property
+    def starts_at_blocks(self) -> bool:
+        """Whether each tile of keys is whole blocks of the cache, which saves arithmetic."""
+        return bool(self.block_size) and not (self.has_key_indices or self.edge_keys % self.block_size)
+
+    @property
+    def alignment(self) -> int:
+        """Tiles of keys start at multiples of this."""
+        return self.keys if self.sparse_block else self.block_size if self.starts_at_blocks else 1
 
     @property
     def has_key_mask(self) -> bool:
@@ -98,7 +143,8 @@ class KernelTraits:
     @property
     def has_inner_loop(self) -> bool:
         """Whether tiles that hide nothing get a loop of their own. Decode waits for memory."""
-        return self.has_key_mask or (self.mask == NO_MASK and self.rows > MIN_DOT_SIZE)
+        is_worth_it = self.has_key_mask or self.has_tree or self.rows > MIN_DOT_SIZE
+        return is_worth_it and self.mask in (NO_MASK, KEY_MASK) and not self.has_key_indices
 
 
 @dataclass(frozen=True)

@@ -4,78 +4,101 @@ import torch
 
 from accel.attn.batch import Batch
 from accel.attn.cache import KVCache
+from accel.attn.capabilities import Feature
 from accel.attn.device_metadata import DeviceMetadata
 from accel.attn.impl import AttentionImpl, DeviceImpl
 from accel.attn.inputs import AttentionInputs
 from accel.attn.metadata import AttentionMetadata
 from accel.kernels.schedule.device import DeviceWorkList
+from accel.kernels.schedule.split_kv import one_wave_splits, partial_cost
 from accel.kernels.schedule.tiles import Geometry
 from accel.kernels.schedule.worklist import HostWorkList, WorkList
-from accel.kernels.triton.arguments import is_strided, outputs_for, readable
+from accel.kernels.triton.arguments import (
+    descriptors,
+    given_in,
+    is_strided,
+    outputs_for,
+    readable,
+    scales_of,
+)
 from accel.kernels.triton.builder import KernelBuilder
-from accel.kernels.triton.tiles import phase_of
+from accel.kernels.triton.tiles import Phase, phase_of
 from accel.kernels.triton.traits import NO_MASK
+from accel.kernels.triton.visibility import rule_of
 from accel.utils.index import cdiv
 from accel.utils.tensors import Result
 
 COMBINE_PROGRAMS_PER_SM = 16
+WRITTEN_CACHES = Feature.FP8_CACHE, Feature.INT8_CACHE, Feature.LATENT
 
 
 class _ListedAttention:
     """The launches that follow a work list, whoever wrote it."""
 
-    _work: WorkList
-    _block_table: torch.Tensor
-
     def _build(
         self, builder: KernelBuilder, metadata: AttentionMetadata | DeviceMetadata
     ) -> Geometry:
         """Builds every kernel now, so that a failure comes before anything is written."""
-        traits, sizes, visibility = builder.traits, metadata.descriptor, metadata.visibility
-        self._builder, self._vector = builder, traits.vector
+        spec, traits, sizes = builder.spec, builder.traits, metadata.descriptor
+        self._builder, self._vector, self._kv_vector = builder, traits.vector, traits.kv_vector
         self._phase = phase_of(traits, sizes.sequences, metadata.num_tokens, sizes.max_query_len)
-        builder.attention(self._phase)
-        self._combine = builder.combine()
-        tiling = builder.tilings[self._phase]
-        self._programs_per_tile = traits.kv_heads * tiling.group_parts
+        self._build_attention(is_strided=False)
+        self._combine = builder.combine(is_listed=True)
         self._most_combine_programs = COMBINE_PROGRAMS_PER_SM * builder.target.sms
         self._partial_floats = traits.heads * traits.partial_size
-        self._fixed = visibility.window_left, visibility.window_right, *builder.score_terms
-        return Geometry(tiling.tokens, tiling.tile.keys, tiling.ctas)
+        tiling = builder.tilings[self._phase]
+        self._tile_tokens = tiling.tokens
+        # Key indices are split in place of keys, and the list splits nothing for a single CTA.
+        ctas = 1 if spec.has_key_indices else tiling.ctas
+        return Geometry(tiling.tokens, tiling.tile.keys, ctas, partial_cost(spec))
+
+    def _build_attention(self, is_strided: bool) -> None:
+        self._builder.attention(self._phase, NO_MASK, is_strided)
+        if self._builder.spec.has_key_indices:
+            self._builder.attention(Phase.PICKED, NO_MASK, is_strided)
+            self._builder.combine(is_listed=False)
+
+    def _follow(
+        self, work: WorkList, table: torch.Tensor, metadata: AttentionMetadata | DeviceMetadata
+    ) -> None:
+        self._list, self._block_table = work, table
+        rule = rule_of(metadata.visibility, work.query_rows_at)
+        self._fixed = self._tile_tokens, work.combines_at, rule, *self._builder.score_terms
 
     def forward(self, inputs: AttentionInputs) -> Result:
-        builder, work, vector, k, v = self._builder, self._work, self._vector, inputs.k, inputs.v
+        builder, work, vector, k, v = self._builder, self._list, self._vector, inputs.k, inputs.v
         q, q_strides = readable(inputs.q, vector)
         if builder.traits.block_size:  # a cache is never copied
-            k_strides, v_strides, strided = k.stride(), v.stride(), is_strided(k, v, vector)
+            k_strides, v_strides, strided = k.stride(), v.stride(), is_strided(k, v, self._kv_vector)
         else:
-            (k, k_strides), (v, v_strides), strided = (
-                readable(k, vector),
-                readable(v, vector),
-                False,
-            )
-        attend, rows = builder.attention(self._phase, NO_MASK, strided), q.shape[0]
-        scratch = work.max_partials * self._partial_floats
-        out, lse, tensors, flags = outputs_for(builder.spec, inputs, scratch)
+            (k, k_strides), (v, v_strides) = readable(k, vector), readable(v, vector)
+            strided = False
+        rows, phase, splits = q.shape[0], self._phase, 1
+        programs, partials = work.max_tiles * builder.traits.kv_heads, work.max_partials
+        if (picks := inputs.key_indices) is not None:
+            phase, tiling = Phase.PICKED, builder.tilings[Phase.PICKED]
+            jobs, kv_tiles = rows * builder.traits.kv_heads, picks.shape[1] // tiling.tile.keys
+            splits = one_wave_splits(jobs, kv_tiles, tiling.ctas)
+            programs, partials = programs * self._tile_tokens * splits, rows * splits * (splits > 1)
+        attend, traits = builder.attention(phase, NO_MASK, strided)
+        out, lse, tensors, flags = outputs_for(builder.spec, inputs, partials * self._partial_floats)
         stream = builder.runtime.current_stream()
         work.use_on(stream)
         attend(
-            work.max_tiles * self._programs_per_tile,
+            programs * builder.tilings[phase].group_parts,
             stream,
             (q, k, v, *tensors, work.buffer, self._block_table),
             (
-                q_strides,
-                k_strides,
-                v_strides,
-                *flags,
-                k.shape[0],
-                rows,
-                work.combines_at,
-                *self._fixed,
+                *(q_strides, k_strides, v_strides),
+                *descriptors(k, v, traits),
+                given_in(inputs, inputs.mask, traits),
+                *(*flags, k.shape[0], rows, splits, *self._fixed),
             ),
         )
-        if scratch:
-            programs = min(work.max_combines * builder.traits.heads, self._most_combine_programs)
+        if splits > 1:
+            builder.combine(is_listed=False)(rows * traits.heads, stream, tensors, (*flags, splits))
+        if work.max_partials:  # it also clears the padding of a list from the device
+            programs = min(work.max_combines * traits.heads, self._most_combine_programs)
             self._combine(
                 programs, stream, (*tensors, work.buffer), (*flags, rows, work.combines_at)
             )
@@ -83,44 +106,44 @@ class _ListedAttention:
 
 
 class TritonImpl(_ListedAttention, AttentionImpl):
-    _work: HostWorkList
-
     def __init__(self, builder: KernelBuilder, metadata: AttentionMetadata) -> None:
         self.metadata, geometry = metadata, self._build(builder, metadata)
         if builder.traits.block_size:
             builder.write()
-        self._work = HostWorkList(builder.runtime, metadata, geometry)
-        self._block_table = self._work.buffer[self._work.block_table_at :]
+        self._work = work = HostWorkList(builder.runtime, metadata, geometry)
+        self._follow(work, work.buffer[work.block_table_at :], metadata)
 
     def update(self, metadata: AttentionMetadata) -> None:
         self._work.update(metadata)
         self.metadata = metadata
 
     def store(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
-        cache.store(k, v, self._work.slot_mapping, self._write)
+        cache.store(k, v, self._work.slot_mapping, self._write, WRITTEN_CACHES)
 
-    def _write(self, cache: KVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
-        builder, vector, keys, values = self._builder, self._vector, cache.key, cache.value
-        if strided := is_strided(keys, values, vector):
-            builder.attention(self._phase, NO_MASK, True)  # it may fail to build
+    def _write(
+        self, cache: KVCache, k: torch.Tensor, v: torch.Tensor | None, slots: torch.Tensor
+    ) -> None:
+        builder, vector, keys = self._builder, self._vector, cache.key
+        values = keys if v is None else cache.value
+        if strided := is_strided(keys, values, self._kv_vector):
+            self._build_attention(is_strided=True)  # it may fail
         k, k_strides = readable(k, vector)
-        v, v_strides = readable(v, vector)
+        v, v_strides = (k, k_strides) if v is None else readable(v, vector)
         stream = builder.runtime.current_stream()
         self._work.use_on(stream)
         builder.write(strided)(
             k.shape[0] * cdiv(builder.traits.kv_heads, builder.traits.written_heads),
             stream,
             (k, v, keys, values, slots),
-            (k_strides, v_strides, keys.stride(), values.stride(), cache.num_blocks),
+            (k_strides, v_strides, keys.stride(), values.stride(), scales_of(cache), len(keys)),
         )
 
 
 class TritonDeviceImpl(_ListedAttention, DeviceImpl):
-    _work: DeviceWorkList
-
     def __init__(self, builder: KernelBuilder, metadata: DeviceMetadata) -> None:
-        self.metadata, self._block_table = metadata, metadata.block_tables
+        self.metadata = metadata
         self._work = DeviceWorkList(builder.runtime, metadata, self._build(builder, metadata))
+        self._follow(self._work, metadata.block_tables, metadata)
 
     def refresh(self, batch: Batch | None) -> None:
         self._work.refresh(batch)
