@@ -35,6 +35,8 @@ def widen(stored: tl.tensor, DTYPE: tl.constexpr, T: tl.constexpr) -> tl.tensor:
     elif T.is_fp8:  # the same fields in float16 give a 256th of the value, subnormal or not
         half = ((stored.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True) * 256
         stored = tl.where((stored & FP8_NAN) == FP8_NAN, float("nan"), half)
+    if T.is_fp8 and tl.bfloat16 == DTYPE:  # by way of float32, as the direct instruction is slow
+        stored = stored.to(tl.float16).to(tl.float32)
     return stored.to(DTYPE)
 
 
