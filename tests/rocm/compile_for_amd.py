@@ -11,6 +11,7 @@ from accel.kernels import InterpreterRuntime
 from accel.kernels.triton import launcher
 from accel.plugin import Machine, Package
 from accel_rocm.triton import RocmTritonBackend, target_for
+from tests.kernels.compile_features import build_form, each_form
 from tests.support import make_spec
 
 CPU = torch.device("cpu")
@@ -80,3 +81,11 @@ def test_a_launch_goes_through_tritons_public_call(monkeypatch):
     backend_for("gfx942", "dense", dtype=torch.float16, head_size=64).run(q, k, k)
     (arguments,) = launches
     assert arguments[1:4] == (1, 1, 0) and arguments[9] == q.data_ptr()
+
+
+@each_chip
+@each_form
+def test_caches_masks_and_biases(arch, name, monkeypatch):
+    kernels = build_form(name, target_for(arch, 304), monkeypatch)
+    assert_built(kernels, arch, [kernel.name for kernel in kernels])
+    assert kernels[0].name.startswith("attend")
