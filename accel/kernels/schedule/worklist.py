@@ -92,7 +92,7 @@ class HostWorkList(WorkList):
     Given `groups`, a step with no shared prefix is divided by stream-K.
 
     Attributes:
-        schedule: the latest step's.
+        schedule, cascade: the latest step's.
         slots_at, block_table_at: where those parts begin, in ints.
     """
 
@@ -139,7 +139,7 @@ class HostWorkList(WorkList):
             self.block_table_at + len(host_ids),
         )
         self._runtime.upload(fill, used, self.buffer, self._begin_fill())
-        self.schedule, self._is_laid_out = planned, True
+        self.schedule, self.cascade, self._is_laid_out = planned, cascade, True
         if metadata.has_device_values:
             self._add_device_values(metadata, ids)
 

@@ -71,13 +71,17 @@ def descriptors(k: torch.Tensor, v: torch.Tensor, traits: KernelTraits) -> tuple
     """Of readable tensors, as `[sequences, heads, keys, size]`."""
     if not traits.has_descriptors:
         return 0, 0
-    return _descriptor(k, traits.keys, traits.head_width), _descriptor(v, traits.keys, traits.value_width)
+    return _descriptor(k, traits.keys, traits.head_width), _descriptor(
+        v, traits.keys, traits.value_width
+    )
 
 
 def _descriptor(tensor: torch.Tensor, keys: int, width: int) -> TensorDescriptor:
     sequences, rows, heads, size = (1, *tensor.shape)[-4:]
     outer, row, head, _ = (0, *tensor.stride())[-4:]
-    return TensorDescriptor(tensor, [sequences, heads, rows, size], [outer, head, row, 1], [1, 1, keys, width])
+    return TensorDescriptor(
+        tensor, [sequences, heads, rows, size], [outer, head, row, 1], [1, 1, keys, width]
+    )
 
 
 def outputs_for(

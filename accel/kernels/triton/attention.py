@@ -94,7 +94,10 @@ def attend_varlen(
     tile = work + HEADER_INTS + index * TILE_INTS
     first_token, count = tl.load(tile + FIRST_TOKEN), tl.load(tile + TOKENS)
     position, kv_offset = tl.load(tile + POSITION), tl.load(tile + KV_OFFSET)
-    read, split = KeyRange(tl.load(tile + KEY_BEGIN), tl.load(tile + KEY_END)), tl.load(tile + SPLIT)
+    read, split = (
+        KeyRange(tl.load(tile + KEY_BEGIN), tl.load(tile + KEY_END)),
+        tl.load(tile + SPLIT),
+    )
     if T.has_key_indices:
         first_token, position = first_token + skipped, position + skipped
         if (skipped >= count) | (first_token >= num_tokens):

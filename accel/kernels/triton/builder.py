@@ -1,6 +1,5 @@
 """The kernels of one spec on one device, each built when it is first asked for."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -14,7 +13,7 @@ from accel.kernels.triton.block_mask import list_blocks
 from accel.kernels.triton.cache_write import write_cache
 from accel.kernels.triton.combine import combine_dense, combine_varlen
 from accel.kernels.triton.launcher import Kernel, KernelBuild, Launcher
-from accel.kernels.triton.tiles import Phase, Tile, choose_tile, registers_for, smaller
+from accel.kernels.triton.tiles import Phase, Tile, choose_tile, paired, registers_for, smaller
 from accel.kernels.triton.traits import (
     BOOL_MASK,
     KEY_MASK,
@@ -100,7 +99,7 @@ class KernelBuilder:
         has_hook = traits.has_softcap or traits.has_bias or traits.has_alibi
         is_plain = traits.itemsize == 2 and not (has_hook or traits.is_quantized)
         traits = replace(traits, folds_scale=is_plain and spec.scale > TINY)
-        tile: Tile | None = self.tilings[phase].tile
+        tile: Tile | None = paired(traits, self.target, self.tilings[phase].tile)
         assert tile is not None
         if traits.kv_vector * traits.kv_itemsize < 4:  # too narrow to copy ahead
             tile = tile._replace(keys=MIN_DOT_SIZE, stages=1)
@@ -109,18 +108,18 @@ class KernelBuilder:
         edge_keys = tile.edge_keys
         if mask not in (NO_MASK, KEY_MASK) or traits.has_tree:  # an address per score
             edge_keys = min(edge_keys, max(MASKED_SCORES // tile.rows, MIN_DOT_SIZE))
-        copies_tiles = tile.copies_tiles and traits.vector == 8 and not traits.block_size
         kernel = attend_dense if spec.layout is Layout.DENSE else attend_varlen
-        # Triton shares the stages ahead among the keys and the indices that they depend on.
-        loads = 1 + bool(traits.block_size or traits.sparse_block) + traits.has_key_indices
         while tile is not None:
-            traits = replace(traits, rows=tile.rows, keys=tile.keys, reads_ahead=tile.reads_ahead, lags=tile.lags)
             traits = replace(
                 traits,
-                edge_keys=tile.keys if traits.sparse_block else math.gcd(edge_keys, tile.keys),
-                has_descriptors=copies_tiles and traits.has_inner_loop,
+                rows=tile.rows,
+                keys=tile.keys,
+                edge_keys=min(edge_keys, tile.keys),
+                has_descriptors=tile.has_descriptors,
             )
-            stages = tile.stages if tile.reads_ahead else loads * (tile.stages - 1) + 1
+            # Triton shares the stages ahead among the keys and the indices that they depend on.
+            loads = 1 + bool(traits.block_size or traits.sparse_block) + traits.has_key_indices
+            stages = tile.stages if traits.has_inner_loop else loads * (tile.stages - 1) + 1
             yield KernelBuild(kernel, traits, tile.warps, stages, registers_for(traits, tile))
             tile = smaller(tile)
 

@@ -90,7 +90,9 @@ def load_keys(
     rest = k
     if T.rest_width:
         stride = keys.k_strides[3]
-        rest = load_rows(tile.k_rows, tile.exists, stride, T.head_width, T.rest_width, T.head_size, T)
+        rest = load_rows(
+            tile.k_rows, tile.exists, stride, T.head_width, T.rest_width, T.head_size, T
+        )
         rest = widen(rest, DTYPE, T)
     return k, rest
 
@@ -104,7 +106,9 @@ def load_values(
     elif T.has_descriptors and not IS_EDGE:
         v = _copy(keys.v_tiles, keys.origin, tile.start, T.value_width, T)
     else:
-        v = load_rows(tile.v_rows, tile.exists, keys.v_strides[3], 0, T.value_width, T.value_size, T)
+        v = load_rows(
+            tile.v_rows, tile.exists, keys.v_strides[3], 0, T.value_width, T.value_size, T
+        )
         v = widen(v, k.dtype, T)
     return v
 

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from accel.kernels.triton.block_mask import is_marked, marked_before, marked_key
-from accel.kernels.triton.keys import Keys, KvTile, block_ids, load_values, paged_tile, plain_tile
+from accel.kernels.triton.keys import Keys, KvTile, block_ids, paged_tile, plain_tile
 from accel.kernels.triton.scores import Mask, Queries, allowed
-from accel.kernels.triton.softmax import Partial, add_tile, no_keys, score_tile, weigh
+from accel.kernels.triton.softmax import Partial, add_tile, no_keys
 
 
 class KeyRange(NamedTuple):
@@ -29,16 +29,17 @@ def attend_range(
     edges = tl.where(walked.end > walked.begin, tl.cdiv(walked.end - origin, T.edge_keys), 0)
     partial, inner = no_keys(T), KeyRange(origin, origin)
     if T.has_inner_loop:
-        first = origin + tl.cdiv(unmasked.begin - origin, T.edge_keys) * T.edge_keys
+        unit = max(T.edge_keys, T.alignment)
+        first = origin + tl.cdiv(unmasked.begin - origin, unit) * unit
         inner = KeyRange(first, first + tl.maximum(unmasked.end - first, 0) // T.keys * T.keys)
         edges -= (inner.end - first) // T.edge_keys
-        if T.lags:
-            partial = _attend_lagging(partial, queries, mask, keys, inner, T)
-        else:
-            partial = _attend_inner(partial, queries, mask, keys, inner, T)
+        partial = _attend_inner(partial, queries, mask, keys, inner, T)
 
     offsets = tl.arange(0, T.edge_keys)
-    firsts, ends = tl.maximum(queries.first_keys, read.begin), tl.minimum(queries.key_ends, read.end)
+    firsts, ends = (
+        tl.maximum(queries.first_keys, read.begin),
+        tl.minimum(queries.key_ends, read.end),
+    )
     for i in range(edges):
         start = origin + i * T.edge_keys
         if T.has_inner_loop:
@@ -50,7 +51,9 @@ def attend_range(
         if T.alignment > 1:
             exists &= index >= read.begin
         tile = _tile(keys, start, offsets, exists, T)
-        seen = (offsets[None, :] >= (firsts - start)[:, None]) & (offsets[None, :] < (ends - start)[:, None])
+        seen = (offsets[None, :] >= (firsts - start)[:, None]) & (
+            offsets[None, :] < (ends - start)[:, None]
+        )
         if T.has_bool_mask:
             shown = allowed(mask, index, exists, T)
             if tl.max(shown.to(tl.int32)) != 0:
@@ -67,54 +70,16 @@ def _attend_inner(
     partial: Partial, queries: Queries, mask: Mask, keys: Keys, inner: KeyRange, T: tl.constexpr
 ) -> Partial:
     offsets, exists = tl.arange(0, T.keys), tl.full((T.keys,), True, tl.int1)
-    if T.reads_ahead:
-        ahead = _look_up(keys, inner.begin, inner.begin < inner.end, T)
+    found = _look_up(keys, inner.begin, inner.begin < inner.end, T)
     for start in range(inner.begin, inner.end, T.keys):
-        if T.reads_ahead:
-            found, ahead = ahead, _look_up(keys, start + T.keys, start + T.keys < inner.end, T)
-        else:
-            found = _look_up(keys, start, True, T)
+        # Read a tile ahead, block ids stay in registers and take no stage of the pipeline.
+        ahead = _look_up(keys, start + T.keys, start + T.keys < inner.end, T)
         if T.block_size:
             tile = paged_tile(keys, found, start, offsets, exists, T)
         else:
-            tile = plain_tile(keys, found, offsets, exists)
-        partial = add_tile(partial, queries, mask, keys, tile, exists, False, T)
+            tile = plain_tile(keys, found if T.sparse_block else start, offsets, exists)
+        partial, found = add_tile(partial, queries, mask, keys, tile, exists, False, T), ahead
     return partial
-
-
-@triton.jit
-def _attend_lagging(
-    partial: Partial, queries: Queries, mask: Mask, keys: Keys, inner: KeyRange, T: tl.constexpr
-) -> Partial:
-    offsets, exists = tl.arange(0, T.keys), tl.full((T.keys,), True, tl.int1)
-    out, row_max, row_sum = partial
-    weights = tl.full((T.rows, T.keys), 0, queries.q.dtype if T.lags == 1 else tl.float32)
-    rescale = tl.full((T.rows,), 0, tl.float32)
-    if inner.begin < inner.end:
-        before = _look_up(keys, inner.begin, True, T)
-        found = before
-        for start in range(inner.begin, inner.end, T.keys):
-            ahead = _look_up(keys, start + T.keys, start + T.keys < inner.end, T)
-            tile, last = _whole(keys, found, start, T), _whole(keys, before, start, T)
-            scores, k = score_tile(queries, mask, keys, tile, False, T)
-            v = load_values(keys, last, k, False, T)
-            out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None])
-            new, rescale, row_max, row_sum = weigh(scores, row_max, row_sum, queries, T)
-            weights = new.to(weights.dtype)
-            before, found = found, ahead
-        v = load_values(keys, _whole(keys, before, inner.end, T), queries.q, False, T)
-        out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None])
-    return Partial(out, row_max, row_sum)
-
-
-@triton.jit
-def _whole(keys: Keys, found: tl.tensor, start: tl.tensor, T: tl.constexpr) -> KvTile:
-    offsets, exists = tl.arange(0, T.keys), tl.full((T.keys,), True, tl.int1)
-    if T.block_size:
-        tile = paged_tile(keys, found, start, offsets, exists, T)
-    else:
-        tile = plain_tile(keys, found, offsets, exists)
-    return tile
 
 
 @triton.jit

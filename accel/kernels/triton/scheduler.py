@@ -217,7 +217,17 @@ def _list_tiles(
         )
         tl.store(scratch + GROUP_COMBINES * T.width + sequence, group_starts, group_tokens > 0)
         record = scratch + JOBS * T.width + index * JOB_INTS
-        job = -1, group_tokens, PREFIX_POSITION, 0, shared, kv_offset, group_starts, 0, prefix_splits
+        job = (
+            -1,
+            group_tokens,
+            PREFIX_POSITION,
+            0,
+            shared,
+            kv_offset,
+            group_starts,
+            0,
+            prefix_splits,
+        )
         _store_row(record, job, group_tokens > 0)
         tl.debug_barrier()
         combine = tl.load(scratch + GROUP_COMBINES * T.width + leader, shared > 0, 0)

@@ -4,7 +4,7 @@ import enum
 from typing import NamedTuple
 
 from accel.kernels.runtime import Target
-from accel.kernels.triton.traits import KEY_MASK, MIN_DOT_SIZE, NO_MASK, KernelTraits
+from accel.kernels.triton.traits import MIN_DOT_SIZE, KernelTraits
 
 
 class Phase(enum.IntEnum):
@@ -21,15 +21,13 @@ class Tile(NamedTuple):
     stages: int
     resident: int  # CTAs that an SM runs at once, if shared memory allows
     edge_keys: int = 64  # at most, in a tile that needs a mask
-    copies_tiles: bool = False
-    reads_ahead: bool = False
-    lags: int = 0
+    has_descriptors: bool = False
 
 
 # By the widest head that the row serves, then by `Phase`.
 TENSOR_CORE_TILES = {
-    64: (Tile(16, 64, 4, 3, 4), Tile(64, 64, 4, 3, 3), Tile(128, 64, 8, 3, 2)),
-    128: (Tile(16, 64, 4, 3, 3), Tile(64, 64, 4, 2, 2), Tile(128, 64, 8, 3, 1)),
+    64: (Tile(16, 64, 4, 3, 4), Tile(64, 64, 4, 2, 4, 32), Tile(128, 64, 8, 3, 2)),
+    128: (Tile(16, 64, 4, 3, 2), Tile(64, 64, 4, 3, 2), Tile(128, 64, 8, 3, 1)),
     256: (Tile(16, 32, 4, 3, 2), Tile(64, 32, 4, 2, 2), Tile(128, 32, 8, 3, 1)),
     512: (Tile(16, 32, 4, 2, 2), Tile(32, 32, 8, 2, 1), Tile(32, 32, 8, 2, 1)),
 }
@@ -39,6 +37,9 @@ SCALAR_TILES = {
     128: (Tile(16, 32, 8, 2, 2), Tile(32, 16, 8, 2, 1), Tile(32, 16, 8, 2, 1)),
     512: (Tile(16, 16, 8, 2, 1), Tile(16, 16, 8, 2, 1), Tile(16, 16, 8, 2, 1)),
 }
+# Two of these share an SM, so one's softmax, start and end hide behind the other's products. Only
+# a lean kernel that keeps no addresses in registers leaves room for that.
+PAIRED_TILE = Tile(128, 64, 4, 2, 2, 32, has_descriptors=True)
 LONG_ROWS = 512  # per sequence and KV head, on average
 
 REGISTERS = 65536  # of an SM
@@ -54,17 +55,29 @@ def phase_of(traits: KernelTraits, sequences: int, tokens: int, max_query_len: i
 def choose_tile(traits: KernelTraits, target: Target, phase: Phase) -> Tile:
     table = TENSOR_CORE_TILES if traits.itemsize == 2 and target.has_tensor_cores else SCALAR_TILES
     widest = max(traits.head_width, traits.value_width)
-    if phase is Phase.PICKED:
-        phase = phase_of(traits, 1, 1, 1)
-    tile = next(tiles[phase] for width, tiles in table.items() if widest <= width)
-    if size := traits.sparse_block:
-        tile = tile if tile.rows <= size else next(t[Phase.SHORT] for w, t in table.items() if widest <= w)
-        tile = tile._replace(keys=min(tile.keys, size))
+    tiles = next(tiles for width, tiles in table.items() if widest <= width)
+    tile = tiles[phase_of(traits, 1, 1, 1) if phase is Phase.PICKED else phase]
+    if 0 < traits.sparse_block < tile.rows:
+        tile = tiles[Phase.SHORT]
+    if traits.is_latent and widest > 128 and table is TENSOR_CORE_TILES:
+        tile = tile._replace(keys=2 * tile.keys)  # in the room that values would take
     tile = tile._replace(stages=min(tile.stages, target.max_stages or tile.stages))
+    if (
+        tile.stages > 2
+        and tile.resident * _shared_bytes(traits, target, tile) > target.shared_bytes
+    ):
+        tile = tile._replace(stages=2)  # a second CTA hides more than a third stage
     while _shared_bytes(traits, target, tile) > target.shared_bytes and (less := smaller(tile)):
         tile = less
     fitting = target.shared_bytes // _shared_bytes(traits, target, tile)
     return tile._replace(resident=max(min(tile.resident, fitting), 1))
+
+
+def paired(traits: KernelTraits, target: Target, tile: Tile) -> Tile:
+    """`PAIRED_TILE` where it serves, else `tile`. It has the same rows and keys."""
+    is_alike = tile[:2] == PAIRED_TILE[:2] and traits.head_size == traits.value_size == 128
+    is_plain = traits.is_lean and not (traits.block_size or traits.mask or traits.has_key_indices)
+    return PAIRED_TILE if is_alike and is_plain and target.multiplies_from_shared else tile
 
 
 def smaller(tile: Tile) -> Tile | None:
@@ -79,8 +92,7 @@ def smaller(tile: Tile) -> Tile | None:
 def registers_for(traits: KernelTraits, tile: Tile) -> int | None:
     """Left alone, the compiler takes all that a thread may have, and fewer CTAs are resident."""
     share = REGISTERS // (32 * tile.warps * tile.resident) // 8 * 8
-    is_lean = traits.folds_scale and traits.vector == 8 and traits.mask in (NO_MASK, KEY_MASK)
-    return share if is_lean and share < 256 else None
+    return share if traits.is_lean and share < 256 else None
 
 
 def _shared_bytes(traits: KernelTraits, target: Target, tile: Tile) -> int:

@@ -37,8 +37,6 @@ class KernelTraits:
     has_softcap: bool = False
     has_alibi: bool = False
     has_descriptors: bool = False  # through which whole tiles are copied
-    reads_ahead: bool = False
-    lags: int = 0
     converts_fp8: bool = False  # or else the kernel does, by shifting bits
     folds_scale: bool = False  # into the exponent, which saves an operation per score
 
@@ -76,7 +74,7 @@ class KernelTraits:
     def head_width(self) -> int:
         """A head such as 576 or 192 is multiplied in two parts, as padding would cost more."""
         half = padded(self.head_size) // 2
-        return half if 64 <= half and self.head_size <= half + half // 2 else 2 * half
+        return half if half >= 64 and self.head_size <= half + half // 2 else 2 * half
 
     @property
     def rest_width(self) -> int:
@@ -121,7 +119,9 @@ class KernelTraits:
     @property
     def starts_at_blocks(self) -> bool:
         """Whether each tile of keys is whole blocks of the cache, which saves arithmetic."""
-        return bool(self.block_size) and not (self.has_key_indices or self.edge_keys % self.block_size)
+        return bool(self.block_size) and not (
+            self.has_key_indices or self.edge_keys % self.block_size
+        )
 
     @property
     def alignment(self) -> int:
@@ -139,6 +139,12 @@ class KernelTraits:
     @property
     def has_bias(self) -> bool:
         return self.mask in TYPE_NAMES.values()
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether the loop needs few registers beyond its tiles."""
+        has_row_masks = self.has_tree or self.mask not in (NO_MASK, KEY_MASK)
+        return self.folds_scale and self.vector == 8 and not has_row_masks
 
     @property
     def has_inner_loop(self) -> bool:

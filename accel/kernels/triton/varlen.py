@@ -36,12 +36,17 @@ class _ListedAttention:
     """The launches that follow a work list, whoever wrote it."""
 
     def _build(
-        self, builder: KernelBuilder, metadata: AttentionMetadata | DeviceMetadata
+        self,
+        builder: KernelBuilder,
+        metadata: AttentionMetadata | DeviceMetadata,
+        phase: Phase | None = None,
     ) -> Geometry:
         """Builds every kernel now, so that a failure comes before anything is written."""
         spec, traits, sizes = builder.spec, builder.traits, metadata.descriptor
         self._builder, self._vector, self._kv_vector = builder, traits.vector, traits.kv_vector
-        self._phase = phase_of(traits, sizes.sequences, metadata.num_tokens, sizes.max_query_len)
+        self._phase = phase or phase_of(
+            traits, sizes.sequences, metadata.num_tokens, sizes.max_query_len
+        )
         self._build_attention(is_strided=False)
         self._combine = builder.combine(is_listed=True)
         self._most_combine_programs = COMBINE_PROGRAMS_PER_SM * builder.target.sms
@@ -69,7 +74,11 @@ class _ListedAttention:
         builder, work, vector, k, v = self._builder, self._list, self._vector, inputs.k, inputs.v
         q, q_strides = readable(inputs.q, vector)
         if builder.traits.block_size:  # a cache is never copied
-            k_strides, v_strides, strided = k.stride(), v.stride(), is_strided(k, v, self._kv_vector)
+            k_strides, v_strides, strided = (
+                k.stride(),
+                v.stride(),
+                is_strided(k, v, self._kv_vector),
+            )
         else:
             (k, k_strides), (v, v_strides) = readable(k, vector), readable(v, vector)
             strided = False
@@ -81,7 +90,9 @@ class _ListedAttention:
             splits = one_wave_splits(jobs, kv_tiles, tiling.ctas)
             programs, partials = programs * self._tile_tokens * splits, rows * splits * (splits > 1)
         attend, traits = builder.attention(phase, NO_MASK, strided)
-        out, lse, tensors, flags = outputs_for(builder.spec, inputs, partials * self._partial_floats)
+        out, lse, tensors, flags = outputs_for(
+            builder.spec, inputs, partials * self._partial_floats
+        )
         stream = builder.runtime.current_stream()
         work.use_on(stream)
         attend(
@@ -110,7 +121,18 @@ class TritonImpl(_ListedAttention, AttentionImpl):
         self.metadata, geometry = metadata, self._build(builder, metadata)
         if builder.traits.block_size:
             builder.write()
-        self._work = work = HostWorkList(builder.runtime, metadata, geometry)
+        work = HostWorkList(builder.runtime, metadata, geometry)
+        # Together, the queries that share a prefix may fill a taller tile.
+        sharing = max(prefix.tokens for prefix in work.cascade.prefixes) if work.cascade else 0
+        if (
+            self._phase is Phase.DECODE
+            and sharing > 2 * geometry.tile_tokens
+            and not metadata.capacity
+        ):
+            work = HostWorkList(
+                builder.runtime, metadata, self._build(builder, metadata, Phase.SHORT)
+            )
+        self._work = work
         self._follow(work, work.buffer[work.block_table_at :], metadata)
 
     def update(self, metadata: AttentionMetadata) -> None:
