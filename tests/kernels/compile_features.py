@@ -33,12 +33,12 @@ def build_form(name, target, monkeypatch):
 
 
 @each_form
-@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 9), (9, 0), (10, 0)], ids=str)
+@pytest.mark.parametrize("capability", [75, 80, 89, 90, 100], ids="sm{}".format)
 def test_it_compiles_and_fits(name, capability, monkeypatch):
-    target = described_target(capability)
-    if "latent" in name and capability == (7, 5):
+    target = described_target(divmod(capability, 10))
+    if "latent" in name and capability == 75:
         pytest.skip("a latent head of 576 does not fit its 64 KiB")
     attention = build_form(name, target, monkeypatch)[0]
     assert attention.metadata.shared <= target.shared_bytes
-    has_fp8 = "kv_dtype" in FORMS[name][1] and name != "int8" and capability >= (8, 9)
+    has_fp8 = "kv_dtype" in FORMS[name][1] and name != "int8" and capability >= 89
     assert ("e4m3x2" in attention.asm["ptx"]) == has_fp8

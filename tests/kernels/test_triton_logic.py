@@ -109,10 +109,10 @@ def test_the_laws():
     check()
 
 
-@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize(("window", "size"), [(None, 16), (200, 128)])  # 128 takes descriptors
 @interpreted
-def test_long_tiles(window):
-    fields = {"num_heads": 4, "num_kv_heads": 1, "window": window}
+def test_long_tiles(window, size):
+    fields = {"num_heads": 4, "num_kv_heads": 1, "window": window, "head_size": size}
     check_dense(make("dense", **fields), 1, 140, 300)
     check_packed(make("packed", **fields), [140], [300])
 

@@ -39,7 +39,8 @@ NOTHING = Given()
 
 
 def given_in(inputs: AttentionInputs, mask: torch.Tensor | None, traits: KernelTraits) -> Given:
-    picks, slopes, fields = inputs.key_indices, inputs.alibi_slopes, {}
+    picks, slopes = inputs.key_indices, inputs.alibi_slopes
+    fields: dict[str, Any] = {}
     if mask is not None:
         strides = (0, 0, *mask.stride())[-4:]
         fields.update(mask=mask, mask_strides=strides, mask_width=mask.shape[-1])

@@ -92,16 +92,15 @@ class DenseAttention:
         """A list for each stored row of the block mask, and the strides of a full one's rows."""
         batch, heads, queries, keys = self._full_mask
         size, q, mask = self._builder.traits.sparse_block, inputs.q, inputs.block_mask
-        rows, strides, blocks = (1, 1, 1), (0, 0, 0, 0), cdiv(keys, size)
-        if mask is not None:
-            mask = _stored(mask).expand(-1, -1, -1, blocks)
-            rows, strides = mask.shape[:3], mask.stride()
+        blocks = cdiv(keys, size)
+        stored = _stored(q[:1, :1, :1, :1] if mask is None else mask).expand(-1, -1, -1, blocks)
+        rows = stored.shape[:3]
         lists = q.new_empty((*rows, 2 * blocks + 1), dtype=torch.int32)
         self._builder.list_blocks()(
-            rows[0] * rows[1] * rows[2],
+            rows.numel(),
             stream,
-            (q if mask is None else mask, lists),
-            (strides, int(mask is not None), *rows[1:], blocks),
+            (stored, lists),
+            (stored.stride(), int(mask is not None), *rows[1:], blocks),
         )
         return lists, lists.expand(batch, heads, cdiv(queries, size), -1).stride()[:3]
 

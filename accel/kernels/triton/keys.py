@@ -71,7 +71,7 @@ def _times(index: tl.tensor, stride: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def plain_tile(keys: Keys, start: tl.tensor, offsets: tl.tensor, exists: tl.tensor) -> KvTile:
-    first, within = start.to(tl.int64), offsets.to(tl.int64)
+    first, within = tl.cast(start, tl.int64), offsets.to(tl.int64)
     k_rows = keys.k + first * keys.k_strides[1] + within * keys.k_strides[1]
     v_rows = keys.v + first * keys.v_strides[1] + within * keys.v_strides[1]
     return KvTile(start, offsets, exists, k_rows, v_rows)

@@ -54,6 +54,13 @@ def test_usual_kernels_fit_and_copy_ahead(capability, layout, kind, mask, head_s
     assert product in kernel.asm["ptx"] and "cp.async.cg" in kernel.asm["ptx"]
 
 
+def test_two_long_tiles_share_an_sm_and_copy_ahead_through_descriptors():
+    kernel, target = compiled(90, "dense", Phase.LONG, head_size=128, sparse_block=128)
+    assert 2 * kernel.metadata.shared <= target.shared_bytes
+    # A loop that Triton did not pipeline would have just the copies of one tile.
+    assert kernel.asm["ptx"].count("cp.async.bulk.tensor") > 2
+
+
 def test_float32_is_never_rounded_and_a_mask_is_read_an_element_at_a_time():
     kernel, _ = compiled(90, "dense", Phase.DECODE, "fp32", dtype=torch.float32, head_size=16)
     assert "tf32" not in kernel.asm["ptx"]
