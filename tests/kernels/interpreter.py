@@ -63,7 +63,8 @@ def watch_memory(interpreter):
     def guarded(access, mask_at):
         def checked(self, *args, **options):
             # The interpreter widens a comparison of scalars to integers, and 3.9 then refuses it.
-            mask = args[mask_at].data = args[mask_at].data.astype(bool)
+            if not isinstance(mask := args[mask_at], np.ndarray):  # as a descriptor's is in 3.6
+                mask = args[mask_at].data = args[mask_at].data.astype(bool)
             used = args[0].data[np.broadcast_to(mask, args[0].data.shape)]
             if used.size:
                 assert any(first <= used.min() and used.max() <= last for first, last in spans)

@@ -22,14 +22,15 @@ class DeviceWorkList(WorkList):
     """Its size follows the capacity's sequences and tokens, and not its `max_kv_len`.
 
     Given `groups`, a step of up to `decode_queries` queries a sequence, and no shared prefix, is
-    divided by stream-K. Making one compiles the scheduler.
+    divided by stream-K. With no `geometry` there is no tile kernel, and every step is. Making one
+    compiles the scheduler.
     """
 
     def __init__(
         self,
         runtime: DeviceRuntime,
         metadata: DeviceMetadata,
-        geometry: Geometry,
+        geometry: Geometry | None,
         groups: CtaGroups | None = None,
         decode_queries: int = 0,
     ) -> None:
@@ -41,7 +42,9 @@ class DeviceWorkList(WorkList):
         spec, room = metadata.spec, metadata.capacity
         shares = may_share(spec, room.sequences, room.max_kv_len)
         tiles = combines = partials = 0
-        if shares or not groups or room.max_query_len > decode_queries:
+        if geometry is None:
+            geometry = Geometry(tile_tokens=1, tile_keys=16, ctas=1)  # it is never read
+        elif shares or not groups or room.max_query_len > decode_queries:
             tiles, combines, partials = _room_for_tiles(metadata, geometry)
         sequences, rows = room.sequences if groups else None, room.tokens * has_query_rows(spec)
         scratch_at = self._lay_out(tiles, combines, partials, sequences, rows)

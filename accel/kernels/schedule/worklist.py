@@ -28,6 +28,7 @@ from accel.utils.tensors import to_device
 
 # The header. Rows of q before FIRST_TOKEN, and from END_TOKEN on, are cleared by the last kernel.
 NUM_TILES, NUM_COMBINES, SWIZZLE_HEADS, RANGE_TILES, FIRST_TOKEN, END_TOKEN = range(6)
+MAX_QUERIES = 6  # of a sequence
 HEADER_INTS = 8
 SLICE_INTS = 256  # taking one sequence's blocks apart costs as much as copying this many
 FREE_INTS = 1 << 13  # of padding, which cost less to copy than to leave out
@@ -89,7 +90,8 @@ class HostWorkList(WorkList):
     """Scheduled on the host. The new keys' slots and the block table follow in the same buffer.
 
     With a capacity its address and layout never change, and kernels read counts from the header.
-    Given `groups`, a step with no shared prefix is divided by stream-K.
+    Given `groups`, a step with no shared prefix is divided by stream-K. With no `geometry` there is
+    no tile kernel, and every step is.
 
     Attributes:
         schedule, cascade: the latest step's.
@@ -100,7 +102,7 @@ class HostWorkList(WorkList):
         self,
         runtime: DeviceRuntime,
         metadata: AttentionMetadata,
-        geometry: Geometry,
+        geometry: Geometry | None,
         groups: CtaGroups | None = None,
     ) -> None:
         super().__init__(runtime)
@@ -123,10 +125,11 @@ class HostWorkList(WorkList):
                 "plan with a capacity first, and capture plan.run alone"
             )
         ids, offsets = _kv_offsets(metadata)
-        cascade = find_cascade(metadata, self._geometry)
+        cascade = self._geometry and find_cascade(metadata, self._geometry)
         if self._groups and not cascade:
             planned = stream_k.schedule(metadata, self._groups, offsets)
         else:
+            assert self._geometry
             planned = schedule(metadata, self._geometry, offsets, cascade)
         if not self._is_laid_out:
             self._make_room(metadata, planned, len(ids))
@@ -150,7 +153,8 @@ class HostWorkList(WorkList):
         partials = planned.num_partials
         if room:
             ids, sequences = _block_room(metadata) * is_paged, room.sequences
-            if not self._groups or may_share(spec, room.sequences, room.max_kv_len):
+            shares = may_share(spec, room.sequences, room.max_kv_len)
+            if self._geometry and (shares or not self._groups):
                 tiles, partials = bounds(room, spec.num_kv_heads, self._geometry)
                 combines = room.tokens
         rows = metadata.num_tokens if has_query_rows(spec) else 0
@@ -166,6 +170,7 @@ class HostWorkList(WorkList):
         end_token = metadata.num_tokens if sequences is None else metadata.total_queries
         swizzle = planned.swizzle_heads
         host[: END_TOKEN + 1] = count, len(combines), swizzle, planned.range_tiles, 0, end_token
+        host[MAX_QUERIES] = metadata.max_query_len
         if count:
             listed = host[HEADER_INTS : HEADER_INTS + count * TILE_INTS]
             listed.reshape(-1, TILE_INTS)[:] = tiles[:TILE_INTS].T

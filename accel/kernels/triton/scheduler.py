@@ -23,6 +23,7 @@ SWIZZLE_HEADS = tl.constexpr(worklist.SWIZZLE_HEADS)
 RANGE_TILES = tl.constexpr(worklist.RANGE_TILES)
 FIRST_TOKEN = tl.constexpr(worklist.FIRST_TOKEN)
 END_TOKEN = tl.constexpr(worklist.END_TOKEN)
+MAX_QUERIES = tl.constexpr(worklist.MAX_QUERIES)
 TILE_INTS = tl.constexpr(tiles.TILE_INTS)
 MAX_BOX_KEYS = tl.constexpr(stream_k.MAX_BOX_KEYS)
 TOLERATED_SURPLUS = tl.constexpr(stream_k.TOLERATED_SURPLUS)
@@ -83,6 +84,7 @@ def schedule(
     queries = tl.where(is_sound, queries, 0)
     tl.store(work + FIRST_TOKEN, first_token)
     tl.store(work + END_TOKEN, first_token + tl.where(is_sound, total, 0).to(tl.int32))
+    tl.store(work + MAX_QUERIES, tl.max(queries))
 
     shared = index * 0
     needs_tiles = (tiling.max_tiles > 0) & is_sound
@@ -317,6 +319,11 @@ def _order_jobs(
             most = tiling.l2_keys // tl.maximum(tl.max(keys), 1)
             heads = tl.arange(0, 128) + 1
             swizzle = tl.max(tl.where((tiling.kv_heads % heads == 0) & (heads <= most), heads, 1))
+            # The last heads' longest tiles must not outlast the rest of those heads' work.
+            longest = tl.max(costs / tl.maximum(jobs, 1))
+            swizzle = tl.where(
+                swizzle * tl.sum(costs) < tiling.ctas * longest, tiling.kv_heads, swizzle
+            )
     tl.store(work + SWIZZLE_HEADS, swizzle)
     return Order(count, prefix_count, prefill_count, among)
 

@@ -7,7 +7,8 @@ struct WorkListHeader {
   int num_work_tiles, num_combines, swizzle_heads;
   int range_tiles;  // the KV tiles of each stream-K range; 0 if the decode kernel only combines
   int first_token, end_token;  // the rows of q outside these are padding
-  int unused[2];
+  int max_queries;             // of a sequence
+  int unused;
 };
 
 // A tile of query tokens and a range of keys. It is run once for each KV head.
