@@ -69,10 +69,10 @@ DEVICE void run_decode_kernel(const P& p) {
   WarpAttention<T> attention;
   const bool has_work = next.kv_tile < end;
   if (has_work) {
-    attention.load_scales(p);
-    attention.load_q(p, next);
     loader.template start<false>(p, next, k_tile, true);
     loader.template start<true>(p, next, v_tile, true);
+    attention.load_scales(p);
+    attention.load_q(p, next);
   }
   clear_padding<T>(p, first_token, end_token);
   if (!has_work) {
@@ -97,11 +97,14 @@ DEVICE void run_decode_kernel(const P& p) {
     loader.template start<true>(p, next, v_tile, has_next);
     if (next.kv_tile < min(end, at.end_kv_tile)) continue;
     attention.template store<0>(own, at.rows(p));
-    if (has_next) attention.load_q(p, next);
+    // The combine hides the wait for the next Q, if the registers can hold it meanwhile.
+    constexpr bool Q_IS_EARLY = !T::STASHED_STEPS || T::PARTIAL_ROWS == T::DECODE_ROWS;
+    if (Q_IS_EARLY && has_next) attention.load_q(p, next);
     combine_sequence(p, partials, at, range_tiles, (PartialRow<T>*)p.cta_partials,
-                     counters<T>[p.counter_set],
+                     p.arrivals,
                      [&] { attention.template store<T::PARTIAL_ROWS>(own, at.rows(p)); });
     if (!has_next) return;
+    if (!Q_IS_EARLY) attention.load_q(p, next);
     attention.begin_sequence(own);
   }
 }
