@@ -7,9 +7,15 @@ import pytest
 import torch
 
 import accel
+from accel.kernels import InterpreterRuntime
 from accel_cuda.jit import nvrtc
+from accel_cuda.kernels.device_runtime import described_target
 from accel_cuda.kernels.sm90.latent.traits import LatentTraits
+from accel_cuda.kernels.sm90.latent.work import LatentPlanner
 from tests.backends.test_device_plans import Engine
+from tests.cuda.test_choice import able, verdict_on
+from tests.kernels.coverage import padded_tables
+from tests.kernels.test_schedule import metadata_of
 from tests.support import assert_same, check_paged, make_spec, random_inputs, reference_for
 
 pytest.importorskip("cuda.bindings.nvrtc")
@@ -52,7 +58,10 @@ def latent_spec(**fields):
 
 
 def hopper(fields):
-    return accel.get_platform("cuda").get_attn_backend(latent_spec(**fields), "HOPPER_ATTN")
+    platform = accel.get_platform("cuda")
+    if platform.get_device_capability() != (9, 0):
+        pytest.skip("needs compute capability 9.0")
+    return platform.get_attn_backend(latent_spec(**fields), "HOPPER_ATTN")
 
 
 def room_for(query_lens, kv_lens):
@@ -96,6 +105,36 @@ def test_it_compiles_with_no_spills_and_no_serialized_products(form):
     _, log = nvrtc.compile_cubin(LatentTraits.of(spec, spec.block_size).program())
     assert log.count(" 0 bytes spill stores") == 2
     assert "Performance Loss" not in log
+
+
+@each("fields", FORMS)
+def test_it_is_chosen_on_an_h100(fields):
+    assert able(verdict_on("h100", latent_spec(**fields))).startswith("HOPPER ")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"window": 9}, {"chunk": 64}, {"has_mask": True}, {"has_alibi": True}, {"head_size": 640}],
+    ids=str,
+)
+def test_what_it_cannot_do_goes_elsewhere(fields):
+    assert "HOPPER" not in able(verdict_on("h100", latent_spec(**fields)))
+
+
+@pytest.mark.parametrize(("group", "kv_heads"), [(1, 1), (16, 1), (80, 2), (128, 1), (8, 200)])
+def test_every_step_within_a_capacity_has_ctas_and_room_for_its_partials(group, kv_heads):
+    """The kernel makes its groups as this does."""
+    spec = latent_spec(num_heads=group * kv_heads, num_kv_heads=kv_heads)
+    card = InterpreterRuntime(torch.device("cpu"), described_target((9, 0))._replace(sms=132))
+    planner = LatentPlanner(spec, card)
+    room = accel.Capacity(
+        sequences=1, tokens=16, max_query_len=planner.stream_tokens, max_kv_len=99
+    )
+    work = planner.on_host(metadata_of(spec, [1], [99], padded_tables([99], 64), room))
+    for tokens in range(1, planner.stream_tokens + 1):
+        groups = planner.ctas // (-(-tokens * group // 64) * kv_heads)
+        assert 1 <= groups <= work.cta_groups
+        assert 2 * groups * tokens <= work.num_partials
 
 
 @pytest.mark.gpu
@@ -190,3 +229,29 @@ def test_a_graph_follows_the_engines_tensors(form):
         out, wanted = (x[0] if isinstance(x, tuple) else x for x in (result, expected))
         assert_same(out[:owned], wanted)
         assert not out[owned:].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["32-fp8", "top-fp8", "3-int8"])
+def test_every_8_bit_number_is_widened_exactly(form):
+    """With one key, the output is its value. The second sequence's has fp8's NaN too."""
+    backend = hopper(FORMS[form] | {"has_sinks": False, "return_lse": False})
+    cache, codes = backend.new_cache(2), torch.arange(backend.spec.head_size).byte().cuda()
+    cache.key.view(torch.uint8)[0] = codes.masked_fill(codes % 128 == 127, 0)
+    cache.key.view(torch.uint8)[1] = codes
+    q = torch.zeros_like(random_inputs(backend, (2,), (0,))[0])
+    batch = accel.Batch(
+        query_lens=[1, 1], kv_lens=[1, 1], new_kv_lens=[0, 0], block_tables=[[0], [1]]
+    )
+    out = backend.plan(batch).run(q, None, None, cache)
+    assert torch.equal(out[0, 0], cache.key[0, 0, 0, :512].to(out.dtype))
+    assert out[1].isnan().any() == (backend.spec.kv_dtype is FP8)
+
+
+@pytest.mark.gpu
+def test_a_cache_with_heads_first_and_padded_rows_is_read_in_place():
+    engine, batch = stepped(FORMS["80-two"], *STEPS["speculative"])
+    padded = torch.nn.functional.pad(engine.cache.key, (0, 8), value=math.nan)
+    key = padded.transpose(1, 2).contiguous().transpose(1, 2)[..., :576]
+    engine.cache = accel.KVCache(key, None)
+    engine.check(batch, engine.room.tokens)

@@ -40,9 +40,6 @@ class LatentTraits(AttentionTraits):
     latent: bool  # else the values are stored apart from the keys
     top_k: bool
     kv_heads: int
-    job_tiles: int = 2
-    rehearses: bool = True
-    release_at: int = 27
 
     @classmethod
     def of(cls, spec: AttentionSpec, block_size: int) -> "LatentTraits":

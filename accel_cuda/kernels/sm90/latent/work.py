@@ -14,9 +14,10 @@ from accel.plugin import AttentionMetadata, BatchDescriptor, DeviceMetadata
 from accel_cuda.kernels.sm90.latent.traits import TILE
 from accel_cuda.kernels.work import Planner, Work
 
-# Stream-K gives every sequence as many slices as the longest query has, so it takes only a few.
-MAX_STREAM_SLICES = 4
-MAX_STREAM_TOKENS = 16
+# Stream-K gives every sequence as many slices as the longest query needs. So it takes fewer rows
+# where most sequences may be much shorter, though always a speculative step's tokens.
+MAX_STREAM_TOKENS, MAX_STREAM_ROWS = 16, 8 * TILE
+RAGGED_TOKENS, RAGGED_ROWS = 4, 2 * TILE
 PARTIAL_DISCOUNT = 4  # a partial has half the usual bytes, and a KV tile takes twice as long
 WHOLE_SEQUENCE = 1 << 30  # with KV tiles of this size, the scheduler only lists the sequences
 
@@ -35,14 +36,16 @@ class LatentPlanner(Planner):
         slices = -(-group // TILE)
         self._groups = max(sms // (slices * kv_heads), 1)
         self.ctas = self._groups * slices * kv_heads
-        most_slices = min(MAX_STREAM_SLICES, self._groups * slices) // slices * slices
-        self.stream_tokens = min(most_slices * TILE // group, MAX_STREAM_TOKENS)
+        rows = min(MAX_STREAM_ROWS, self._groups * slices * TILE)
+        self.stream_tokens = min(rows // group, MAX_STREAM_TOKENS)
+        self._ragged_tokens = min(max(RAGGED_ROWS // group, RAGGED_TOKENS), self.stream_tokens)
         cost = partial_cost(spec) / PARTIAL_DISCOUNT
         self._geometry = Geometry(slices * TILE // group, TILE, self.ctas // slices, cost)
 
     def on_host(self, metadata: AttentionMetadata) -> Work:
         sizes = metadata.descriptor
-        groups, queries = self._stream_k(sizes)
+        is_even = 2 * metadata.total_queries > sizes.sequences * sizes.max_query_len
+        groups, queries = self._stream_k(sizes, is_even or sizes.has_capacity)
         if sizes.max_query_len > queries:
             groups = None
         listed = HostWorkList(self._runtime, metadata, self._geometry, groups)
@@ -51,18 +54,19 @@ class LatentPlanner(Planner):
         return self._with_room(work, sizes.max_query_len)
 
     def on_device(self, metadata: DeviceMetadata) -> Work:
-        groups, queries = self._stream_k(metadata.descriptor)
+        sizes = metadata.descriptor
+        groups, queries = self._stream_k(sizes, sizes.max_query_len <= self.stream_tokens)
         listed = DeviceWorkList(self._runtime, metadata, self._geometry, groups, queries)
         work = self._listed_on_device(listed, metadata, self._groups * bool(groups), 1)
         return self._with_room(work, self.stream_tokens)  # nothing checks its capacity
 
-    def _stream_k(self, sizes: BatchDescriptor) -> tuple[CtaGroups | None, int]:
+    def _stream_k(self, sizes: BatchDescriptor, is_even: bool) -> tuple[CtaGroups | None, int]:
         """Its groups, unless its counts would overflow, and the most queries that it takes."""
         if self._spec.has_key_indices:
             return CtaGroups(WHOLE_SEQUENCE, self._groups), max(sizes.max_query_len, 1)
         if sizes.sequences * (sizes.max_kv_len // TILE + 1) > MAX_KV_TILES:
             return None, 0
-        return CtaGroups(TILE, self._groups), self.stream_tokens
+        return CtaGroups(TILE, self._groups), self.stream_tokens if is_even else self._ragged_tokens
 
     def _with_room(self, work: Work, max_query_len: int) -> Work:
         """For the partials of the splits that the kernel makes itself."""

@@ -6,6 +6,7 @@
 
 struct Traits : AttentionTraits<Config> {
   static constexpr bool NARROW = CACHE_BYTES == 1, CONVERTS_FP8 = true;
+  static constexpr int HEADS = KV_HEADS * GROUP;
 };
 
 static_assert(sizeof(LatentStorage) <= Traits::SHARED_BYTES, "traits.py sizes shared memory");
@@ -26,11 +27,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   }
   pdl_wait();
   pdl_launch_dependents();  // only now, so that the combine kernel may read the list at once
-  // The search for a sequence then waits for memory once.
-  if (p.max_sequences && 8 * threadIdx.x <= p.max_sequences) {
-    prefetch_l1(sequences_of(p) + 8 * threadIdx.x);
-  }
-  if (warp < 4) {
+  if (warp < 4) {  // each warpgroup starts with 168 registers
     asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
     ScoreWarps<Traits>{p, shared}.run();
   } else {
@@ -44,12 +41,8 @@ extern "C" __global__ void __launch_bounds__(Traits::COMBINE_THREADS, Traits::CO
   pdl_launch_dependents();
   const WorkListHeader header = header_of(p);
   const Division<Traits> division(p);
-  const int splits = division.groups > 1 ? 2 * division.groups * division.tokens : 0;
-  const int records = division.is_listed ? header.num_combines : splits;
-  // A rehearsal, which touches no memory, fetches the code while the attention kernel ends.
-  NO_UNROLL for (int pass = !Traits::REHEARSES; pass < 2; ++pass) {
-    if (pass) pdl_wait();
-    combine_partials<Traits>(p, division.is_listed, records, !pass);
-  }
+  const int pairs = division.groups > 1 ? division.groups * division.tokens : 0;
+  pdl_wait();
+  combine_partials<Traits>(p, division.is_listed, division.is_listed ? header.num_combines : pairs);
   clear_padding<Traits>(p, header.first_token, header.end_token);
 }

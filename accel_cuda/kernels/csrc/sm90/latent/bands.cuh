@@ -75,7 +75,8 @@ struct BandFinder {
       return {Band::BOX, {(u32)block, offset}, is_read_once, is_values};
     }
     const char* from = cache.data + kv_head_of_cta<T>() * cache.head_bytes;
-    return rows(from + (u32)block * cache.block_bytes + offset * cache.token_bytes, exists, T::NARROW);
+    from += (u32)block * cache.block_bytes + offset * cache.token_bytes;
+    return rows(from, exists, T::NARROW);
   }
 
   DEVICE Band next(int stage) {

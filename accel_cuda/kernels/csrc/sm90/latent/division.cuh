@@ -1,5 +1,5 @@
-// How a step's work is divided. The CTAs form groups, which have one for each KV head and each slice
-// of 64 query rows. A graph may replay any step, so the kernels work this out from the work list.
+// How a step is divided. The CTAs form groups, which have one for each KV head and each slice of 64
+// query rows. A graph may replay any step, so the kernels work this out from the work list.
 #pragma once
 
 #include "sm90/latent/storage.cuh"

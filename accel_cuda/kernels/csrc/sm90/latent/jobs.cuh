@@ -4,6 +4,7 @@
 #include "sm90/latent/division.cuh"
 
 // Costs and sizes in KV tiles.
+constexpr int JOB_TILES = 2;  // to load 64 rows of queries, and to store them
 constexpr u32 MIN_SPLIT_TILES = 2;
 constexpr u32 STREAM_K_TILES = 4;    // what it adds to equal splits
 constexpr u32 UNLISTED_PLACES = 64;  // that a token's keys count as, if a call gives no indices
@@ -28,8 +29,8 @@ struct JobFinder : Division<T> {
 
   DEVICE JobFinder(const LatentParams& p) : Division<T>(p), p(p), group(Division<T>::group()) {}
 
-  // Places lie end to end, and each group takes `range` of them. This gives the group's part of those
-  // from `first` to `past`, counted from `first`, and makes the job a split unless it has them all.
+  // Places lie end to end, and each group takes `range` of them. This gives its part of those from
+  // `first` to `past`, counted from `first`. The job is a split unless that is all of them.
   DEVICE KeyRange take_part(int first, int past, u32 range, Job& job) const {
     const int from = max((int)(group * range), first), to = min((int)(group * range + range), past);
     if (from >= to) return {};
@@ -57,14 +58,16 @@ struct JobFinder : Division<T> {
   // places precede each sequence's tiles, and the ranges grow to match.
   DEVICE bool stream_k(int n, Job& job) const {
     const WorkListHeader& header = header_of(p);
-    const int job_tiles = (T::JOB_TILES * min(tokens * T::GROUP, TILE) + TILE / 2) / TILE;
+    const int job_tiles = (JOB_TILES * min(tokens * T::GROUP, TILE) + TILE / 2) / TILE;
     auto place = [&](Sequence each) {
-      return each.first_kv_tile + (int)((u32)(each.first_token - header.first_token) / tokens) * job_tiles;
+      const int jobs = (u32)(each.first_token - header.first_token) / tokens;
+      return each.first_kv_tile + jobs * job_tiles;
     };
     const Sequence totals = sequences_of(p)[p.max_sequences];
     const int places = place(totals);
     const float growth = __fdividef(places, max(totals.first_kv_tile, 1));
-    const u32 range = max((u32)(header.range_tiles * growth + 0.01f), ceil_div(places, groups));
+    const u32 grown = header.range_tiles * growth + 0.01f;  // equal lengths stay unsplit
+    const u32 range = max(grown, ceil_div(places, groups));
     const int index = find_sequence(p, group * range, place) + n;
     if (index >= p.max_sequences) return false;
     const Sequence sequence = sequences_of(p)[index], next = sequences_of(p)[index + 1];
@@ -108,8 +111,8 @@ struct JobFinder : Division<T> {
     return true;
   }
 
-  // Tells the combine kernel of the splits that no work list has. Only the first and the last job of
-  // a range can be splits, and a group has a record for each token of those two.
+  // Tells the combine kernel of the splits that no work list has. Only a range's first and last job
+  // can be splits, and a group has a pair of records for each of their tokens.
   DEVICE void record_split(const Job& job, bool is_first_round) const {
     const int count = 2 * tokens;
     Combine* records = (Combine*)p.split_records + group * count;
@@ -118,10 +121,9 @@ struct JobFinder : Division<T> {
       __syncwarp();
     }
     if (job.split < 0) return;
-    if (job.split == 0) records += tokens;
     NO_UNROLL for (int i = 0; i < job.queries.tokens; ++i) {
-      const int first_partial = job.first_partial + i * job.splits;
-      records[i] = {job.queries.first_token + i, first_partial, job.splits, job.split};
+      const int token = job.queries.first_token + i, first = job.first_partial + i * job.splits;
+      records[2 * i + !job.split] = {token, first, job.splits, job.split};
     }
   }
 
@@ -178,6 +180,6 @@ struct JobRow {
       at = job.split + (is_listed ? combines_of(p)[job.combine + query].first_partial
                                   : job.first_partial + query * job.splits);
     }
-    return (i64)at * (T::KV_HEADS * T::GROUP) + head;
+    return (i64)at * T::HEADS + head;
   }
 };

@@ -41,10 +41,14 @@ struct BandLoader {
 
   DEVICE void widen_in_place(int stage) const {
     const u32 first = narrow_chunk(stage), second = first ^ 16;
-    UNROLL for (int panel = 0; panel < T::K_PANELS; ++panel) {
-      const uint4 x = smem_load_16_bytes(first + panel * PANEL_BYTES);
-      smem_store(first + panel * PANEL_BYTES, widen_chunk<T>(x.x, x.y));
-      smem_store(second + panel * PANEL_BYTES, widen_chunk<T>(x.z, x.w));
+    constexpr int AHEAD = 2;  // panels, as shared memory answers slowly during a product
+    uint4 read[T::K_PANELS];
+    UNROLL for (int i = -AHEAD; i < T::K_PANELS; ++i) {
+      const int next = i + AHEAD;
+      if (next < T::K_PANELS) read[next] = smem_load_16_bytes(first + next * PANEL_BYTES);
+      if (i < 0) continue;
+      smem_store(first + i * PANEL_BYTES, widen_chunk<T>(read[i].x, read[i].y));
+      smem_store(second + i * PANEL_BYTES, widen_chunk<T>(read[i].z, read[i].w));
     }
   }
 

@@ -11,8 +11,6 @@ DEVICE int load_if(bool is_wanted, const int* from, int otherwise) {
   return otherwise;
 }
 
-DEVICE void prefetch_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
-
 DEVICE void smem_store(u32 to, uint4 x) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x.x), "r"(x.y), "r"(x.z),
                "r"(x.w)

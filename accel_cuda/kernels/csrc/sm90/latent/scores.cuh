@@ -11,6 +11,7 @@ template <class T>
 struct ScoreWarps {
   // Each takes 16 columns. A WGMMA cannot use the first 24 registers, which leaves room for 31.
   static constexpr int REGISTER_MMAS = 31, ROTARY_MMAS = (T::HEAD_SIZE - VALUE_SIZE) / 16;
+  static constexpr int HANDOVER_AT = REGISTER_MMAS - 4;
   using Queries = uint4[REGISTER_MMAS];
   using Scores = float[TILE / 2];
 
@@ -42,7 +43,9 @@ struct ScoreWarps {
   DEVICE void take_queries(Queries& queries) {
     shared.full[state.stage].wait(state.phase);
     const u32 stage = shared.stage_address(state.stage), row = matrix_row(), half = lane_id() / 16;
-    auto chunk = [&](int i) { return in_stage(stage, row, i % 4 * 2 + half) + i / 4 * PANEL_BYTES; };
+    auto chunk = [&](int i) {
+      return in_stage(stage, row, i % 4 * 2 + half) + i / 4 * PANEL_BYTES;
+    };
     smem_store(in_strip(smem_address(shared.last_queries), row, half),
                smem_load_16_bytes(chunk(REGISTER_MMAS)));
     UNROLL for (int i = 0; i < ROTARY_MMAS; ++i) {
@@ -70,7 +73,7 @@ struct ScoreWarps {
     wgmma_commit();
     UNROLL for (int i = 0; i < REGISTER_MMAS; ++i) {
       wgmma_scores<T>(scores, queries[i], keys(i));
-      if (i == T::RELEASE_AT) hand_over_if(holds_previous);
+      if (i == HANDOVER_AT) hand_over_if(holds_previous);
     }
     wgmma_commit();
     if (ROTARY_MMAS) {  // probabilities will take the place of those columns

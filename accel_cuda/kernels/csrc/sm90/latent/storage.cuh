@@ -30,7 +30,7 @@ struct alignas(16) Job {
   int kv_tiles;   // at least one
   int kv_offset;
   QueryTile queries;  // if `first_token` is negative, the `Combine` records name the tokens
-  int visible_end;    // of the keys that the last query sees
+  int visible_end;    // of the keys that the token sees, with key indices
   int combine;        // the first token's record; or -1, and the next two give the partials
   int first_partial;
   short splits, first_row;  // the latter is the CTA's, among the tokens times the heads of a group

@@ -1,5 +1,5 @@
-// The two value warpgroups. Each adds P V to half of the output's columns. They are the last to read
-// a stage, so they also refill it.
+// The two value warpgroups. Each adds P V to half of the output's columns. They are the last to
+// read a stage, so they also refill it.
 #pragma once
 
 #include "sm90/latent/loader.cuh"

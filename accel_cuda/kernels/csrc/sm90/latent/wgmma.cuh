@@ -10,8 +10,13 @@ DEVICE u64 band_descriptor(u32 stage, int offset) {
 }
 
 // Sixteen columns alone, with the 32-byte swizzle.
-DEVICE u32 in_strip(u32 strip, u32 row, u32 chunk) { return strip + row * 32 + (chunk ^ row / 4 % 2) * 16; }
-DEVICE u64 strip_descriptor(u32 strip) { return (u64)(256 / 16 | 3u << 30) << 32 | (strip / 16 + (1 << 16)); }
+DEVICE u32 in_strip(u32 strip, u32 row, u32 chunk) {
+  return strip + row * 32 + (chunk ^ row / 4 % 2) * 16;
+}
+
+DEVICE u64 strip_descriptor(u32 strip) {
+  return (u64)(256 / 16 | 3u << 30) << 32 | (strip / 16 + (1 << 16));
+}
 
 // d += a b^T, with `a` in four registers.
 template <class T>
