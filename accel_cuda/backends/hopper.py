@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import torch
 
@@ -25,6 +25,8 @@ from accel.plugin import (
     Result,
 )
 from accel_cuda.kernels import cache_write
+from accel_cuda.kernels.sm90.latent import support as latent
+from accel_cuda.kernels.sm90.latent.launch import LatentLauncher
 from accel_cuda.kernels.sm90.launch import Launcher
 from accel_cuda.kernels.sm90.traits import MAX_SPARSE_KEYS, KernelTraits
 
@@ -55,6 +57,8 @@ class HopperBackend(AttentionBackend):
     @classmethod
     def capabilities_on(cls, machine: Machine, spec: AttentionSpec | None = None) -> Capabilities:
         triton = machine.package("triton")  # the device's scheduler is written in it
+        if spec and latent.serves(spec):
+            return latent.capabilities(bool(triton and not triton.fault))
         is_sparse = bool(spec and spec.sparse_block)
         return _adapted(cls.capabilities, bool(triton and not triton.fault), is_sparse)
 
@@ -68,15 +72,22 @@ class HopperBackend(AttentionBackend):
             self._launchers[masked] = Launcher(spec, traits, device)
         return self._launchers[masked]
 
+    @cached_property
+    def _step_launcher(self) -> Launcher | LatentLauncher:
+        if not latent.serves(self.spec):
+            return self._launcher()
+        cache_write.prepare(self.spec, self.block_size, self.device)
+        return LatentLauncher(self.spec, self.block_size, self.device)
+
     def build_dense(self, descriptor: BatchDescriptor) -> DenseKernel:
         launcher = self._launcher(descriptor.mask is not MaskKind.NONE)
         return partial(launcher.attend, launcher.planner.dense(descriptor))
 
     def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
-        return _HopperImpl(metadata, self._launcher())
+        return _HopperImpl(metadata, self._step_launcher)
 
     def build_on_device(self, metadata: DeviceMetadata) -> DeviceImpl:
-        launcher = self._launcher()
+        launcher = self._step_launcher
         if (
             self.capabilities.plans_on_device
             and metadata.capacity.sequences <= MAX_DEVICE_SEQUENCES
@@ -89,7 +100,7 @@ class HopperBackend(AttentionBackend):
 
 
 class _HopperImpl(AttentionImpl):
-    def __init__(self, metadata: AttentionMetadata, launcher: Launcher) -> None:
+    def __init__(self, metadata: AttentionMetadata, launcher: Launcher | LatentLauncher) -> None:
         self.metadata, self._launcher = metadata, launcher
         self._work = launcher.planner.on_host(metadata)
         assert isinstance(self._work.work_list, HostWorkList)
@@ -108,7 +119,7 @@ class _HopperImpl(AttentionImpl):
 
 
 class _HopperDeviceImpl(DeviceImpl):
-    def __init__(self, metadata: DeviceMetadata, launcher: Launcher) -> None:
+    def __init__(self, metadata: DeviceMetadata, launcher: Launcher | LatentLauncher) -> None:
         self.metadata, self._launcher = metadata, launcher
         self._work = launcher.planner.on_device(metadata)
         assert isinstance(self._work.work_list, DeviceWorkList)
