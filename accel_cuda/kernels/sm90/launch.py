@@ -12,6 +12,7 @@ from accel_cuda.kernels.counters import counter_set
 from accel_cuda.kernels.launch import BaseLauncher
 from accel_cuda.kernels.sm90.decode import DecodeKernel, HopperDecodeTraits
 from accel_cuda.kernels.sm90.params import BLOCK_MASK, TILE_PARAMS
+from accel_cuda.kernels.sm90.quantize import Quantizer
 from accel_cuda.kernels.sm90.tma import kv_sources, tensor_map
 from accel_cuda.kernels.sm90.traits import KernelTraits
 from accel_cuda.kernels.sm90.work import WorkPlanner
@@ -27,6 +28,7 @@ class _Kernels:
     tile: driver.Kernel
     combine: driver.Kernel
     decode: DecodeKernel | None
+    quantizer: Quantizer | None
 
 
 @cache
@@ -40,6 +42,7 @@ def _load(
             tile=driver.Kernel(module, "attend", threads, traits.shared_bytes, pdl=True),
             combine=driver.Kernel(module, "combine", COMBINE_THREADS, pdl=True),
             decode=decode and DecodeKernel(decode),
+            quantizer=Quantizer(module) if traits.fp8_pv else None,
         )
 
 
@@ -65,8 +68,12 @@ class Launcher(BaseLauncher):
         scratch: int,
         inputs: AttentionInputs,
     ) -> None:
-        if work.num_jobs:
-            self._launch_tile(work, stream, params, q, k, v, inputs.block_mask)
+        if work.num_jobs and (quantizer := self._kernels.quantizer):
+            with quantizer.quantize(k, v, self.sms, stream) as sources:
+                self._launch_tile(work, stream, params, q, v, sources, None)
+        elif work.num_jobs:
+            sources = *kv_sources(k, v, *self._kv_box), b""
+            self._launch_tile(work, stream, params, q, v, sources, inputs.block_mask)
         if work.cta_groups and (decode := self._kernels.decode):
             decode.launch(work, stream, params, k, v, scratch)
         elif work.num_combines:
@@ -80,8 +87,8 @@ class Launcher(BaseLauncher):
         stream: int,
         common: bytes,
         q: View,
-        k: View,
         v: View,
+        sources: tuple[bytes, ...],
         block_mask: torch.Tensor | None,
     ) -> None:
         v_at, v_shape, v_strides = v
@@ -90,7 +97,7 @@ class Launcher(BaseLauncher):
             v_at, v_strides[0], v_strides[-3], v_strides[-2], v_shape[0],
             counter_set(stream) if work.num_jobs > self.sms else 0,
             b"" if block_mask is None else _pack_block_mask(block_mask),
-            tensor_map(q, *self._q_box), *kv_sources(k, v, *self._kv_box),
+            tensor_map(q, *self._q_box), *sources,
         )  # fmt: skip
         self._kernels.tile.launch(min(work.num_jobs, self.sms), 1, stream, params)
 

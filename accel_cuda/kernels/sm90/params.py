@@ -21,6 +21,24 @@ BLOCK_MASK = abi.Struct(
     key_stride="i64",
 )
 
+# The scales of a dense call's 8-bit keys and values, by batch times KV heads.
+QUANTIZED = abi.Struct(
+    "Quantized", statistics="HeadStatistics*", key_scales="float*", kv_tiles="int"
+)
+
+# The outer axis of `k` and `v` is the batch.
+QUANTIZE_PARAMS = abi.Struct(
+    "QuantizeParams",
+    QUANTIZED,
+    k=params.PAGED_CACHE,
+    v=params.PAGED_CACHE,
+    kv_heads="int",
+    keys="int",
+    parts="PartStatistics*",
+    int8_keys="u8*",
+    values="u8*",
+)
+
 TILE_PARAMS = abi.Struct(
     "TileParams",
     params.PARAMS,
@@ -33,7 +51,8 @@ TILE_PARAMS = abi.Struct(
     block_mask=BLOCK_MASK,
     q_map="TensorMap",
     **KV_SOURCES,
+    quantized=QUANTIZED,
 )
 
-_STRUCTS = BLOCK_MASK, TILE_PARAMS
+_STRUCTS = BLOCK_MASK, QUANTIZED, QUANTIZE_PARAMS, TILE_PARAMS
 HEADERS = params.HEADERS | {"generated/sm90_params.cuh": abi.header(*_STRUCTS)}

@@ -1,7 +1,7 @@
 """What is fixed when the tile kernel is compiled. No length is."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from accel import AttentionSpec
 from accel_cuda.jit import abi, nvrtc
@@ -22,17 +22,34 @@ MAX_SMS = 144  # of a whole Hopper chip
 class KernelTraits(AttentionTraits):
     warpgroups: int  # the tile kernel's consumers
     q_stages: int
+    qk_8_bit: bool  # whether Q K^T is in 8 bits: fp8 over an fp8 cache, or int8 if dense
+    fp8_pv: bool = False  # whether P V is in fp8, which needs the quantiser's transposed values
+    period: int = 16
+    turns: bool = True
+    most_stages: int = 4
 
     @classmethod
     def of(cls, spec: AttentionSpec, block_size: int, masked: bool = False) -> "KernelTraits":
         widest = max(spec.head_size, spec.value_head_size)
         # As many as the registers allow: more rows share each key, and hide each softmax.
         warpgroups = 2 if spec.sparse_block or widest > 128 else 3 if widest > 64 else 4
+        if spec.kv_dtype:  # four leave the producers too few registers to widen
+            warpgroups = min(warpgroups, 3)
         return cls(
             **cls.fields_of(spec, block_size, masked),
             warpgroups=warpgroups,
             q_stages=3 if widest <= 64 else 2 if widest <= 192 else 1,
+            qk_8_bit=spec.kv_dtype is not None and spec.kv_dtype == spec.matmul_dtype,
         )
+
+    def in_8_bits(self) -> "KernelTraits":
+        """For a dense call on quantised keys and values. The output's totals displace a Q tile."""
+        return replace(self, qk_8_bit=True, fp8_pv=True, q_stages=1)
+
+    @property
+    def gathers(self) -> bool:
+        """Whether `cp.async` loads the keys and values, and not TMA."""
+        return self.small_blocks or self.cache_bytes == 1
 
     @property
     def tile_tokens(self) -> int:
@@ -47,7 +64,7 @@ class KernelTraits(AttentionTraits):
     @property
     def box_keys(self) -> int:
         """The keys of one load in the tile kernel. A job's first key is rounded down to it."""
-        if self.small_blocks:
+        if self.gathers:
             return 1
         if self.dense:
             return TILE_KEYS
@@ -55,11 +72,25 @@ class KernelTraits(AttentionTraits):
 
     @property
     def kv_stages(self) -> int:
-        return min(4, (SHARED_LIMIT - self._control_bytes - self._q_bytes) // self._stage_bytes)
+        """They leave room to gather two KV tiles ahead of widening, if two stages remain."""
+        return max(2, min(self.most_stages, (self._room - 4 * self._slot_bytes) // self._stage_bytes))
+
+    @property
+    def slots(self) -> int:
+        """Of a widener's ring, each for half of a KV tile. It is a power of two."""
+        spare = self._room - self.kv_stages * self._stage_bytes
+        return next(n for n in (8, 4, 2, 1) if n * self._slot_bytes <= spare)
 
     @property
     def shared_bytes(self) -> int:
-        return self._q_bytes + self.kv_stages * self._stage_bytes + self._control_bytes
+        kv_bytes = self.kv_stages * self._stage_bytes + self.slots * self._slot_bytes
+        return SHARED_LIMIT - self._room + kv_bytes
+
+    @property
+    def _room(self) -> int:
+        """What shared memory has left for keys and values."""
+        totals = 64 * self.warpgroups * 4 * (_padded(self.value_head_size) + 8) * self.fp8_pv
+        return SHARED_LIMIT - self._control_bytes - self._q_bytes - totals
 
     @property
     def _kv_tile_words(self) -> int:
@@ -76,7 +107,16 @@ class KernelTraits(AttentionTraits):
 
     @property
     def _stage_bytes(self) -> int:
-        return TILE_KEYS * 2 * (_padded(self.head_size) + _padded(self.value_head_size))
+        key_bytes = _row_bytes(self.head_size, 1 if self.qk_8_bit else 2)
+        return TILE_KEYS * (key_bytes + _row_bytes(self.value_head_size, 1 if self.fp8_pv else 2))
+
+    @property
+    def _slot_bytes(self) -> int:
+        """Of a slot of each widener."""
+        if self.cache_bytes > 1:
+            return 0
+        key_bytes = 0 if self.qk_8_bit else _row_bytes(self.head_size, 1)
+        return TILE_KEYS // 2 * (key_bytes + _row_bytes(self.value_head_size, 1))
 
     def program(self) -> nvrtc.Program:
         config = abi.config(
@@ -85,17 +125,23 @@ class KernelTraits(AttentionTraits):
             job_stages=JOB_STAGES,
             kv_tile_words=self._kv_tile_words,
             box_tokens=self.box_tokens,
-            small_blocks=self.small_blocks,
+            gathers=self.gathers,
+            slots=self.slots,
             box_keys=self.box_keys,
             kv_stages=self.kv_stages,
             shared_bytes=self.shared_bytes,
             counter_sets=COUNTER_SETS,
             counters=1,
         )
-        source = f'{config}#include "sm90/attention.cu"\n'
+        source = f'{config}#define FP8_PRODUCTS {self.fp8_pv:d}\n#include "sm90/attention.cu"\n'
         headers = read_sources("common") | read_sources("sm90") | HEADERS
         return nvrtc.Program(source, headers, "sm_90a")
 
 
 def _padded(size: int) -> int:
     return -(-size // 64) * 64
+
+
+def _row_bytes(size: int, itemsize: int) -> int:
+    """In shared memory, where a panel has 128."""
+    return -(-size * itemsize // 128) * 128

@@ -1,6 +1,7 @@
 // The entry points of the tile kernel and its combine. The host defines `Config` before this file.
 
 #include "common/combine.cuh"
+#include "sm90/quantize.cuh"
 #include "sm90/tile_kernel.cuh"
 
 using Traits = TileTraits<Config>;
@@ -21,3 +22,19 @@ extern "C" __global__ void __launch_bounds__(128, COMBINE_CTAS)
   combine_splits<Traits>(p);
   if (Traits::PAGED) clear_padding<Traits>(p, header_of(p).first_token, header_of(p).end_token);
 }
+
+#if FP8_PRODUCTS
+extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS, 4)
+    measure(const __grid_constant__ QuantizeParams p) {
+  pdl_launch_dependents();
+  pdl_wait();
+  measure_part<Traits>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS, 3)
+    quantize(const __grid_constant__ QuantizeParams p) {
+  pdl_launch_dependents();
+  pdl_wait();
+  quantize_part<Traits>(p);
+}
+#endif

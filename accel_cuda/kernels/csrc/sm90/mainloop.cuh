@@ -5,6 +5,7 @@
 #include "common/score_mod.cuh"
 #include "sm90/epilogue.cuh"
 #include "sm90/kv_tiles.cuh"
+#include "sm90/quantized_queries.cuh"
 #include "sm90/tile_softmax.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -16,7 +17,7 @@ struct Consumer {
   using Output = float[T::OUT_REGISTERS];
   // Named barriers make three or more warpgroups issue their WGMMAs in turn (ping-pong). Two fall
   // into turns by themselves.
-  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2;
+  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2 && T::TURNS;
 
   const TileParams& p;
   SharedStorage<T>& shared;
@@ -32,19 +33,47 @@ struct Consumer {
 
   DEVICE void issue_qk(Scores& scores, u32 queries) {
     u32 keys = smem_address(shared.k[k.stage]);
-    UNROLL for (int i = 0; i < T::QK_MMAS; ++i) {
+    UNROLL for (int i = 0; i < (T::QK_8_BIT ? QuantizedQueries<T>::STEPS : T::QK_MMAS); ++i) {
       u64 a = smem_descriptor(queries, i / 4 * T::Q_PANEL_BYTES + i % 4 * 32);
       u64 b = smem_descriptor(keys, i / 4 * T::KV_PANEL_BYTES + i % 4 * 32);
-      if (i == 0) wgmma_ss<T, false>(scores, a, b);
-      else wgmma_ss<T, true>(scores, a, b);
+      if (T::QK_8_BIT) i ? wgmma_fp8_ss<true>(scores, a, b) : wgmma_fp8_ss<false>(scores, a, b);
+      else i ? wgmma_ss<T, true>(scores, a, b) : wgmma_ss<T, false>(scores, a, b);
     }
+  }
+
+  // Turns the warpgroup's rows of the Q tile into fp8. `unit` takes on the thread's rows' scales.
+  DEVICE void quantize_queries(u32 q_tile, u32 row, float (&unit)[2]) const {
+    QuantizedQueries<T> queries;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      queries.load(q_tile, row, r, [](float4&, u32) {});
+      unit[r] *= queries.scale[r];
+    }
+    queries.store(q_tile, row);
+    fence_proxy_async();
+    asm volatile("bar.sync %0, 128;" ::"r"(1 + T::WARPGROUPS + warpgroup) : "memory");
   }
 
   DEVICE void issue_pv(Output& out, const Probabilities& probs, int strip) {
     u32 values = smem_address(shared.v[v.stage]);
     UNROLL for (int i = 2 * strip; i < 2 * strip + 2; ++i) {
-      wgmma_rs<T>(out, probs + 4 * i, smem_descriptor(values, i * 16 * 128, T::KV_PANEL_BYTES));
+      const u64 b = smem_descriptor(values, i * 16 * 128, T::KV_PANEL_BYTES);
+      wgmma_rs<typename T::Value>(out, probs + 4 * i, b);
     }
+  }
+
+  DEVICE void finish(Softmax& softmax, const Job& job, int (&first_partial)[2]) const {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      softmax.reduce_sum(r);
+      if (job.split >= 0) first_partial[r] = first_partial_of<T>(p, job, softmax.row + 8 * r);
+      else softmax.finalize(r, sink_of<T>(p, softmax.rows(job).head(r)));
+    }
+  }
+
+  DEVICE void store(const Job& job, const Output& out, const Softmax& softmax,
+                    const int (&first_partial)[2], u32 q_tile, u32 warp_row) const {
+    if (warp_row >= job.tokens * T::GROUP) return;
+    if (job.split < 0) store_output<T>(p, job, out, softmax, q_tile, warp_row);
+    else store_partial<T>(p, job, out, softmax, first_partial, softmax.row);
   }
 
   // Each iteration issues this KV tile's Q K^T together with the previous tile's P V.
@@ -56,26 +85,33 @@ struct Consumer {
     Softmax softmax(p, job, warp_row);
     Output out = {};
     int first_partial[2];
-    auto finish = [&] {
-      UNROLL for (int r = 0; r < 2; ++r) {
-        softmax.reduce_sum(r);
-        if (job.split >= 0) first_partial[r] = first_partial_of<T>(p, job, softmax.row + 8 * r);
-        else softmax.finalize(r, sink_of<T>(p, softmax.rows(job).head(r)));
-      }
-    };
     if (kv_tiles) {
       Scores scores;
       Probabilities probs;
       int key = job.first_key;
+      // Q K^T times this is q . k. It joins the softmax's scale, unless a hook needs the score.
+      constexpr bool HAS_HOOK = T::SOFTCAP || T::ALIBI;
+      float unit[2];
+      if constexpr (T::QUANTIZED) {
+        unit[0] = unit[1] = key_scale_of(p, job.kv_head);
+        if (T::QK_8_BIT) quantize_queries(q_tile, softmax.row, unit);
+        if (!HAS_HOOK) softmax.scale[0] *= unit[0], softmax.scale[1] *= unit[1];
+      }
+      auto modify_scores = [&] {
+        if constexpr (T::QUANTIZED && HAS_HOOK) {
+          UNROLL for (int i = 0; i < Softmax::SCORES; ++i) scores[i] *= unit[row_of(i)];
+        }
+        apply_score_mod(p, scores, softmax.rows(job), key);
+      };
       k.wait_full(shared.k_pipeline);
-      if (T::SMALL_BLOCKS) fence_proxy_async();  // `cp_async` wrote the tile
+      if (T::GATHERS) fence_proxy_async();  // `cp_async` wrote the tile
       wgmma_fence();
       issue_qk(scores, queries);
       wgmma_commit();
       wgmma_wait();
       fence_operand(scores);
       k.release(shared.k_pipeline);
-      apply_score_mod(p, scores, softmax.rows(job), key);
+      modify_scores();
       softmax.template update<true>(scores, probs, out, p, job, key);
       NO_UNROLL for (int kv_tile = 1; kv_tile < kv_tiles; ++kv_tile) {
         if (!T::SPARSE_BLOCK) key = next_kv_tile(shared, job, key);
@@ -83,7 +119,7 @@ struct Consumer {
         v.wait_full(shared.v_pipeline);
         constexpr bool STARTS_AT_EDGE = IS_DESCENDING<T> ? !T::DENSE : T::PAGED && T::WINDOWED;
         const bool has_edge_box = STARTS_AT_EDGE && kv_tile == 1;
-        if (T::SMALL_BLOCKS || has_edge_box) fence_proxy_async();
+        if (T::GATHERS || has_edge_box) fence_proxy_async();
         if (takes_turns) take_turn();
         fence_operand(out);
         wgmma_fence();
@@ -96,9 +132,8 @@ struct Consumer {
         fence_operand(scores), fence_operand(out);
         k.release(shared.k_pipeline);
         v.release(shared.v_pipeline);
-        apply_score_mod(p, scores, softmax.rows(job), key);
-        if (!softmax.is_unmasked(key, T::TILE_KEYS) ||
-            !softmax.try_fast_update(scores, probs, p.scale)) {
+        modify_scores();
+        if (!softmax.is_unmasked(key, T::TILE_KEYS) || !softmax.try_fast_update(scores, probs)) {
           softmax.template update<false>(scores, probs, out, p, job, key);
         }
       }
@@ -111,16 +146,18 @@ struct Consumer {
         issue_pv(out, probs, strip);
         wgmma_commit();
       }
-      finish();
+      const float value_scale = T::QUANTIZED ? value_scale_of(p, job.kv_head) : 1.f;
+      finish(softmax, job, first_partial);
       wgmma_wait();
       fence_operand(out);
       v.release(shared.v_pipeline);
+      if constexpr (T::QUANTIZED) {
+        UNROLL for (float& x : out) x *= value_scale;
+      }
     } else {
-      finish();
+      finish(softmax, job, first_partial);
     }
-    if (warp_row >= job.tokens * T::GROUP) return;
-    if (job.split < 0) store_output<T>(p, job, out, softmax, q_tile, warp_row);
-    else store_partial<T>(p, job, out, softmax, first_partial, softmax.row);
+    store(job, out, softmax, first_partial, q_tile, warp_row);
   }
 
   // A warpgroup with no rows must still follow the pipelines, to keep count of their phases.
@@ -132,21 +169,24 @@ struct Consumer {
       v.release(shared.v_pipeline);
     }
   }
-
-  DEVICE void run() {
-    if (TAKES_TURNS && warpgroup == T::WARPGROUPS - 1) pass_turn();
-    PipelineState<T::JOB_STAGES> jobs;
-    // Small jobs go to the warpgroups in rotation, so that one's start overlaps another's end.
-    for (int slice = warpgroup;; jobs.release(shared.job_pipeline)) {
-      jobs.wait_full(shared.job_pipeline);
-      const Job& job = shared.jobs[jobs.stage];
-      const int slices = (u32)(job.tokens * T::GROUP + 63) / 64;
-      if (!slices) break;
-      q.wait_full(shared.q_pipeline);
-      if (slice < slices) attend(job, slice, TAKES_TURNS && slices == T::WARPGROUPS);
-      else skip(job.kv_tiles);
-      q.release(shared.q_pipeline);
-      slice += slice < slices ? T::WARPGROUPS - slices : -slices;
-    }
-  }
 };
+
+template <class T, class AnyConsumer>
+DEVICE void consume_jobs(AnyConsumer consumer, SharedStorage<T>& shared) {
+  constexpr bool TAKES_TURNS = Consumer<T>::TAKES_TURNS;
+  if (TAKES_TURNS && consumer.warpgroup == T::WARPGROUPS - 1) consumer.pass_turn();
+  PipelineState<T::JOB_STAGES> jobs;
+  // Small jobs go to the warpgroups in rotation, so that one's start overlaps another's end.
+  for (int slice = consumer.warpgroup;; jobs.release(shared.job_pipeline)) {
+    jobs.wait_full(shared.job_pipeline);
+    const Job& job = shared.jobs[jobs.stage];
+    const int slices = (u32)(job.tokens * T::GROUP + 63) / 64;
+    if (!slices) break;
+    consumer.q.wait_full(shared.q_pipeline);
+    if (slice < slices) consumer.attend(job, slice, TAKES_TURNS && slices == T::WARPGROUPS);
+    else consumer.skip(job.kv_tiles);
+    // `Fp8Consumer` needs the Q tile only at its start.
+    if (!T::FP8_PV || slice >= slices) consumer.q.release(shared.q_pipeline);
+    slice += slice < slices ? T::WARPGROUPS - slices : -slices;
+  }
+}

@@ -35,6 +35,17 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
+  // Whether `wait` would return at once. A whole warp calls this.
+  DEVICE bool has_completed(int phase) {
+    u32 done;
+    asm volatile(
+        "{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, done;}"
+        : "=r"(done)
+        : "r"(address()), "r"(phase)
+        : "memory");
+    return __all_sync(FULL_WARP, done);
+  }
   DEVICE void wait(int phase) {
     asm volatile(
         "{.reg .pred done;\n"

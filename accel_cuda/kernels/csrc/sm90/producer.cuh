@@ -4,6 +4,7 @@
 #include "common/gather.cuh"
 #include "common/work_list.cuh"
 #include "sm90/kv_tiles.cuh"
+#include "sm90/widener.cuh"
 
 // TMA loads the boxes that fit the tile, and cp.async the other rows. Rows past the job's own
 // may hold anything, as they reach no output.
@@ -84,7 +85,8 @@ DEVICE void load_edge_box(const TileParams& p, const Job& job, u32 to, int key, 
 // Each of the first lanes loads one box of a KV tile. `outer` is its block or its batch index.
 template <class T, bool VALUES>
 DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
-  constexpr int PANELS = VALUES ? T::V_PANELS : T::K_PANELS, BOX_BYTES = T::BOX_KEYS * 128;
+  constexpr int PANELS = VALUES ? T::V_TILE_PANELS : T::K_TILE_PANELS;
+  constexpr int BOX_BYTES = T::BOX_KEYS * 128;
   Pipeline<T::KV_STAGES>& pipeline = VALUES ? shared.v_pipeline : shared.k_pipeline;
   const TensorMap& map = VALUES ? p.v_map : p.k_map;
   const bool has_box = lane_id() < T::TILE_KEYS / T::BOX_KEYS;
@@ -109,6 +111,7 @@ DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
       if (!remaining) break;
       const int key = next_key, outer = next_outer;
       int token = T::PAGED ? offset_in_block<T>(key) : T::DENSE ? key : kv_offset + key;
+      if (VALUES && T::FP8_PV) token *= 2;  // a transposed tile has 128 rows of 64 bytes
       next_key = next_kv_tile(shared, job, key - lane_key) + lane_key;
       next_outer = outer_of(next_key);
       u32 tile = smem_address(VALUES ? shared.v[state.stage] : shared.k[state.stage]);
@@ -147,14 +150,20 @@ DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
 template <class T, bool VALUES>
 DEVICE void gather_kv(const TileParams& p, SharedStorage<T>& shared) {
   static_assert(T::TILE_KEYS == 64 && T::BOX_KEYS == 1, "two rows for each lane");
-  constexpr int SIZE = VALUES ? T::VALUE_HEAD_SIZE : T::HEAD_SIZE;
+  constexpr int SIZE = (VALUES ? T::VALUE_HEAD_SIZE : T::HEAD_SIZE) * T::CACHE_BYTES / 2;
+  constexpr bool WIDENS = T::QUANTIZED && (VALUES || !T::QK_8_BIT);
+  Widener<T, VALUES> widener{shared};
   Pipeline<T::KV_STAGES>& pipeline = VALUES ? shared.v_pipeline : shared.k_pipeline;
   const PagedCache& cache = VALUES ? p.v_cache : p.k_cache;
   PipelineState<T::JOB_STAGES> jobs;
   PipelineState<T::KV_STAGES> state;
   for (;; jobs.release(shared.job_pipeline)) {
-    jobs.wait_full(shared.job_pipeline);
     const Job& job = shared.jobs[jobs.stage];
+    if constexpr (WIDENS) {
+      Barrier& has_job = shared.job_pipeline.full[jobs.stage];
+      widener.drain_until([&] { return has_job.has_completed(jobs.phase) && job.kv_tiles; });
+    }
+    jobs.wait_full(shared.job_pipeline);
     if (!job.tokens) break;
     const char* source = lane_source(cache, job.kv_head);
     const bool is_decode = job.tokens <= T::DECODE_TOKENS && job.tokens < T::TILE_TOKENS;
@@ -171,21 +180,23 @@ DEVICE void gather_kv(const TileParams& p, SharedStorage<T>& shared) {
       int key = next_key;
       next_key = next_kv_tile(shared, job, key), next = blocks_from(next_key);
       u32 to = smem_address(VALUES ? shared.v[state.stage] : shared.k[state.stage]);
-      state.wait_empty(pipeline);
+      if (!WIDENS) state.wait_empty(pipeline);
       NO_UNROLL for (int half = 0; half < 2; ++half, key += 32, to += 32 * 128) {
         const int block = half ? blocks.y : blocks.x;
-        constexpr int PANEL_BYTES = T::KV_PANEL_BYTES;
+        constexpr int PANEL_BYTES = WIDENS ? Widener<T, VALUES>::PANEL_BYTES : T::KV_PANEL_BYTES;
+        if constexpr (WIDENS) to = widener.acquire();
         if (is_decode) gather_rows<T, 32, SIZE, true>(to, PANEL_BYTES, cache, source, key, block);
         else gather_rows<T, 32, SIZE, false>(to, PANEL_BYTES, cache, source, key, block);
+        if (WIDENS) widener.commit();
       }
-      pipeline.full[state.stage].arrive_after_cp_async();
+      if (!WIDENS) pipeline.full[state.stage].arrive_after_cp_async();
     }
   }
 }
 
 template <class T, bool VALUES>
 DEVICE void produce_kv(const TileParams& p, SharedStorage<T>& shared) {
-  if constexpr (T::SMALL_BLOCKS) gather_kv<T, VALUES>(p, shared);
+  if constexpr (T::GATHERS) gather_kv<T, VALUES>(p, shared);
   else load_kv_boxes<T, VALUES>(p, shared);
   cp_async_wait_all();
 }

@@ -1,13 +1,13 @@
 // The tile kernel: persistent and warp-specialized, with one CTA on each SM.
 #pragma once
 
-#include "sm90/mainloop.cuh"
+#include "sm90/fp8_mainloop.cuh"
 #include "sm90/producer.cuh"
 #include "sm90/tile_scheduler.cuh"
 
 template <class T>
 DEVICE void init_kv(Pipeline<T::KV_STAGES>& pipeline, const TensorMap& map) {
-  if (!T::SMALL_BLOCKS) prefetch_tensor_map(map);
+  if (!T::GATHERS) prefetch_tensor_map(map);
   pipeline.init(T::KV_ARRIVALS, 4 * T::WARPGROUPS);
 }
 
@@ -16,8 +16,8 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   static_assert(sizeof(SharedStorage<T>) <= T::SHARED_BYTES, "traits.py sizes shared memory");
   constexpr int CONSUMER_WARPS = 4 * T::WARPGROUPS;
   // A gather needs registers for its addresses, or each copy waits for the one before it to issue.
-  // Each of three consumer warpgroups can lend some. Four would spill.
-  constexpr int LENT = T::SMALL_BLOCKS && T::WARPGROUPS == 3 ? 8 : 0;
+  // Each of three consumer warpgroups can lend some. Four would spill. Widening needs them too.
+  constexpr int LENT = T::QUANTIZED || (T::GATHERS && T::WARPGROUPS == 3) ? 8 : 0;
   constexpr int PRODUCER_REGISTERS = (T::WARPGROUPS == 2 ? 40 : 32) + T::WARPGROUPS * LENT;
   constexpr int CONSUMER_REGISTERS =
       (T::WARPGROUPS == 2 ? 232 : T::WARPGROUPS == 3 ? 160 : 112) - LENT;
@@ -51,6 +51,8 @@ DEVICE void run_tile_kernel(const TileParams& p) {
     else produce_q(p, shared);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
-    Consumer<T>{p, shared, warp / 4 - 1, warp % 4}.run();
+    const Consumer<T> consumer{p, shared, warp / 4 - 1, warp % 4};
+    if constexpr (T::FP8_PV) consume_jobs(Fp8Consumer<T>{consumer}, shared);
+    else consume_jobs(consumer, shared);
   }
 }

@@ -5,6 +5,13 @@
 #include "common/traits.cuh"
 #include "sm90/pipeline.cuh"
 
+// An element type of 16 bits, for `pack`, `to_float` and the WGMMAs.
+template <bool IS_BF16>
+struct Element {
+  static constexpr bool BF16 = IS_BF16;
+};
+using Half = Element<false>;
+
 template <class Config>
 struct TileTraits : AttentionTraits<Config> {
   using Base = AttentionTraits<Config>;
@@ -14,11 +21,18 @@ struct TileTraits : AttentionTraits<Config> {
   static constexpr int Q_PANELS = Base::K_PANELS > Base::V_PANELS ? Base::K_PANELS : Base::V_PANELS;
   static constexpr int Q_PANEL_BYTES = TILE_ROWS * 128, KV_PANEL_BYTES = Config::TILE_KEYS * 128;
   static constexpr int OUT_REGISTERS = Base::V_PANELS * 32;
+  static constexpr bool QUANTIZED = Config::CACHE_BYTES == 1;
+  // In shared memory, where a panel has 128 bytes of each row.
+  static constexpr int K_TILE_PANELS = Config::QK_8_BIT ? (Base::K_PANELS + 1) / 2 : Base::K_PANELS;
+  static constexpr int V_TILE_PANELS = Config::FP8_PV ? 1 : Base::V_PANELS;
+  // Of P and V in 16 bits. Bytes widen to fp16 the fastest.
+  using Value = Element<Config::BF16 && !QUANTIZED>;
+  static constexpr int RESCALE_THRESHOLD = Config::FP8_PV ? 2 : Value::BF16 ? 24 : 14;
   // In KV tiles: enough to hide the latency of claiming a job, and of reading its block mask.
   static constexpr int CLAIM_AHEAD = Config::SPARSE_BLOCK ? 4 : 2;
   static constexpr int DECODE_TOKENS = 4;  // up to which no other job reads the same keys
   // What fills a K or V tile: each lane's `cp_async` copies, or one lane's TMA loads.
-  static constexpr int KV_ARRIVALS = Config::SMALL_BLOCKS ? 32 : 1;
+  static constexpr int KV_ARRIVALS = Config::GATHERS ? 32 : 1;
 };
 
 // A `WorkTile` for one KV head, with what the tile scheduler has derived from it.
@@ -32,8 +46,8 @@ struct alignas(16) Job : QueryTile {
 template <class T>
 struct SharedStorage {
   char q[T::Q_STAGES][T::Q_PANELS * T::Q_PANEL_BYTES];
-  char k[T::KV_STAGES][T::K_PANELS * T::KV_PANEL_BYTES];
-  char v[T::KV_STAGES][T::V_PANELS * T::KV_PANEL_BYTES];
+  char k[T::KV_STAGES][T::K_TILE_PANELS * T::KV_PANEL_BYTES];
+  char v[T::KV_STAGES][T::V_TILE_PANELS * T::KV_PANEL_BYTES];
   Job jobs[T::JOB_STAGES];
   u32 kv_tile_bits[T::JOB_STAGES][T::KV_TILE_WORDS];  // if block-sparse: those that each job takes
   Pipeline<T::JOB_STAGES> job_pipeline;
@@ -41,3 +55,15 @@ struct SharedStorage {
   Pipeline<T::KV_STAGES> k_pipeline, v_pipeline;
   Barrier wants_job;
 };
+
+// What follows `SharedStorage`: the wideners' slots, or the totals of an fp8 output.
+template <class T>
+DEVICE u32 spare_memory(const SharedStorage<T>& shared) {
+  return smem_address(&shared) + (sizeof(shared) + 1023) / 1024 * 1024;
+}
+
+DEVICE void smem_store_16_bytes(u32 to, uint4 x) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x.x), "r"(x.y), "r"(x.z),
+               "r"(x.w)
+               : "memory");
+}

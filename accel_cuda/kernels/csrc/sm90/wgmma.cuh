@@ -72,3 +72,41 @@ DEFINE_WGMMA_RS(64, 32, "{%32, %33, %34, %35}, %36")
 DEFINE_WGMMA_RS(128, 64, "{%64, %65, %66, %67}, %68")
 DEFINE_WGMMA_RS(192, 96, "{%96, %97, %98, %99}, %100")
 DEFINE_WGMMA_RS(256, 128, "{%128, %129, %130, %131}, %132")
+
+// The 8-bit WGMMAs take 32 columns, and transpose neither operand: d = a b^T, or d += a b^T.
+#define WGMMA_8_BIT_OF(CONSTRAINT, SHAPE, N, OPERANDS, ...)                                \
+  asm volatile("wgmma.mma_async.sync.aligned." SHAPE " {" REGISTERS_##N "}, " OPERANDS ";" \
+               : BIND_##N(CONSTRAINT)                                                      \
+               : __VA_ARGS__, "n"((int)ACCUMULATE))
+#define WGMMA_8_BIT(TYPE, ...)                                     \
+  if constexpr (ACCUMULATE) WGMMA_8_BIT_OF("+" TYPE, __VA_ARGS__); \
+  else WGMMA_8_BIT_OF("=" TYPE, __VA_ARGS__)
+
+template <bool ACCUMULATE>
+DEVICE void wgmma_fp8_ss(float (&d)[32], u64 a, u64 b) {
+  WGMMA_8_BIT("f", "m64n64k32.f32.e4m3.e4m3", 32, "%32, %33, %34, 1, 1", "l"(a), "l"(b));
+}
+
+template <bool ACCUMULATE>
+DEVICE void wgmma_fp8_rs(float (&d)[64], const u32* a, u64 b) {
+  WGMMA_8_BIT("f", "m64n128k32.f32.e4m3.e4m3", 64, "{%64, %65, %66, %67}, %68, %69, 1, 1",
+              "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+template <bool ACCUMULATE>
+DEVICE void wgmma_int8_rs(int (&d)[32], const u32* a, u64 b) {
+  WGMMA_8_BIT("r", "m64n64k32.s32.s8.s8", 32, "{%32, %33, %34, %35}, %36, %37", "r"(a[0]),
+              "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+DEVICE void wgmma_wait_but_last() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+
+template <int N>
+DEVICE void fence_operand(int (&registers)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+// For a tile whose rows have 64 bytes, with the swizzle of that width.
+DEVICE u64 narrow_smem_descriptor(u32 tile, int offset) {
+  return (u64)(512 / 16 | 2u << 30) << 32 | (u32)smem_descriptor(tile, offset);
+}

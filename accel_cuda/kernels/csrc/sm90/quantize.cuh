@@ -1,0 +1,128 @@
+// Prepares a dense call's keys and values for 8-bit products, in two kernels with one grid: parts
+// of the KV tiles, by batch times KV heads.
+//
+// A key's channels lose their mean and are divided by their spread, which the queries take on. So
+// int8 serves outlier channels too. Each KV tile then has its own scale. Values become fp8 with a
+// scale for each head, transposed tile by tile, as the 8-bit WGMMA cannot transpose.
+#pragma once
+
+#include "sm90/bytes.cuh"
+#include "sm90/params.cuh"
+
+constexpr int CHANNELS = 128;  // a narrower head is padded with zeros
+constexpr int QUANTIZE_THREADS = 256, QUANTIZE_WARPS = QUANTIZE_THREADS / 32;
+
+// Eight channels of one key or value. What lies outside the tensor is zero.
+template <class T>
+struct Octet {
+  uint4 bits = {};
+
+  DEVICE Octet() {}
+  DEVICE Octet(const QuantizeParams& p, const PagedCache& rows, int size, int key, int octet) {
+    const char* head = rows.data + blockIdx.x / p.kv_heads * rows.block_bytes +
+                       blockIdx.x % p.kv_heads * rows.head_bytes;
+    if (key < p.keys && 8 * octet < size) bits = ((const uint4*)(head + key * rows.token_bytes))[octet];
+  }
+  DEVICE float operator[](int i) const {
+    const u32 words[] = {bits.x, bits.y, bits.z, bits.w};
+    return to_float<T>(words[i / 2] >> i % 2 * 16);
+  }
+};
+
+// Combines a value of each warp. Two calls in a row need different buffers.
+DEVICE float largest_in_cta(Magnitude largest, float (&buffer)[QUANTIZE_WARPS]) {
+  largest.reduce<32>();
+  if (lane_id() == 0) buffer[threadIdx.x / 32] = largest.value;
+  __syncthreads();
+  UNROLL for (float x : buffer) largest.add(x);
+  return largest.value;
+}
+
+// Any mean and spread give the right result, so every fourth key is sample enough.
+template <class T>
+DEVICE void measure_part(const QuantizeParams& p) {
+  __shared__ float moments[16][2 * CHANNELS], buffer[QUANTIZE_WARPS];
+  const int row = threadIdx.x / 16, octet = threadIdx.x % 16;
+  float sums[8] = {}, squares[8] = {};
+  Magnitude largest;
+  for (int key = blockIdx.y * 64 + 4 * row; key < p.keys; key += gridDim.y * 64) {
+    const Octet<T> sample(p, p.k, T::HEAD_SIZE, key, octet);
+    Octet<T> values[4];
+    UNROLL for (int j = 0; j < 4; ++j) values[j] = {p, p.v, T::VALUE_HEAD_SIZE, key + j, octet};
+    UNROLL for (int i = 0; i < 8; ++i) {
+      sums[i] += sample[i], squares[i] += sample[i] * sample[i];
+      UNROLL for (const Octet<T>& value : values) largest.add(value[i]);
+    }
+  }
+  UNROLL for (int i = 0; i < 8; ++i) {
+    moments[row][8 * octet + i] = sums[i], moments[row][CHANNELS + 8 * octet + i] = squares[i];
+  }
+  PartStatistics& part = p.parts[blockIdx.x * gridDim.y + blockIdx.y];
+  const float value = largest_in_cta(largest, buffer);
+  float total = 0.f;
+  UNROLL for (int i = 0; i < 16; ++i) total += moments[i][threadIdx.x];
+  part.key_moments[threadIdx.x] = total;
+  if (threadIdx.x == 0) part.largest_value = value;
+}
+
+// Every CTA of a head finds the same result.
+DEVICE void combine_parts(const QuantizeParams& p, HeadStatistics& head) {
+  __shared__ float moments[2 * CHANNELS], buffers[2][QUANTIZE_WARPS];
+  const PartStatistics* parts = p.parts + blockIdx.x * gridDim.y;
+  Magnitude value, variance;
+  if (threadIdx.x < gridDim.y) value.add(parts[threadIdx.x].largest_value);
+  float total = 0.f;
+  _Pragma("unroll 16") for (int i = 0; i < gridDim.y; ++i) total += parts[i].key_moments[threadIdx.x];
+  moments[threadIdx.x] = total / ((p.keys + 3) / 4);
+  const float largest_value = largest_in_cta(value, buffers[0]);
+  const u32 channel = threadIdx.x % CHANNELS;
+  const float mean = moments[channel], own = fmaxf(moments[CHANNELS + channel] - mean * mean, 0.f);
+  variance.add(own);
+  // A channel that is flat in the sample may not be so in every key, so spreads have a floor.
+  const float floor = largest_in_cta(variance, buffers[1]) / 1024;
+  if (threadIdx.x < CHANNELS) head.key_mean[channel] = mean, head.key_spread[channel] = sqrtf(own + floor);
+  if (threadIdx.x == 0) head.value_scale = largest_value / FP8_MAX;
+  __syncthreads();
+}
+
+template <class T>
+DEVICE void quantize_part(const QuantizeParams& p) {
+  __shared__ HeadStatistics head;
+  __shared__ float buffers[2][QUANTIZE_WARPS];
+  combine_parts(p, head);
+  if (blockIdx.y == 0 && threadIdx.x < sizeof(head) / 16) {
+    ((uint4*)(p.statistics + blockIdx.x))[threadIdx.x] = ((const uint4*)&head)[threadIdx.x];
+  }
+  const int high = threadIdx.x / 16, low = threadIdx.x % 16;
+  const float value_factor = 1.f / head.value_scale;
+  float mean[8], factor[8];
+  UNROLL for (int i = 0; i < 8; ++i) {
+    mean[i] = head.key_mean[8 * low + i], factor[i] = 1.f / head.key_spread[8 * low + i];
+  }
+  for (int kv_tile = blockIdx.y, turn = 0; kv_tile < p.kv_tiles; kv_tile += gridDim.y, turn ^= 1) {
+    // A thread has the four values whose probabilities share a register: see `Fp8Softmax`.
+    const int key = 64 * kv_tile + high, value_key = 64 * kv_tile + low / 4 * 16 + low % 4 * 2;
+    Octet<T> keys[4], values[4];
+    UNROLL for (int j = 0; j < 4; ++j) {
+      keys[j] = {p, p.k, T::HEAD_SIZE, key + 16 * j, low};
+      values[j] = {p, p.v, T::VALUE_HEAD_SIZE, value_key + j / 2 * 8 + j % 2, high};
+    }
+    const i64 tile = (i64)blockIdx.x * p.kv_tiles + kv_tile, first = tile * 64 * CHANNELS;
+    UNROLL for (int i = 0; i < 8; ++i) {
+      auto x = [&](int j) { return values[j][i] * value_factor; };
+      ((u32*)(p.values + first))[(8 * high + i) * 16 + low] = pack_fp8(x(0), x(1), x(2), x(3));
+    }
+    auto smooth = [&](int j, int i) {
+      return key + 16 * j < p.keys ? (keys[j][i] - mean[i]) * factor[i] : 0.f;
+    };
+    Magnitude largest;
+    UNROLL for (int i = 0; i < 32; ++i) largest.add(smooth(i / 8, i % 8));
+    const float scale = largest_in_cta(largest, buffers[turn]) / INT8_MAX_VALUE, inverse = 1.f / scale;
+    if (threadIdx.x == 0) p.key_scales[tile] = scale;
+    UNROLL for (int j = 0; j < 4; ++j) {
+      auto x = [&](int i) { return smooth(j, i) * inverse; };
+      ((uint2*)(p.int8_keys + first))[QUANTIZE_THREADS * j + threadIdx.x] = {
+          pack_int8(x(0), x(1), x(2), x(3)), pack_int8(x(4), x(5), x(6), x(7))};
+    }
+  }
+}
