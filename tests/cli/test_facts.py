@@ -1,6 +1,7 @@
 """`accel info` and `accel explain`."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from accel.cli.terminal import notices
 from accel.utils.report import table
 
 LAYER = "explain --type decoder --layout paged --heads 32 --kv-heads 8 --head-size 128 --dtype bf16"
@@ -119,3 +121,31 @@ def test_an_unknown_platform_gets_one_line(accel_refuses, monkeypatch):
 
 def test_a_table_keeps_users_text_as_text():
     assert table(["a", "b"], [["x\n\x1b[2J", 1]]) == "a           b\nx\\n\\x1b[2J  1"
+
+
+def test_a_described_machine_says_what_it_assumes(accel_says):
+    assert accel_says(f"{LAYER} --json --device h100 --with triton")["packages"] == [
+        "cudnn",
+        "triton",
+    ]
+    last = accel_says(f"{LAYER} --device h100 --with triton").splitlines()[-1]
+    assert last.startswith("Assumed installed: torch, cudnn, triton. --with adds any of flashinfer")
+    assert "--with" not in accel_says(f"{LAYER} --device h100 --with all")
+
+
+def test_a_reason_is_given_once_and_is_the_hardest_to_change(accel_says):
+    text = accel_says(f"{LAYER} --device a100 --key-indices --latent")
+    (hopper,) = (line for line in text.splitlines() if "HOPPER_ATTN" in line)
+    assert hopper.endswith("  needs compute capability 9.0, not 8.0")
+    assert text.count("does not support latent attention, key_indices") == 1
+    assert text.count("by name") == 1
+
+
+def test_a_compile_is_named_once_and_its_advice_given_once(monkeypatch, capsys):
+    logger = logging.getLogger("accel")
+    monkeypatch.setattr(logger, "propagate", False)  # as if the program had no log of its own
+    with notices():
+        for name in "ABAB":
+            logger.warning("accel is compiling %s. It happens once.", name)
+    lines = capsys.readouterr().err.splitlines()
+    assert lines == ["accel is compiling A. It happens once.", "accel is compiling B."]
