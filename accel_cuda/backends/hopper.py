@@ -26,6 +26,7 @@ from accel.plugin import (
 )
 from accel_cuda.kernels import cache_write
 from accel_cuda.kernels.sm90.launch import Launcher
+from accel_cuda.kernels.sm90.quantize import gains_in_8_bits
 from accel_cuda.kernels.sm90.traits import MAX_SPARSE_KEYS, KernelTraits
 
 logger = logging.getLogger("accel")
@@ -44,13 +45,13 @@ class HopperBackend(AttentionBackend):
             *(Feature.WINDOW, Feature.TWO_SIDED_WINDOW, Feature.SOFTCAP, Feature.SINKS),
             *(Feature.LSE, Feature.MASK, Feature.OTHER_VALUE_SIZE, Feature.DEVICE_VALUES),
             *(Feature.TREE_MASK, Feature.SPANS, Feature.WINDOW_IN_SPANS, Feature.CHUNK),
-            *(Feature.ALIBI, Feature.BLOCK_MASK),
+            *(Feature.ALIBI, Feature.BLOCK_MASK, Feature.FP8_CACHE, Feature.INT8_CACHE),
         ),
     )
 
     def __init__(self, spec: AttentionSpec, device: torch.device, machine: Machine) -> None:
         super().__init__(spec, device, machine)
-        self._launchers: dict[bool, Launcher] = {}
+        self._launchers: dict[tuple[bool, bool], Launcher] = {}
 
     @classmethod
     def capabilities_on(cls, machine: Machine, spec: AttentionSpec | None = None) -> Capabilities:
@@ -58,18 +59,20 @@ class HopperBackend(AttentionBackend):
         is_sparse = bool(spec and spec.sparse_block)
         return _adapted(cls.capabilities, bool(triton and not triton.fault), is_sparse)
 
-    def _launcher(self, masked: bool = False) -> Launcher:
-        if masked not in self._launchers:
+    def _launcher(self, masked: bool = False, in_8_bits: bool = False) -> Launcher:
+        if (masked, in_8_bits) not in self._launchers:
             spec, device = self.spec, self.device
             traits = KernelTraits.of(spec, self.block_size, masked)
             if traits.paged:  # so that a first write, perhaps in a capture, compiles nothing
                 sizes = self.block_size, spec.head_size, spec.value_head_size
                 cache_write.load(device.index, spec.dtype.itemsize, *sizes)
-            self._launchers[masked] = Launcher(spec, traits, device)
-        return self._launchers[masked]
+            traits = traits.in_8_bits() if in_8_bits else traits
+            self._launchers[masked, in_8_bits] = Launcher(spec, traits, device)
+        return self._launchers[masked, in_8_bits]
 
     def build_dense(self, descriptor: BatchDescriptor) -> DenseKernel:
-        launcher = self._launcher(descriptor.mask is not MaskKind.NONE)
+        masked = descriptor.mask is not MaskKind.NONE
+        launcher = self._launcher(masked, gains_in_8_bits(self.spec, descriptor))
         return partial(launcher.attend, launcher.planner.dense(descriptor))
 
     def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:

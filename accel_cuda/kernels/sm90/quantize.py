@@ -15,7 +15,7 @@ from accel_cuda.kernels.strides import View, paged_cache
 CHANNELS = 128  # of a quantised key or value
 THREADS, CTAS_PER_SM = 256, 3
 MAX_PARTS = 64  # of one head's keys; each CTA reads the statistics of all
-STATISTICS_BYTES = 1040  # of `HeadStatistics`, and of `PartStatistics`
+STATISTICS_BYTES = 1552  # of `HeadStatistics`, and of `PartStatistics`
 # Below these, quantising costs more than the products save.
 MIN_ROWS = 3072  # of queries that see a key, on average
 MIN_KEYS = 1024

@@ -24,7 +24,9 @@ class KernelTraits(AttentionTraits):
     q_stages: int
     qk_8_bit: bool  # whether Q K^T is in 8 bits: fp8 over an fp8 cache, or int8 if dense
     fp8_pv: bool = False  # whether P V is in fp8, which needs the quantiser's transposed values
-    period: int = 16
+    period: int = 32
+    slack: int = 5
+    stagger: int = 0
     turns: bool = True
     most_stages: int = 4
 
@@ -47,11 +49,6 @@ class KernelTraits(AttentionTraits):
         return replace(self, qk_8_bit=True, fp8_pv=True, q_stages=1)
 
     @property
-    def gathers(self) -> bool:
-        """Whether `cp.async` loads the keys and values, and not TMA."""
-        return self.small_blocks or self.cache_bytes == 1
-
-    @property
     def tile_tokens(self) -> int:
         return self.sparse_block or 64 * self.warpgroups // self.group
 
@@ -64,7 +61,7 @@ class KernelTraits(AttentionTraits):
     @property
     def box_keys(self) -> int:
         """The keys of one load in the tile kernel. A job's first key is rounded down to it."""
-        if self.gathers:
+        if self.small_blocks:
             return 1
         if self.dense:
             return TILE_KEYS
@@ -73,13 +70,13 @@ class KernelTraits(AttentionTraits):
     @property
     def kv_stages(self) -> int:
         """They leave room to gather two KV tiles ahead of widening, if two stages remain."""
-        return max(2, min(self.most_stages, (self._room - 4 * self._slot_bytes) // self._stage_bytes))
+        return max(2, min(self.most_stages, (self._room - 2 * self._slot_bytes) // self._stage_bytes))
 
     @property
     def slots(self) -> int:
-        """Of a widener's ring, each for half of a KV tile. It is a power of two."""
+        """Of a widener's ring, each for a KV tile. It is a power of two."""
         spare = self._room - self.kv_stages * self._stage_bytes
-        return next(n for n in (8, 4, 2, 1) if n * self._slot_bytes <= spare)
+        return next(n for n in (4, 2, 1) if n * self._slot_bytes <= spare)
 
     @property
     def shared_bytes(self) -> int:
@@ -108,7 +105,8 @@ class KernelTraits(AttentionTraits):
     @property
     def _stage_bytes(self) -> int:
         key_bytes = _row_bytes(self.head_size, 1 if self.qk_8_bit else 2)
-        return TILE_KEYS * (key_bytes + _row_bytes(self.value_head_size, 1 if self.fp8_pv else 2))
+        value_bytes = 136 if self.fp8_pv else _row_bytes(self.value_head_size, 2)
+        return TILE_KEYS * (key_bytes + value_bytes)
 
     @property
     def _slot_bytes(self) -> int:
@@ -116,7 +114,7 @@ class KernelTraits(AttentionTraits):
         if self.cache_bytes > 1:
             return 0
         key_bytes = 0 if self.qk_8_bit else _row_bytes(self.head_size, 1)
-        return TILE_KEYS // 2 * (key_bytes + _row_bytes(self.value_head_size, 1))
+        return TILE_KEYS * (key_bytes + _row_bytes(self.value_head_size, 1))
 
     def program(self) -> nvrtc.Program:
         config = abi.config(
@@ -125,7 +123,7 @@ class KernelTraits(AttentionTraits):
             job_stages=JOB_STAGES,
             kv_tile_words=self._kv_tile_words,
             box_tokens=self.box_tokens,
-            gathers=self.gathers,
+            small_blocks=self.small_blocks,
             slots=self.slots,
             box_keys=self.box_keys,
             kv_stages=self.kv_stages,

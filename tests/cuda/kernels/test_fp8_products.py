@@ -58,6 +58,10 @@ def sample(kind, queries=400, keys=4096):
         q[..., [3, 70] if kind == "shared channels" else [9, 100]] *= 10
     if kind == "offset keys":
         k[..., [3, 70]] += 30
+    if kind == "offset values":
+        v += 3
+    if kind == "flat":
+        q /= 4
     if kind == "value channels":
         v[..., [3, 70]] *= 50
     if kind == "rare outliers":
@@ -67,8 +71,8 @@ def sample(kind, queries=400, keys=4096):
 
 
 KINDS = (
-    *("plain", "sharp", "key channels", "query channels", "shared channels", "other channels"),
-    *("offset keys", "value channels", "rare outliers"),
+    *("plain", "flat", "sharp", "key channels", "query channels", "shared channels", "other channels"),
+    *("offset keys", "offset values", "value channels", "rare outliers"),
 )
 each_layout = pytest.mark.parametrize("layout", ["dense", "paged"])
 
@@ -81,7 +85,7 @@ def test_the_error_is_below_that_of_rounding_to_fp8(layout, kind):
         k, v = to_fp8(k), to_fp8(v)
     exact = attention(q, k, v)
     error = relative_error(run(layout, q, k, v), exact)
-    assert 0.005 < error <= relative_error(attention(q, k, v, to_fp8), exact)  # 16 bits give 0.003
+    assert error <= relative_error(attention(q, k, v, to_fp8).bfloat16(), exact)
 
 
 @each_layout

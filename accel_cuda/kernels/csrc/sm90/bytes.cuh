@@ -27,7 +27,7 @@ DEVICE u32 pack_int8(float a, float b, float c, float d) {
 // The largest magnitude of some floats. It is never zero, so that a scale can follow from it. It
 // keeps NaN, which int8 would hide.
 struct Magnitude {
-  float value = 1e-15f;
+  float value = 1e-12f;
 
   DEVICE void add(float x) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(fabsf(x))); }
 

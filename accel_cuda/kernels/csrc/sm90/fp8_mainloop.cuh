@@ -12,71 +12,83 @@ struct Fp8Consumer : Consumer<T> {
   using Base::p, Base::shared, Base::q, Base::k, Base::v;
   using Softmax = Fp8Softmax<T>;
   using Output = typename Base::Output;
+  static constexpr int QK_STEPS = QueryPart<T>::STEPS;
 
-  DEVICE void issue_qk(int (&products)[Softmax::SCORES], const QuantizedQueries<T>& queries) {
+  struct Queries {
+    u32 fragments[4 * QK_STEPS];
+    float scale[2];  // from a product with a key of scale 1 to a logit in base 2
+  };
+
+  DEVICE void issue_qk(int (&products)[Softmax::SCORES], const Queries& queries) {
     const u32 keys = smem_address(shared.k[k.stage]);
     wgmma_int8_rs<false>(products, queries.fragments, smem_descriptor(keys, 0));
-    UNROLL for (int i = 1; i < queries.STEPS; ++i) {
+    UNROLL for (int i = 1; i < QK_STEPS; ++i) {
       wgmma_int8_rs<true>(products, queries.fragments + 4 * i, smem_descriptor(keys, 32 * i));
     }
-    wgmma_commit();
   }
 
-  DEVICE void issue_pv(Output& out, const typename Softmax::Probabilities& probs) {
+  DEVICE void issue_pv(Output& out, float (&sums)[4], const typename Softmax::Probabilities& probs) {
     const u32 values = smem_address(shared.v[v.stage]);
     UNROLL for (int i = 0; i < Softmax::STRIPS; ++i) {
-      wgmma_fp8_rs<true>(out, probs + 4 * i, narrow_smem_descriptor(values, 32 * i));
+      wgmma_fp8_rs<true>(out, sums, probs + 4 * i, narrow_smem_descriptor(values, 32 * i));
     }
-    wgmma_commit();
   }
 
-  // Takes KV tiles `begin` to `end` of the job, into a new output. Each iteration issues
-  // this KV tile's Q K^T together with the previous tile's P V.
-  DEVICE void accumulate(Output& out, Softmax& softmax, const QuantizedQueries<T>& queries,
-                         const Job& job, int begin, int end, bool takes_turns) {
+  // Takes KV tiles `begin` to `end` of the job, into a new output. Each iteration issues this KV
+  // tile's Q K^T together with the previous tile's P V.
+  DEVICE void accumulate(Output& out, Softmax& softmax, const Queries& queries, const Job& job,
+                         int begin, int end, bool takes_turns) {
     const float* key_scales = p.quantized.key_scales + head_of(job) * p.quantized.kv_tiles;
     int products[Softmax::SCORES], key = job.first_key + begin * T::TILE_KEYS;
     typename Softmax::Scores scores;
     typename Softmax::Probabilities probs;
-    float key_scale = key_scales[(u32)key / T::TILE_KEYS];
-    auto scan = [&] {
+    float key_scale = key_scales[(u32)key / T::TILE_KEYS], sums[4] = {};
+    auto end_qk = [&] {
       fence_operand(products);
       k.release(shared.k_pipeline);
       UNROLL for (int r = 0; r < 2; ++r) softmax.scale[r] = queries.scale[r] * key_scale;
-      softmax.scan(scores, products, p, job, key);
+      UNROLL for (int i = 0; i < Softmax::SCORES; ++i) scores[i] = products[i];
+    };
+    // Terms of one sign lose the most in a sum of 14 bits, so the sums move on at each tile.
+    // Given a constant zero, the assembler would move the whole accumulator.
+    auto end_pv = [&] {
+      fence_operand(out), fence_operand(sums);
+      v.release(shared.v_pipeline);
+      UNROLL for (int r = 0; r < 2; ++r) softmax.row_sum[r] += sums[2 * r], sums[2 * r] *= 0.f;
     };
     k.wait_full(shared.k_pipeline);
     wgmma_fence();
     issue_qk(products, queries);
+    wgmma_commit();
     wgmma_wait();
-    scan();
-    softmax.restart();
-    softmax.template update<true>(scores, probs, out);
+    end_qk();
+    softmax.template update<true>(scores, probs, out, p, job, key);
     UNROLL for (float& x : out) x = 0.f;
     NO_UNROLL for (int kv_tile = begin + 1; kv_tile < end; ++kv_tile) {
       key += T::TILE_KEYS, key_scale = key_scales[(u32)key / T::TILE_KEYS];
       k.wait_full(shared.k_pipeline);
       v.wait_full(shared.v_pipeline);
       if (takes_turns) this->take_turn();
-      fence_operand(out);
+      fence_operand(out), fence_operand(sums);
       wgmma_fence();
       issue_qk(products, queries);
-      issue_pv(out, probs);
+      issue_pv(out, sums, probs);
+      wgmma_commit();
       if (takes_turns) this->pass_turn();
-      wgmma_wait_but_last();
-      scan();
       wgmma_wait();
-      fence_operand(out);
-      v.release(shared.v_pipeline);
-      softmax.template update<false>(scores, probs, out);
+      end_qk(), end_pv();
+      if (__builtin_expect(!softmax.is_unmasked(key, T::TILE_KEYS), 0) ||
+          __builtin_expect(!softmax.try_fast_update(scores, probs), 0)) {
+        softmax.template update<false>(scores, probs, out, p, job, key);
+      }
     }
     v.wait_full(shared.v_pipeline);
-    fence_operand(out);
+    fence_operand(out), fence_operand(sums);
     wgmma_fence();
-    issue_pv(out, probs);
+    issue_pv(out, sums, probs);
+    wgmma_commit();
     wgmma_wait();
-    fence_operand(out);
-    v.release(shared.v_pipeline);
+    end_pv();
   }
 
   DEVICE int head_of(const Job& job) const { return job.kv_offset * p.kv_heads + job.kv_head; }
@@ -86,30 +98,38 @@ struct Fp8Consumer : Consumer<T> {
     const HeadStatistics& statistics = p.quantized.statistics[head_of(job)];
     const OutputTotal<T> total{spare_memory(shared), 4u * this->warpgroup + this->warp};
     Softmax softmax(p, job, warp_row);
-    QuantizedQueries<T> queries;
+    Queries queries;
     float offset[2] = {};  // that the scores lost with the keys' mean
     UNROLL for (int r = 0; r < 2; ++r) {
-      queries.load(smem_address(shared.q[q.stage]), softmax.row, r, [&](float4& x, u32 column) {
-        const float4 mean = *(const float4*)(statistics.key_mean + column);
-        const float4 spread = *(const float4*)(statistics.key_spread + column);
-        offset[r] += x.x * mean.x + x.y * mean.y + x.z * mean.z + x.w * mean.w;
-        x = {x.x * spread.x, x.y * spread.y, x.z * spread.z, x.w * spread.w};
-      });
-      queries.scale[r] *= p.scale;
+      QueryPart<T> part(smem_address(shared.q[q.stage]), softmax.row + 8 * r);
+      UNROLL for (int i = 0; i < part.SIZE; ++i) {
+        offset[r] += part.x[i] * statistics.key_mean[part.column(i)];
+        part.x[i] *= statistics.key_spread[part.column(i)];
+      }
+      queries.scale[r] = part.to_int8(queries.fragments + r) * p.scale;
     }
     q.release(shared.q_pipeline);
     Output out = {};
     if (job.kv_tiles) {
-      NO_UNROLL for (int begin = 0;; begin += total.KV_TILES) {
-        const int end = min(begin + total.KV_TILES, job.kv_tiles);
+      // The warpgroups move their outputs at different times, so that the tensor cores stay busy.
+      int begin = 0, end = total.KV_TILES - slice * T::STAGGER;
+      if (job.kv_tiles <= total.KV_TILES) end = job.kv_tiles;
+      NO_UNROLL for (;; begin = end, end = min(end + total.KV_TILES, job.kv_tiles)) {
         accumulate(out, softmax, queries, job, begin, end, takes_turns);
         if (begin) total.add_to(out, softmax);
         if (end == job.kv_tiles) break;
         total.store(out, softmax);
       }
-      const float value_scale = statistics.value_scale;
-      UNROLL for (float& x : out) x *= value_scale;
-      UNROLL for (int r = 0; r < 2; ++r) softmax.row_max[r] += row_reduce_sum(offset[r]) * p.scale;
+      const float value_scale = statistics.value_scale / softmax.MEAN_RATIO;
+      UNROLL for (int r = 0; r < 2; ++r) softmax.row_sum[r] *= 1 / softmax.MEAN_RATIO;
+      const float* value_mean = statistics.value_mean + (u32)lane_id() % 4 * 2;
+      UNROLL for (int i = 0; i < T::OUT_REGISTERS; ++i) {
+        out[i] = out[i] * value_scale + softmax.row_sum[row_of(i)] * value_mean[column_of(i)];
+      }
+      UNROLL for (int r = 0; r < 2; ++r) {
+        softmax.row_max[r] += row_reduce_sum(offset[r]) * p.scale;
+        softmax.row_sum[r] *= 0.25f;  // four lanes hold the whole sum, and `finish` adds them
+      }
     }
     int first_partial[2];
     this->finish(softmax, job, first_partial);

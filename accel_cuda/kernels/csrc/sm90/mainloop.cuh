@@ -5,7 +5,7 @@
 #include "common/score_mod.cuh"
 #include "sm90/epilogue.cuh"
 #include "sm90/kv_tiles.cuh"
-#include "sm90/quantized_queries.cuh"
+#include "sm90/query_part.cuh"
 #include "sm90/tile_softmax.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -14,6 +14,7 @@ struct Consumer {
   using Softmax = TileSoftmax<T>;
   using Scores = typename Softmax::Scores;
   using Probabilities = typename Softmax::Probabilities;
+  using Operand = typename T::Operand;
   using Output = float[T::OUT_REGISTERS];
   // Named barriers make three or more warpgroups issue their WGMMAs in turn (ping-pong). Two fall
   // into turns by themselves.
@@ -33,22 +34,20 @@ struct Consumer {
 
   DEVICE void issue_qk(Scores& scores, u32 queries) {
     u32 keys = smem_address(shared.k[k.stage]);
-    UNROLL for (int i = 0; i < (T::QK_8_BIT ? QuantizedQueries<T>::STEPS : T::QK_MMAS); ++i) {
+    UNROLL for (int i = 0; i < (T::QK_8_BIT ? QueryPart<T>::STEPS : T::QK_MMAS); ++i) {
       u64 a = smem_descriptor(queries, i / 4 * T::Q_PANEL_BYTES + i % 4 * 32);
       u64 b = smem_descriptor(keys, i / 4 * T::KV_PANEL_BYTES + i % 4 * 32);
       if (T::QK_8_BIT) i ? wgmma_fp8_ss<true>(scores, a, b) : wgmma_fp8_ss<false>(scores, a, b);
-      else i ? wgmma_ss<T, true>(scores, a, b) : wgmma_ss<T, false>(scores, a, b);
+      else i ? wgmma_ss<Operand, true>(scores, a, b) : wgmma_ss<Operand, false>(scores, a, b);
     }
   }
 
-  // Turns the warpgroup's rows of the Q tile into fp8. `unit` takes on the thread's rows' scales.
-  DEVICE void quantize_queries(u32 q_tile, u32 row, float (&unit)[2]) const {
-    QuantizedQueries<T> queries;
+  // Gives the warpgroup's rows of the Q tile the keys' type. `unit` takes on the thread's rows' scales.
+  DEVICE void convert_queries(u32 q_tile, u32 row, float (&unit)[2]) const {
     UNROLL for (int r = 0; r < 2; ++r) {
-      queries.load(q_tile, row, r, [](float4&, u32) {});
-      unit[r] *= queries.scale[r];
+      QueryPart<T> part(q_tile, row + 8 * r);
+      unit[r] *= T::QK_8_BIT ? part.store_as_fp8() : part.store_as_fp16();
     }
-    queries.store(q_tile, row);
     fence_proxy_async();
     asm volatile("bar.sync %0, 128;" ::"r"(1 + T::WARPGROUPS + warpgroup) : "memory");
   }
@@ -57,7 +56,7 @@ struct Consumer {
     u32 values = smem_address(shared.v[v.stage]);
     UNROLL for (int i = 2 * strip; i < 2 * strip + 2; ++i) {
       const u64 b = smem_descriptor(values, i * 16 * 128, T::KV_PANEL_BYTES);
-      wgmma_rs<typename T::Value>(out, probs + 4 * i, b);
+      wgmma_rs<Operand>(out, probs + 4 * i, b);
     }
   }
 
@@ -94,7 +93,7 @@ struct Consumer {
       float unit[2];
       if constexpr (T::QUANTIZED) {
         unit[0] = unit[1] = key_scale_of(p, job.kv_head);
-        if (T::QK_8_BIT) quantize_queries(q_tile, softmax.row, unit);
+        if (T::QK_8_BIT || T::BF16) convert_queries(q_tile, softmax.row, unit);
         if (!HAS_HOOK) softmax.scale[0] *= unit[0], softmax.scale[1] *= unit[1];
       }
       auto modify_scores = [&] {
@@ -104,7 +103,7 @@ struct Consumer {
         apply_score_mod(p, scores, softmax.rows(job), key);
       };
       k.wait_full(shared.k_pipeline);
-      if (T::GATHERS) fence_proxy_async();  // `cp_async` wrote the tile
+      if (T::SMALL_BLOCKS || T::WIDENS_KEYS) fence_proxy_async();  // TMA did not write the tile
       wgmma_fence();
       issue_qk(scores, queries);
       wgmma_commit();
@@ -119,7 +118,7 @@ struct Consumer {
         v.wait_full(shared.v_pipeline);
         constexpr bool STARTS_AT_EDGE = IS_DESCENDING<T> ? !T::DENSE : T::PAGED && T::WINDOWED;
         const bool has_edge_box = STARTS_AT_EDGE && kv_tile == 1;
-        if (T::GATHERS || has_edge_box) fence_proxy_async();
+        if (T::SMALL_BLOCKS || T::QUANTIZED || has_edge_box) fence_proxy_async();
         if (takes_turns) take_turn();
         fence_operand(out);
         wgmma_fence();

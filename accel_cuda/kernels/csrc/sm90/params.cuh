@@ -6,12 +6,12 @@
 
 // Of one KV head of a dense call in 8 bits: see quantize.cuh.
 struct alignas(16) HeadStatistics {
-  float key_mean[128], key_spread[128], value_scale;
+  float key_mean[128], key_spread[128], value_mean[128], value_scale;
 };
 
-// Of a part of its keys: each channel's sum, and then each one's sum of squares.
+// Of a part of its tokens. Each channel has the sums of its keys, their squares and its values.
 struct alignas(16) PartStatistics {
-  float key_moments[256], largest_value;
+  float sums[3][128], largest_value;
 };
 
 #include "generated/sm90_params.cuh"

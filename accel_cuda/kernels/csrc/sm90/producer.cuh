@@ -69,31 +69,31 @@ DEVICE void produce_q(const TileParams& p, SharedStorage<T>& shared) {
 template <class T>
 DEVICE void load_edge_box(const TileParams& p, const Job& job, u32 to, int key, int token,
                           int outer) {
-  constexpr int CHUNKS = T::V_PANELS * 8;
+  constexpr int BYTES = T::CACHE_BYTES, ROW_BYTES = T::VALUE_HEAD_SIZE * BYTES;
+  constexpr int CHUNKS = (ROW_BYTES + 127) / 128 * 8;
   bool exists = (u32)outer < (u32)p.v_outer_size;
-  const u16* first =
-      p.v + outer * p.v_outer_stride + token * p.v_token_stride + job.kv_head * p.v_head_stride;
+  const i64 first =
+      outer * p.v_outer_stride + token * p.v_token_stride + job.kv_head * p.v_head_stride;
   int begin = job.keys.begin - key, end = exists ? job.keys.end - key : 0;
   NO_UNROLL for (int i = lane_id(); i < T::BOX_KEYS * CHUNKS; i += 32) {
     int row = (u32)i / CHUNKS, chunk = (u32)i % CHUNKS;
-    bool is_valid = row >= begin && row < end && chunk * 8 < T::VALUE_HEAD_SIZE;
-    const u16* from = is_valid ? first + row * p.v_token_stride + chunk * 8 : p.v;
+    bool is_valid = row >= begin && row < end && chunk * 16 < ROW_BYTES;
+    const char* from = p.v + (is_valid ? (first + row * p.v_token_stride) * BYTES + chunk * 16 : 0);
     cp_async(swizzled(to, T::KV_PANEL_BYTES, row, chunk), from, is_valid);
   }
 }
 
 // Each of the first lanes loads one box of a KV tile. `outer` is its block or its batch index.
-template <class T, bool VALUES>
-DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
-  constexpr int PANELS = VALUES ? T::V_TILE_PANELS : T::K_TILE_PANELS;
+template <class T, bool VALUES, class Tiles>
+DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared, Tiles tiles) {
+  constexpr int COLUMNS = T::FP8_PV ? 128 : 128 / T::CACHE_BYTES;  // of a panel
+  constexpr int PANELS = ((VALUES ? T::VALUE_HEAD_SIZE : T::HEAD_SIZE) + COLUMNS - 1) / COLUMNS;
   constexpr int BOX_BYTES = T::BOX_KEYS * 128;
-  Pipeline<T::KV_STAGES>& pipeline = VALUES ? shared.v_pipeline : shared.k_pipeline;
   const TensorMap& map = VALUES ? p.v_map : p.k_map;
   const bool has_box = lane_id() < T::TILE_KEYS / T::BOX_KEYS;
   PipelineState<T::JOB_STAGES> jobs;
-  PipelineState<T::KV_STAGES> state;
   for (;; jobs.release(shared.job_pipeline)) {
-    jobs.wait_full(shared.job_pipeline);
+    tiles.await_job(jobs);
     const Job& job = shared.jobs[jobs.stage];
     if (!job.tokens) break;
     const int end = job.keys.end, kv_offset = job.kv_offset;
@@ -106,7 +106,7 @@ DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
     const int lane_key = lane_id() * T::BOX_KEYS;
     int next_key = job.first_key + lane_key, next_outer = outer_of(next_key);
     int remaining = job.kv_tiles, claim_at = min(remaining, T::CLAIM_AHEAD);
-    for (;; --remaining, state.advance()) {
+    for (;; --remaining, tiles.advance()) {
       if (!VALUES && remaining == claim_at) shared.wants_job.arrive_as_warp();
       if (!remaining) break;
       const int key = next_key, outer = next_outer;
@@ -114,10 +114,10 @@ DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
       if (VALUES && T::FP8_PV) token *= 2;  // a transposed tile has 128 rows of 64 bytes
       next_key = next_kv_tile(shared, job, key - lane_key) + lane_key;
       next_outer = outer_of(next_key);
-      u32 tile = smem_address(VALUES ? shared.v[state.stage] : shared.k[state.stage]);
-      Barrier& full = pipeline.full[state.stage];
       bool uses_tma = has_box && (VALUES || key < end);
-      state.wait_empty(pipeline);
+      const Destination destination = tiles.acquire();
+      const u32 tile = destination.tile;
+      Barrier& full = destination.full;
       if (VALUES && !T::DENSE) {
         bool is_edge = has_box && key < end && (key + T::BOX_KEYS > end || key < job.keys.begin);
         uses_tma &= !is_edge;
@@ -137,7 +137,7 @@ DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
         UNROLL for (int panel = 0; panel < PANELS; ++panel) {
           u32 to = tile + panel * T::KV_PANEL_BYTES + lane_id() * BOX_BYTES;
           const int head = (u32)job.kv_head / T::UNPACKED_GROUP;
-          tma_load(to, map, full, panel * 64, token, head, outer, T::PAGED && is_decode);
+          tma_load(to, map, full, panel * COLUMNS, token, head, outer, T::PAGED && is_decode);
         }
       }
       __syncwarp();
@@ -147,23 +147,15 @@ DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
 
 // The warp gathers a KV tile in halves, whose block ids it has read a tile ahead. A job starts at
 // its very first key, so only rows past its end need zeros.
-template <class T, bool VALUES>
-DEVICE void gather_kv(const TileParams& p, SharedStorage<T>& shared) {
+template <class T, bool VALUES, class Tiles>
+DEVICE void gather_kv(const TileParams& p, SharedStorage<T>& shared, Tiles tiles) {
   static_assert(T::TILE_KEYS == 64 && T::BOX_KEYS == 1, "two rows for each lane");
   constexpr int SIZE = (VALUES ? T::VALUE_HEAD_SIZE : T::HEAD_SIZE) * T::CACHE_BYTES / 2;
-  constexpr bool WIDENS = T::QUANTIZED && (VALUES || !T::QK_8_BIT);
-  Widener<T, VALUES> widener{shared};
-  Pipeline<T::KV_STAGES>& pipeline = VALUES ? shared.v_pipeline : shared.k_pipeline;
   const PagedCache& cache = VALUES ? p.v_cache : p.k_cache;
   PipelineState<T::JOB_STAGES> jobs;
-  PipelineState<T::KV_STAGES> state;
   for (;; jobs.release(shared.job_pipeline)) {
+    tiles.await_job(jobs);
     const Job& job = shared.jobs[jobs.stage];
-    if constexpr (WIDENS) {
-      Barrier& has_job = shared.job_pipeline.full[jobs.stage];
-      widener.drain_until([&] { return has_job.has_completed(jobs.phase) && job.kv_tiles; });
-    }
-    jobs.wait_full(shared.job_pipeline);
     if (!job.tokens) break;
     const char* source = lane_source(cache, job.kv_head);
     const bool is_decode = job.tokens <= T::DECODE_TOKENS && job.tokens < T::TILE_TOKENS;
@@ -173,30 +165,39 @@ DEVICE void gather_kv(const TileParams& p, SharedStorage<T>& shared) {
     };
     int next_key = job.first_key, remaining = job.kv_tiles;
     int2 next = blocks_from(next_key);
-    for (const int claim_at = min(remaining, T::CLAIM_AHEAD);; --remaining, state.advance()) {
+    for (const int claim_at = min(remaining, T::CLAIM_AHEAD);; --remaining, tiles.advance()) {
       if (!VALUES && remaining == claim_at) shared.wants_job.arrive_as_warp();
       if (!remaining) break;
       const int2 blocks = next;
       int key = next_key;
       next_key = next_kv_tile(shared, job, key), next = blocks_from(next_key);
-      u32 to = smem_address(VALUES ? shared.v[state.stage] : shared.k[state.stage]);
-      if (!WIDENS) state.wait_empty(pipeline);
+      const Destination destination = tiles.acquire();
+      u32 to = destination.tile;
       NO_UNROLL for (int half = 0; half < 2; ++half, key += 32, to += 32 * 128) {
         const int block = half ? blocks.y : blocks.x;
-        constexpr int PANEL_BYTES = WIDENS ? Widener<T, VALUES>::PANEL_BYTES : T::KV_PANEL_BYTES;
-        if constexpr (WIDENS) to = widener.acquire();
+        constexpr int PANEL_BYTES = T::KV_PANEL_BYTES;
         if (is_decode) gather_rows<T, 32, SIZE, true>(to, PANEL_BYTES, cache, source, key, block);
         else gather_rows<T, 32, SIZE, false>(to, PANEL_BYTES, cache, source, key, block);
-        if (WIDENS) widener.commit();
       }
-      if (!WIDENS) pipeline.full[state.stage].arrive_after_cp_async();
+      destination.full.arrive_after_cp_async();
     }
   }
 }
 
 template <class T, bool VALUES>
 DEVICE void produce_kv(const TileParams& p, SharedStorage<T>& shared) {
-  if constexpr (T::GATHERS) gather_kv<T, VALUES>(p, shared);
-  else load_kv_boxes<T, VALUES>(p, shared);
+  auto load = [&](auto tiles) {
+    if constexpr (T::SMALL_BLOCKS) gather_kv<T, VALUES>(p, shared, tiles);
+    else load_kv_boxes<T, VALUES>(p, shared, tiles);
+  };
+  if constexpr (VALUES && T::FP8_PV) {
+    constexpr u32 ONES = 0x38383838;
+    UNROLL for (char* tile : shared.v) {
+      smem_store_16_bytes(smem_address(tile) + 128 * 64 + 16 * lane_id(), {ONES, ONES, ONES, ONES});
+    }
+    fence_proxy_async(), __syncwarp();
+  }
+  if constexpr (VALUES ? T::QUANTIZED : T::WIDENS_KEYS) load(Widener<T, VALUES>(shared));
+  else load(KvStages<T, VALUES>{shared});
   cp_async_wait_all();
 }

@@ -41,46 +41,51 @@ DEVICE float largest_in_cta(Magnitude largest, float (&buffer)[QUANTIZE_WARPS]) 
 // Any mean and spread give the right result, so every fourth key is sample enough.
 template <class T>
 DEVICE void measure_part(const QuantizeParams& p) {
-  __shared__ float moments[16][2 * CHANNELS], buffer[QUANTIZE_WARPS];
+  __shared__ float moments[16][3][CHANNELS], buffer[QUANTIZE_WARPS];
   const int row = threadIdx.x / 16, octet = threadIdx.x % 16;
-  float sums[8] = {}, squares[8] = {};
+  float sums[3][8] = {};
   Magnitude largest;
   for (int key = blockIdx.y * 64 + 4 * row; key < p.keys; key += gridDim.y * 64) {
     const Octet<T> sample(p, p.k, T::HEAD_SIZE, key, octet);
     Octet<T> values[4];
     UNROLL for (int j = 0; j < 4; ++j) values[j] = {p, p.v, T::VALUE_HEAD_SIZE, key + j, octet};
     UNROLL for (int i = 0; i < 8; ++i) {
-      sums[i] += sample[i], squares[i] += sample[i] * sample[i];
+      sums[0][i] += sample[i], sums[1][i] += sample[i] * sample[i], sums[2][i] += values[0][i];
       UNROLL for (const Octet<T>& value : values) largest.add(value[i]);
     }
   }
-  UNROLL for (int i = 0; i < 8; ++i) {
-    moments[row][8 * octet + i] = sums[i], moments[row][CHANNELS + 8 * octet + i] = squares[i];
-  }
+  UNROLL for (int i = 0; i < 24; ++i) moments[row][i / 8][8 * octet + i % 8] = sums[i / 8][i % 8];
   PartStatistics& part = p.parts[blockIdx.x * gridDim.y + blockIdx.y];
   const float value = largest_in_cta(largest, buffer);
-  float total = 0.f;
-  UNROLL for (int i = 0; i < 16; ++i) total += moments[i][threadIdx.x];
-  part.key_moments[threadIdx.x] = total;
+  UNROLL for (int kind = 0; kind < 3 && threadIdx.x < CHANNELS; ++kind) {
+    float total = 0.f;
+    UNROLL for (int i = 0; i < 16; ++i) total += moments[i][kind][threadIdx.x];
+    part.sums[kind][threadIdx.x] = total;
+  }
   if (threadIdx.x == 0) part.largest_value = value;
 }
 
 // Every CTA of a head finds the same result.
 DEVICE void combine_parts(const QuantizeParams& p, HeadStatistics& head) {
-  __shared__ float moments[2 * CHANNELS], buffers[2][QUANTIZE_WARPS];
+  __shared__ float buffers[2][QUANTIZE_WARPS];
   const PartStatistics* parts = p.parts + blockIdx.x * gridDim.y;
-  Magnitude value, variance;
-  if (threadIdx.x < gridDim.y) value.add(parts[threadIdx.x].largest_value);
-  float total = 0.f;
-  _Pragma("unroll 16") for (int i = 0; i < gridDim.y; ++i) total += parts[i].key_moments[threadIdx.x];
-  moments[threadIdx.x] = total / ((p.keys + 3) / 4);
-  const float largest_value = largest_in_cta(value, buffers[0]);
   const u32 channel = threadIdx.x % CHANNELS;
-  const float mean = moments[channel], own = fmaxf(moments[CHANNELS + channel] - mean * mean, 0.f);
-  variance.add(own);
+  float means[3] = {};
+  Magnitude value, variance;
+  _Pragma("unroll 8") for (int i = 0; i < gridDim.y; ++i) {
+    UNROLL for (int kind = 0; kind < 3; ++kind) means[kind] += parts[i].sums[kind][channel];
+    value.add(parts[i].largest_value);
+  }
+  UNROLL for (float& mean : means) mean /= (p.keys + 3) / 4;
+  const float own = fmaxf(means[1] - means[0] * means[0], 0.f);
+  variance.add(own), value.add(value.value + fabsf(means[2]));
   // A channel that is flat in the sample may not be so in every key, so spreads have a floor.
-  const float floor = largest_in_cta(variance, buffers[1]) / 1024;
-  if (threadIdx.x < CHANNELS) head.key_mean[channel] = mean, head.key_spread[channel] = sqrtf(own + floor);
+  const float floor = largest_in_cta(variance, buffers[0]) / 1024;
+  const float largest_value = largest_in_cta(value, buffers[1]);
+  if (threadIdx.x < CHANNELS) {
+    head.key_mean[channel] = means[0], head.key_spread[channel] = sqrtf(own + floor);
+    head.value_mean[channel] = means[2];
+  }
   if (threadIdx.x == 0) head.value_scale = largest_value / FP8_MAX;
   __syncthreads();
 }
@@ -109,7 +114,7 @@ DEVICE void quantize_part(const QuantizeParams& p) {
     }
     const i64 tile = (i64)blockIdx.x * p.kv_tiles + kv_tile, first = tile * 64 * CHANNELS;
     UNROLL for (int i = 0; i < 8; ++i) {
-      auto x = [&](int j) { return values[j][i] * value_factor; };
+      auto x = [&](int j) { return (values[j][i] - head.value_mean[8 * high + i]) * value_factor; };
       ((u32*)(p.values + first))[(8 * high + i) * 16 + low] = pack_fp8(x(0), x(1), x(2), x(3));
     }
     auto smooth = [&](int j, int i) {

@@ -6,9 +6,9 @@
 #include "sm90/tile_scheduler.cuh"
 
 template <class T>
-DEVICE void init_kv(Pipeline<T::KV_STAGES>& pipeline, const TensorMap& map) {
-  if (!T::GATHERS) prefetch_tensor_map(map);
-  pipeline.init(T::KV_ARRIVALS, 4 * T::WARPGROUPS);
+DEVICE void init_kv(Pipeline<T::KV_STAGES>& pipeline, const TensorMap& map, bool is_widened) {
+  if (!T::SMALL_BLOCKS) prefetch_tensor_map(map);
+  pipeline.init(is_widened ? 1 : T::LOAD_ARRIVALS, 4 * T::WARPGROUPS);
 }
 
 template <class T>
@@ -17,7 +17,7 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   constexpr int CONSUMER_WARPS = 4 * T::WARPGROUPS;
   // A gather needs registers for its addresses, or each copy waits for the one before it to issue.
   // Each of three consumer warpgroups can lend some. Four would spill. Widening needs them too.
-  constexpr int LENT = T::QUANTIZED || (T::GATHERS && T::WARPGROUPS == 3) ? 8 : 0;
+  constexpr int LENT = T::QUANTIZED || (T::SMALL_BLOCKS && T::WARPGROUPS == 3) ? 8 : 0;
   constexpr int PRODUCER_REGISTERS = (T::WARPGROUPS == 2 ? 40 : 32) + T::WARPGROUPS * LENT;
   constexpr int CONSUMER_REGISTERS =
       (T::WARPGROUPS == 2 ? 232 : T::WARPGROUPS == 3 ? 160 : 112) - LENT;
@@ -36,8 +36,8 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   }
   if (lane_id() == 0) {
     if (warp == 0) shared.job_pipeline.init(1, CONSUMER_WARPS + 3), shared.wants_job.init(1);
-    if (warp == 1) init_kv<T>(shared.k_pipeline, p.k_map);
-    if (warp == 2) init_kv<T>(shared.v_pipeline, p.v_map);
+    if (warp == 1) init_kv<T>(shared.k_pipeline, p.k_map, T::WIDENS_KEYS);
+    if (warp == 2) init_kv<T>(shared.v_pipeline, p.v_map, T::QUANTIZED);
     if (warp == 3) prefetch_tensor_map(p.q_map), shared.q_pipeline.init(1, CONSUMER_WARPS);
     fence_proxy_async();
   }

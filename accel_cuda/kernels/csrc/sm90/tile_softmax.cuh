@@ -18,9 +18,10 @@ struct TileSoftmax : OnlineSoftmax<T> {
   u32 row;            // the first of the thread's two
   int key_end;        // no row of the warp sees a key from here on
   KeyRange unmasked;  // every row of the warp sees these
+  float scale[2];     // from each row's scores to its logits in base 2
 
   DEVICE TileSoftmax(const Problem& p, const Job& job, u32 warp_row)
-      : row(warp_row + lane_id() / 4) {
+      : row(warp_row + lane_id() / 4), scale{p.scale, p.scale} {
     const int first = warp_row / T::GROUP, last = (warp_row + 15) / T::GROUP;
     key_end = warp_row < job.tokens * T::GROUP ? visible_keys<T>(p, job.keys, job, last).end : 0;
     unmasked = visible_to_all<T>(p, {job.keys.begin, key_end}, job, first, last);
@@ -33,9 +34,9 @@ struct TileSoftmax : OnlineSoftmax<T> {
 
   // The fast path, for an unmasked tile, takes no maximum: the sums show whether `row_max` had to
   // rise. If so, it returns false and `update` must follow. Both give the same bits.
-  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs, float scale) {
+  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs) {
     float sums[4] = {};
-    UNROLL for (int i = 0; i < STRIPS; ++i) exponentiate(scores, probs, sums, {scale, scale}, i);
+    UNROLL for (int i = 0; i < STRIPS; ++i) exponentiate(scores, probs, sums, scale, i);
     float first = sums[0] + sums[1], second = sums[2] + sums[3];
     if (__any_sync(FULL_WARP, fmaxf(first, second) > 1 << T::RESCALE_THRESHOLD - 1)) return false;
     this->row_sum[0] += first, this->row_sum[1] += second;
@@ -64,14 +65,14 @@ struct TileSoftmax : OnlineSoftmax<T> {
     }
     UNROLL for (int r = 0; r < 2; ++r) {
       const float score = row_reduce_max(fmaxf(largest[2 * r], largest[2 * r + 1]));
-      factor[r] = this->raise_max(r, __fmul_rn(score, p.scale));
+      factor[r] = this->raise_max(r, __fmul_rn(score, scale[r]));
     }
     // A row turns huge only when its maximum moves.
     if (IS_FIRST || __any_sync(FULL_WARP, factor[0] != 1.f || factor[1] != 1.f)) {
       if (!IS_FIRST) this->rescale(out, factor);
       if (this->has_huge_rows()) unmasked.end = HUGE_ROWS;
     }
-    float scale[2] = {p.scale, p.scale};
+    float scale[2] = {this->scale[0], this->scale[1]};
     if (__builtin_expect(unmasked.end == HUGE_ROWS, 0)) this->prescale_huge_rows(scores, scale);
     if (key + T::TILE_KEYS - 32 < key_end) {
       UNROLL for (int i = 0; i < STRIPS; ++i) exponentiate(scores, probs, sums, scale, i);
@@ -90,7 +91,7 @@ struct TileSoftmax : OnlineSoftmax<T> {
     UNROLL for (int i = 16 * strip; i < 16 * strip + 16; i += 2) {
       float a = this->probability(row_of(i), scores[i], scale[row_of(i)]);
       float b = this->probability(row_of(i), scores[i + 1], scale[row_of(i)]);
-      probs[i / 2] = pack<T>(a, b);
+      probs[i / 2] = pack<typename T::Operand>(a, b);
       sums[i % 4] += a, sums[i % 4 + 1] += b;
     }
   }

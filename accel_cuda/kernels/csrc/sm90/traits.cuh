@@ -23,16 +23,19 @@ struct TileTraits : AttentionTraits<Config> {
   static constexpr int OUT_REGISTERS = Base::V_PANELS * 32;
   static constexpr bool QUANTIZED = Config::CACHE_BYTES == 1;
   // In shared memory, where a panel has 128 bytes of each row.
-  static constexpr int K_TILE_PANELS = Config::QK_8_BIT ? (Base::K_PANELS + 1) / 2 : Base::K_PANELS;
-  static constexpr int V_TILE_PANELS = Config::FP8_PV ? 1 : Base::V_PANELS;
-  // Of P and V in 16 bits. Bytes widen to fp16 the fastest.
-  using Value = Element<Config::BF16 && !QUANTIZED>;
-  static constexpr int RESCALE_THRESHOLD = Config::FP8_PV ? 2 : Value::BF16 ? 24 : 14;
+  static constexpr int K_TILE_BYTES =
+      (Config::QK_8_BIT ? (Base::K_PANELS + 1) / 2 : Base::K_PANELS) * KV_PANEL_BYTES;
+  // An fp8 V tile is transposed. It ends with eight rows of ones, which sum the probabilities.
+  static constexpr int V_TILE_BYTES = Config::FP8_PV ? 136 * 64 : Base::V_PANELS * KV_PANEL_BYTES;
+  // Of the 16-bit WGMMAs. Bytes widen to fp16 the fastest.
+  using Operand = Element<Config::BF16 && !QUANTIZED>;
+  static constexpr int RESCALE_THRESHOLD = Config::FP8_PV ? 2 : Operand::BF16 ? 24 : 14;
   // In KV tiles: enough to hide the latency of claiming a job, and of reading its block mask.
   static constexpr int CLAIM_AHEAD = Config::SPARSE_BLOCK ? 4 : 2;
   static constexpr int DECODE_TOKENS = 4;  // up to which no other job reads the same keys
   // What fills a K or V tile: each lane's `cp_async` copies, or one lane's TMA loads.
-  static constexpr int KV_ARRIVALS = Config::GATHERS ? 32 : 1;
+  static constexpr int LOAD_ARRIVALS = Config::SMALL_BLOCKS ? 32 : 1;
+  static constexpr bool WIDENS_KEYS = QUANTIZED && !Config::QK_8_BIT;
 };
 
 // A `WorkTile` for one KV head, with what the tile scheduler has derived from it.
@@ -46,14 +49,15 @@ struct alignas(16) Job : QueryTile {
 template <class T>
 struct SharedStorage {
   char q[T::Q_STAGES][T::Q_PANELS * T::Q_PANEL_BYTES];
-  char k[T::KV_STAGES][T::K_TILE_PANELS * T::KV_PANEL_BYTES];
-  char v[T::KV_STAGES][T::V_TILE_PANELS * T::KV_PANEL_BYTES];
+  char k[T::KV_STAGES][T::K_TILE_BYTES];
+  char v[T::KV_STAGES][T::V_TILE_BYTES];
   Job jobs[T::JOB_STAGES];
   u32 kv_tile_bits[T::JOB_STAGES][T::KV_TILE_WORDS];  // if block-sparse: those that each job takes
   Pipeline<T::JOB_STAGES> job_pipeline;
   Pipeline<T::Q_STAGES> q_pipeline;
   Pipeline<T::KV_STAGES> k_pipeline, v_pipeline;
   Barrier wants_job;
+  Barrier landed[2][T::SLOTS];  // of the wideners' slots
 };
 
 // What follows `SharedStorage`: the wideners' slots, or the totals of an fp8 output.

@@ -1,88 +1,112 @@
-// Widens an 8-bit cache's rows to 16 bits, exactly, on their way into a K or V tile.
+// Where a producer's loads go: straight into a K or V tile, or through a widener.
 #pragma once
 
 #include "sm90/traits.cuh"
 
-// Bytes 2 * PAIR and the next, as two elements of `To`.
-template <class T, class To, int PAIR>
-DEVICE u32 widen_pair(u32 bytes) {
-  u32 pair;
-  if constexpr (T::INT8_CACHE && To::BF16) {
-    // As a mantissa, the low seven bits add to 128, and the sign bit turns 128 into 256.
-    const u32 spread = __byte_perm(bytes, 0x43434343, PAIR ? 0x4342 : 0x4140);
-    asm("sub.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(spread & 0xff7fff7f), "r"(spread & 0xff80ff80));
-  } else if constexpr (T::INT8_CACHE) {
-    // As a mantissa, the byte plus 128 adds to 1024.
-    const u32 spread = __byte_perm(bytes ^ 0x80808080, 0x64646464, PAIR ? 0x4342 : 0x4140);
-    asm("sub.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(spread), "r"(0x64806480));
-  } else {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)(bytes >> 16 * PAIR)));
-    if constexpr (To::BF16) {
-      const float low = to_float<Half>(pair), high = to_float<Half>(pair >> 16);
-      pair = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
-    }
-  }
-  return pair;
-}
+// Tells a load where to put a KV tile, and which barrier to complete.
+struct Destination {
+  u32 tile;
+  Barrier& full;
+};
 
-// One warp gathers halves of KV tiles into a ring of slots, and widens each once it has landed.
 template <class T, bool VALUES>
-struct Widener {
-  using To = Element<T::BF16 && !VALUES>;
-  static constexpr int ROWS = T::TILE_KEYS / 2, PANELS = VALUES ? T::V_PANELS : T::K_PANELS;
-  static constexpr int PANEL_BYTES = ROWS * 128, SLOT_BYTES = (PANELS + 1) / 2 * PANEL_BYTES;
-
+struct KvStages {
   SharedStorage<T>& shared;
-  u32 gathered = 0, widened = 0;  // halves
   PipelineState<T::KV_STAGES> state;
 
-  DEVICE u32 slot(u32 half) const {
-    constexpr int VALUE_BYTES = T::SLOTS * ((T::V_PANELS + 1) / 2) * PANEL_BYTES;
-    return spare_memory(shared) + (VALUES ? 0 : VALUE_BYTES) + half % T::SLOTS * SLOT_BYTES;
+  DEVICE Destination acquire() {
+    Pipeline<T::KV_STAGES>& pipeline = VALUES ? shared.v_pipeline : shared.k_pipeline;
+    const u32 tile = smem_address(VALUES ? shared.v[state.stage] : shared.k[state.stage]);
+    state.wait_empty(pipeline);
+    return {tile, pipeline.full[state.stage]};
+  }
+  DEVICE void advance() { state.advance(); }
+  DEVICE void await_job(PipelineState<T::JOB_STAGES>& jobs) { jobs.wait_full(shared.job_pipeline); }
+};
+
+// Four bytes of a cache in fp16, which holds them exactly.
+template <class T>
+DEVICE uint2 widen_word(u32 bytes) {
+  uint2 pairs;
+  if constexpr (T::INT8_CACHE) {  // as a mantissa, the byte plus 128 adds to 1024
+    bytes ^= 0x80808080;
+    asm("sub.f16x2 %0, %2, %4; sub.f16x2 %1, %3, %4;"
+        : "=&r"(pairs.x), "=r"(pairs.y)
+        : "r"(__byte_perm(bytes, 0x64, 0x4140)), "r"(__byte_perm(bytes, 0x64, 0x4342)),
+          "r"(0x64806480));
+  } else {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;\n"
+        "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(bytes));
+  }
+  return pairs;
+}
+
+// An 8-bit cache's KV tiles land in a ring of slots. When the warp that loads them needs a slot,
+// it widens the oldest into a stage.
+template <class T, bool VALUES>
+struct Widener {
+  static constexpr int PANELS = VALUES ? T::V_PANELS : T::K_PANELS;
+  static constexpr int SLOT_BYTES = (PANELS + 1) / 2 * T::KV_PANEL_BYTES;
+
+  KvStages<T, VALUES> stages;
+  u32 loaded = 0, widened = 0;  // KV tiles
+
+  DEVICE Widener(SharedStorage<T>& shared) : stages{shared} {
+    if (lane_id() < T::SLOTS) slot(lane_id()).full.init(T::LOAD_ARRIVALS);
+    fence_proxy_async(), __syncwarp();
   }
 
-  // Gives a free slot. `commit` must follow its copies.
-  DEVICE u32 acquire() {
-    if (gathered - widened == T::SLOTS) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(T::SLOTS - 1) : "memory");
+  DEVICE Destination slot(u32 kv_tile) const {
+    constexpr int V_SLOT_BYTES = (T::V_PANELS + 1) / 2 * T::KV_PANEL_BYTES;
+    const u32 ring = spare_memory(stages.shared) + (VALUES ? 0 : T::SLOTS * V_SLOT_BYTES);
+    const u32 index = kv_tile % T::SLOTS;
+    return {ring + index * SLOT_BYTES, stages.shared.landed[VALUES][index]};
+  }
+
+  DEVICE Destination acquire() {
+    if (loaded - widened == T::SLOTS) widen_oldest();
+    return slot(loaded);
+  }
+  DEVICE void advance() { ++loaded; }
+
+  // The ring may stay filled only if more loads follow at once, as the consumers wait for it.
+  DEVICE void await_job(PipelineState<T::JOB_STAGES>& jobs) {
+    SharedStorage<T>& shared = stages.shared;
+    NO_UNROLL while (loaded != widened) {
+      const bool has_job = shared.job_pipeline.full[jobs.stage].has_completed(jobs.phase);
+      if (has_job && shared.jobs[jobs.stage].kv_tiles) break;
       widen_oldest();
     }
-    return slot(gathered++);
-  }
-  DEVICE void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-  // The ring may stay filled only while there is more to gather, as the consumers wait for it.
-  template <class HasWork>
-  DEVICE void drain_until(HasWork has_work) {
-    NO_UNROLL while (gathered != widened && !has_work()) cp_async_wait_all(), widen_oldest();
+    stages.await_job(jobs);
   }
 
-  // A quarter warp takes one chunk of eight rows, which the swizzle spreads over all banks.
+  // A quarter warp takes one chunk of eight rows, which the swizzle spreads over all banks. Each
+  // load is issued a few chunks before its turn.
   DEVICE void widen_oldest() {
-    Pipeline<T::KV_STAGES>& pipeline = VALUES ? shared.v_pipeline : shared.k_pipeline;
-    const u32 half = widened % 2, row = (u32)lane_id() % 8, quarter = (u32)lane_id() / 8;
-    const u32 tile = smem_address(VALUES ? shared.v[state.stage] : shared.k[state.stage]);
-    const u32 from = swizzled(slot(widened++), 0, row, quarter);
-    const u32 to = swizzled(tile + half * PANEL_BYTES, 0, row, 2 * quarter);
-    if (!half) state.wait_empty(pipeline);
-    __syncwarp();
-    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-      uint4 chunks[ROWS / 8];
-      UNROLL for (int i = 0; i < ROWS / 8; ++i) {
-        chunks[i] = smem_load_16_bytes((from ^ panel % 2 * 64) + panel / 2 * PANEL_BYTES + i * 1024);
-      }
-      UNROLL for (int i = 0; i < ROWS / 8; ++i) {
-        const int offset = panel * T::KV_PANEL_BYTES + i * 1024;
-        store(to + offset, chunks[i].x, chunks[i].y);
-        store((to ^ 16) + offset, chunks[i].z, chunks[i].w);
-      }
+    constexpr int CHUNKS = 8 * PANELS, AHEAD = 4;
+    const u32 row = (u32)lane_id() % 8, quarter = (u32)lane_id() / 8;
+    const Destination source = slot(widened);
+    source.full.wait(widened++ / T::SLOTS % 2);
+    const u32 from = swizzled(source.tile, 0, row, quarter);
+    auto load = [&](int i) {
+      const int offset = i / 16 * T::KV_PANEL_BYTES + i % 8 * 1024;
+      return smem_load_16_bytes((from ^ i / 8 % 2 * 64) + offset);
+    };
+    uint4 chunks[AHEAD];
+    UNROLL for (int i = 0; i < AHEAD; ++i) chunks[i] = load(i);
+    const Destination stage = stages.acquire();
+    const u32 to = swizzled(stage.tile, 0, row, 2 * quarter);
+    UNROLL for (int i = 0; i < CHUNKS; ++i) {
+      const uint4 x = chunks[i % AHEAD];
+      const uint2 wide[] = {widen_word<T>(x.x), widen_word<T>(x.y), widen_word<T>(x.z),
+                            widen_word<T>(x.w)};
+      if (i + AHEAD < CHUNKS) chunks[i % AHEAD] = load(i + AHEAD);
+      smem_store_16_bytes(to + i * 1024, {wide[0].x, wide[0].y, wide[1].x, wide[1].y});
+      smem_store_16_bytes((to ^ 16) + i * 1024, {wide[2].x, wide[2].y, wide[3].x, wide[3].y});
     }
-    __syncwarp();
-    if (half) pipeline.full[state.stage].arrive(), state.advance();
-  }
-
-  static DEVICE void store(u32 to, u32 low, u32 high) {
-    smem_store_16_bytes(to, {widen_pair<T, To, 0>(low), widen_pair<T, To, 1>(low),
-                             widen_pair<T, To, 0>(high), widen_pair<T, To, 1>(high)});
+    stage.full.arrive_as_warp();
+    stages.advance();
   }
 };
