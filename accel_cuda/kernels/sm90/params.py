@@ -42,7 +42,7 @@ QUANTIZE_PARAMS = abi.Struct(
 TILE_PARAMS = abi.Struct(
     "TileParams",
     params.PARAMS,
-    v="const char*",
+    v="const u16*",
     v_outer_stride="i64",
     v_token_stride="i64",
     v_head_stride="i64",

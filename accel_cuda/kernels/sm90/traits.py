@@ -25,8 +25,11 @@ class KernelTraits(AttentionTraits):
     qk_8_bit: bool  # whether Q K^T is in 8 bits: fp8 over an fp8 cache, or int8 if dense
     fp8_pv: bool = False  # whether P V is in fp8, which needs the quantiser's transposed values
     period: int = 32
-    slack: int = 5
-    stagger: int = 0
+    slack: int = 6
+    stagger: int = 10
+    threshold: int = 3
+    hoist: bool = True
+    log: bool = False
     turns: bool = True
     most_stages: int = 4
 
@@ -69,14 +72,14 @@ class KernelTraits(AttentionTraits):
 
     @property
     def kv_stages(self) -> int:
-        """They leave room to gather two KV tiles ahead of widening, if two stages remain."""
+        """They leave room for two slots, if two stages remain."""
         return max(2, min(self.most_stages, (self._room - 2 * self._slot_bytes) // self._stage_bytes))
 
     @property
     def slots(self) -> int:
-        """Of a widener's ring, each for a KV tile. It is a power of two."""
+        """The KV tiles of an 8-bit cache that can wait to be widened."""
         spare = self._room - self.kv_stages * self._stage_bytes
-        return next(n for n in (4, 2, 1) if n * self._slot_bytes <= spare)
+        return min(4, spare // self._slot_bytes) if self._slot_bytes else 1
 
     @property
     def shared_bytes(self) -> int:
@@ -105,12 +108,11 @@ class KernelTraits(AttentionTraits):
     @property
     def _stage_bytes(self) -> int:
         key_bytes = _row_bytes(self.head_size, 1 if self.qk_8_bit else 2)
-        value_bytes = 136 if self.fp8_pv else _row_bytes(self.value_head_size, 2)
+        value_bytes = (136 if self.log else 128) if self.fp8_pv else _row_bytes(self.value_head_size, 2)
         return TILE_KEYS * (key_bytes + value_bytes)
 
     @property
     def _slot_bytes(self) -> int:
-        """Of a slot of each widener."""
         if self.cache_bytes > 1:
             return 0
         key_bytes = 0 if self.qk_8_bit else _row_bytes(self.head_size, 1)

@@ -27,35 +27,29 @@ struct Fp8Consumer : Consumer<T> {
     }
   }
 
-  DEVICE void issue_pv(Output& out, float (&sums)[4], const typename Softmax::Probabilities& probs) {
+  DEVICE void issue_pv(Output& out, const typename Softmax::Probabilities& probs) {
     const u32 values = smem_address(shared.v[v.stage]);
     UNROLL for (int i = 0; i < Softmax::STRIPS; ++i) {
-      wgmma_fp8_rs<true>(out, sums, probs + 4 * i, narrow_smem_descriptor(values, 32 * i));
+      wgmma_fp8_rs<true>(out, probs + 4 * i, narrow_smem_descriptor(values, 32 * i));
     }
   }
 
   // Takes KV tiles `begin` to `end` of the job, into a new output. Each iteration issues this KV
   // tile's Q K^T together with the previous tile's P V.
   DEVICE void accumulate(Output& out, Softmax& softmax, const Queries& queries, const Job& job,
-                         int begin, int end, bool takes_turns) {
+                         int begin, int end) {
     const float* key_scales = p.quantized.key_scales + head_of(job) * p.quantized.kv_tiles;
     int products[Softmax::SCORES], key = job.first_key + begin * T::TILE_KEYS;
     typename Softmax::Scores scores;
     typename Softmax::Probabilities probs;
-    float key_scale = key_scales[(u32)key / T::TILE_KEYS], sums[4] = {};
+    float key_scale = key_scales[(u32)key / T::TILE_KEYS];
     auto end_qk = [&] {
       fence_operand(products);
       k.release(shared.k_pipeline);
       UNROLL for (int r = 0; r < 2; ++r) softmax.scale[r] = queries.scale[r] * key_scale;
       UNROLL for (int i = 0; i < Softmax::SCORES; ++i) scores[i] = products[i];
     };
-    // Terms of one sign lose the most in a sum of 14 bits, so the sums move on at each tile.
-    // Given a constant zero, the assembler would move the whole accumulator.
-    auto end_pv = [&] {
-      fence_operand(out), fence_operand(sums);
-      v.release(shared.v_pipeline);
-      UNROLL for (int r = 0; r < 2; ++r) softmax.row_sum[r] += sums[2 * r], sums[2 * r] *= 0.f;
-    };
+    auto end_pv = [&] { fence_operand(out), v.release(shared.v_pipeline); };
     k.wait_full(shared.k_pipeline);
     wgmma_fence();
     issue_qk(products, queries);
@@ -64,17 +58,17 @@ struct Fp8Consumer : Consumer<T> {
     end_qk();
     softmax.template update<true>(scores, probs, out, p, job, key);
     UNROLL for (float& x : out) x = 0.f;
+    if (begin + 1 < end) k.wait_full(shared.k_pipeline);
+    v.wait_full(shared.v_pipeline);
     NO_UNROLL for (int kv_tile = begin + 1; kv_tile < end; ++kv_tile) {
-      key += T::TILE_KEYS, key_scale = key_scales[(u32)key / T::TILE_KEYS];
-      k.wait_full(shared.k_pipeline);
-      v.wait_full(shared.v_pipeline);
-      if (takes_turns) this->take_turn();
-      fence_operand(out), fence_operand(sums);
+      if (!T::HOIST) k.wait_full(shared.k_pipeline), v.wait_full(shared.v_pipeline);
+      fence_operand(out);
       wgmma_fence();
       issue_qk(products, queries);
-      issue_pv(out, sums, probs);
+      issue_pv(out, probs);
       wgmma_commit();
-      if (takes_turns) this->pass_turn();
+      key += T::TILE_KEYS, key_scale = key_scales[(u32)key / T::TILE_KEYS];
+      if (T::HOIST) this->wait_for_next_tiles(kv_tile + 1 < end);
       wgmma_wait();
       end_qk(), end_pv();
       if (__builtin_expect(!softmax.is_unmasked(key, T::TILE_KEYS), 0) ||
@@ -82,10 +76,10 @@ struct Fp8Consumer : Consumer<T> {
         softmax.template update<false>(scores, probs, out, p, job, key);
       }
     }
-    v.wait_full(shared.v_pipeline);
-    fence_operand(out), fence_operand(sums);
+    if (!T::HOIST) v.wait_full(shared.v_pipeline);
+    fence_operand(out);
     wgmma_fence();
-    issue_pv(out, sums, probs);
+    issue_pv(out, probs);
     wgmma_commit();
     wgmma_wait();
     end_pv();
@@ -93,7 +87,7 @@ struct Fp8Consumer : Consumer<T> {
 
   DEVICE int head_of(const Job& job) const { return job.kv_offset * p.kv_heads + job.kv_head; }
 
-  DEVICE void attend(const Job& job, int slice, bool takes_turns) {
+  DEVICE void attend(const Job& job, int slice, bool) {
     const u32 warp_row = slice * 64 + this->warp * 16;
     const HeadStatistics& statistics = p.quantized.statistics[head_of(job)];
     const OutputTotal<T> total{spare_memory(shared), 4u * this->warpgroup + this->warp};
@@ -115,21 +109,18 @@ struct Fp8Consumer : Consumer<T> {
       int begin = 0, end = total.KV_TILES - slice * T::STAGGER;
       if (job.kv_tiles <= total.KV_TILES) end = job.kv_tiles;
       NO_UNROLL for (;; begin = end, end = min(end + total.KV_TILES, job.kv_tiles)) {
-        accumulate(out, softmax, queries, job, begin, end, takes_turns);
+        accumulate(out, softmax, queries, job, begin, end);
         if (begin) total.add_to(out, softmax);
         if (end == job.kv_tiles) break;
         total.store(out, softmax);
       }
-      const float value_scale = statistics.value_scale / softmax.MEAN_RATIO;
-      UNROLL for (int r = 0; r < 2; ++r) softmax.row_sum[r] *= 1 / softmax.MEAN_RATIO;
+      const float value_scale = statistics.value_scale;
+      const float sums[] = {row_reduce_sum(softmax.row_sum[0]), row_reduce_sum(softmax.row_sum[1])};
       const float* value_mean = statistics.value_mean + (u32)lane_id() % 4 * 2;
       UNROLL for (int i = 0; i < T::OUT_REGISTERS; ++i) {
-        out[i] = out[i] * value_scale + softmax.row_sum[row_of(i)] * value_mean[column_of(i)];
+        out[i] = out[i] * value_scale + sums[row_of(i)] * value_mean[column_of(i)];
       }
-      UNROLL for (int r = 0; r < 2; ++r) {
-        softmax.row_max[r] += row_reduce_sum(offset[r]) * p.scale;
-        softmax.row_sum[r] *= 0.25f;  // four lanes hold the whole sum, and `finish` adds them
-      }
+      UNROLL for (int r = 0; r < 2; ++r) softmax.row_max[r] += row_reduce_sum(offset[r]) * p.scale;
     }
     int first_partial[2];
     this->finish(softmax, job, first_partial);

@@ -1,28 +1,25 @@
-// Turns a warp's scores for one KV tile into fp8 probabilities, with no exponential.
-//
-// Read as a number, an fp8 byte is eight times its value's logarithm plus 56, within 0.7. So the
-// byte is the logit on that scale, rounded. The error, of 3.1%, is little above the 2.7% of any
-// rounding to fp8. The tensor cores sum the probabilities, so that they are normalized as they are.
+// Turns a warp's scores for one KV tile into fp8 probabilities.
 #pragma once
 
+#include "sm90/bytes.cuh"
 #include "sm90/tile_softmax.cuh"
 
 template <class T>
 struct Fp8Softmax : TileSoftmax<T> {
   using Base = TileSoftmax<T>;
-  using Base::Base, Base::row_max, Base::scale;
+  using Base::Base, Base::row_max, Base::row_sum, Base::scale;
   using Scores = typename Base::Scores;
   using Probabilities = u32[Base::SCORES / 4];
-  static constexpr u32 LARGEST_BYTE = 126;
   // fp8's range is short, so a row's largest probability is kept near its top: at 2 to this power
   // when the maximum is raised, and at most RESCALE_THRESHOLD above it.
-  static constexpr float TOP = LARGEST_BYTE / 8.f - 7 - T::RESCALE_THRESHOLD;
-  static constexpr float MEAN_RATIO = 1.04f;  // of a byte's value to the power that it stands for
+  static constexpr float TOP = 8.8f - T::RESCALE_THRESHOLD;
 
   // Returns false if a maximum may have to rise. Then `update` must follow. Both give the same bits.
-  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs) const {
-    const u32 most = encode(scores, probs, scale, row_max);
-    return !__any_sync(FULL_WARP, max(most >> 16, most & 0xffff) >= LARGEST_BYTE);
+  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs) {
+    float sums[2] = {row_sum[0], row_sum[1]};
+    if (__any_sync(FULL_WARP, exponentiate(scores, probs, sums) > 0.99f * FP8_MAX)) return false;
+    row_sum[0] = sums[0], row_sum[1] = sums[1];
+    return true;
   }
 
   // With IS_FIRST, the output is new and a maximum may fall too. After one key that stands out,
@@ -42,44 +39,31 @@ struct Fp8Softmax : TileSoftmax<T> {
     UNROLL for (int r = 0; r < 2; ++r) {
       const float score = row_reduce_max(fmaxf(largest[2 * r], largest[2 * r + 1]));
       const float wanted = __fmul_rn(score, scale[r]) - TOP;
-      if (IS_FIRST) row_max[r] = fminf(row_max[r], fmaxf(wanted + SLACK, NO_SCORE));
-      if (IS_FIRST) this->row_sum[r] = 0.f;
+      if (IS_FIRST) row_max[r] = fminf(row_max[r], fmaxf(wanted + SLACK, NO_SCORE)), row_sum[r] = 0.f;
       factor[r] = this->raise_max(r, wanted);
     }
     if (!IS_FIRST) this->rescale(out, factor);
-    float subtracted[] = {row_max[0], row_max[1]};
-    if (__builtin_expect(this->has_huge_rows(), 0)) {  // rounding could pass the largest byte
+    if (__builtin_expect(this->has_huge_rows(), 0)) {
       this->unmasked.end = Base::HUGE_ROWS;
       this->prescale_huge_rows(scores, scale);
-      UNROLL for (int i = 0; i < Base::SCORES; ++i) {
-        const float most = row_max[row_of(i)];
-        if (is_huge(most)) scores[i] = fminf(scores[i] - most, TOP + T::RESCALE_THRESHOLD);
-      }
-      UNROLL for (float& most : subtracted) most = is_huge(most) ? 0.f : most;
     }
-    encode(scores, probs, scale, subtracted);
+    exponentiate(scores, probs, row_sum);
   }
 
-  // The bits of a subnormal fp16 count steps of 2^-24, so one conversion rounds two bytes and
-  // clamps them at zero. A register holds the two columns of each of two groups of eight, and V's
-  // keys lie in that order. Returns the largest of each half of the conversions.
-  static DEVICE u32 encode(const Scores& scores, Probabilities& probs, const float (&scale)[2],
-                           const float (&row_max)[2]) {
-    constexpr float STEPS = 8 * 0x1p-24f;
-    u32 most[2] = {};
+  // A register holds the two columns of each of two groups of eight, and V's keys lie in that
+  // order. Returns the largest sum of a register.
+  DEVICE float exponentiate(const Scores& scores, Probabilities& probs, float (&sums)[2]) const {
+    float largest = 0.f;
     UNROLL for (int i = 0; i < Base::SCORES / 4; ++i) {
       const int r = i % 2;
-      const float slope = scale[r] * STEPS, intercept = (7 - row_max[r]) * STEPS;
-      u32 pairs[2];
-      UNROLL for (int j = 0; j < 2; ++j) {
-        const float* two = scores + i / 2 * 8 + j * 4 + 2 * r;
-        asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;"
-            : "=r"(pairs[j])
-            : "f"(fmaf(two[0], slope, intercept)), "f"(fmaf(two[1], slope, intercept)));
+      float x[4];
+      UNROLL for (int j = 0; j < 4; ++j) {
+        x[j] = this->probability(r, scores[i / 2 * 8 + j / 2 * 4 + 2 * r + j % 2], scale[r]);
       }
-      most[r] = __vimax3_u16x2(most[r], pairs[0], pairs[1]);
-      probs[i] = __byte_perm(pairs[0], pairs[1], 0x6420);
+      probs[i] = pack_fp8(x[0], x[1], x[2], x[3]);
+      const float sum = (x[0] + x[1]) + (x[2] + x[3]);
+      sums[r] += sum, largest = fmaxf(largest, sum);
     }
-    return __vmaxu2(most[0], most[1]);
+    return largest;
   }
 };

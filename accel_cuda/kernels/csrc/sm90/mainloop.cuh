@@ -18,7 +18,7 @@ struct Consumer {
   using Output = float[T::OUT_REGISTERS];
   // Named barriers make three or more warpgroups issue their WGMMAs in turn (ping-pong). Two fall
   // into turns by themselves.
-  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2 && T::TURNS;
+  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2 && T::TURNS && !T::FP8_PV;
 
   const TileParams& p;
   SharedStorage<T>& shared;
@@ -58,6 +58,11 @@ struct Consumer {
       const u64 b = smem_descriptor(values, i * 16 * 128, T::KV_PANEL_BYTES);
       wgmma_rs<Operand>(out, probs + 4 * i, b);
     }
+  }
+
+  DEVICE void wait_for_next_tiles(bool has_keys) const {
+    if (has_keys) k.wait_next_full(shared.k_pipeline);
+    v.wait_next_full(shared.v_pipeline);
   }
 
   DEVICE void finish(Softmax& softmax, const Job& job, int (&first_partial)[2]) const {
@@ -103,7 +108,7 @@ struct Consumer {
         apply_score_mod(p, scores, softmax.rows(job), key);
       };
       k.wait_full(shared.k_pipeline);
-      if (T::SMALL_BLOCKS || T::WIDENS_KEYS) fence_proxy_async();  // TMA did not write the tile
+      if (T::SMALL_BLOCKS) fence_proxy_async();  // `cp_async` wrote the tile
       wgmma_fence();
       issue_qk(scores, queries);
       wgmma_commit();
@@ -112,13 +117,18 @@ struct Consumer {
       k.release(shared.k_pipeline);
       modify_scores();
       softmax.template update<true>(scores, probs, out, p, job, key);
+      // With Q K^T in fp8, the loop is bound by latency. So it waits for tiles while products run.
+      constexpr bool WAITS_AHEAD = T::QK_8_BIT && T::HOIST;
+      if (WAITS_AHEAD) {
+        if (kv_tiles > 1) k.wait_full(shared.k_pipeline);
+        v.wait_full(shared.v_pipeline);
+      }
       NO_UNROLL for (int kv_tile = 1; kv_tile < kv_tiles; ++kv_tile) {
         if (!T::SPARSE_BLOCK) key = next_kv_tile(shared, job, key);
-        k.wait_full(shared.k_pipeline);
-        v.wait_full(shared.v_pipeline);
+        if (!WAITS_AHEAD) k.wait_full(shared.k_pipeline), v.wait_full(shared.v_pipeline);
         constexpr bool STARTS_AT_EDGE = IS_DESCENDING<T> ? !T::DENSE : T::PAGED && T::WINDOWED;
         const bool has_edge_box = STARTS_AT_EDGE && kv_tile == 1;
-        if (T::SMALL_BLOCKS || T::QUANTIZED || has_edge_box) fence_proxy_async();
+        if (T::SMALL_BLOCKS || (has_edge_box && !T::QUANTIZED)) fence_proxy_async();
         if (takes_turns) take_turn();
         fence_operand(out);
         wgmma_fence();
@@ -127,6 +137,7 @@ struct Consumer {
         wgmma_commit();
         if (takes_turns) pass_turn();
         if (T::SPARSE_BLOCK) key = next_kv_tile(shared, job, key);  // while the products run
+        if (WAITS_AHEAD) wait_for_next_tiles(kv_tile + 1 < kv_tiles);
         wgmma_wait();
         fence_operand(scores), fence_operand(out);
         k.release(shared.k_pipeline);

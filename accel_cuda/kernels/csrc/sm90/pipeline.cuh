@@ -35,17 +35,6 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
-  // Whether `wait` would return at once. A whole warp calls this.
-  DEVICE bool has_completed(int phase) {
-    u32 done;
-    asm volatile(
-        "{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
-        "selp.u32 %0, 1, 0, done;}"
-        : "=r"(done)
-        : "r"(address()), "r"(phase)
-        : "memory");
-    return __all_sync(FULL_WARP, done);
-  }
   DEVICE void wait(int phase) {
     asm volatile(
         "{.reg .pred done;\n"
@@ -71,6 +60,10 @@ struct PipelineState {
   int stage = 0, phase = 0;
 
   DEVICE void wait_full(Pipeline<STAGES>& pipeline) { pipeline.full[stage].wait(phase); }
+  DEVICE void wait_next_full(Pipeline<STAGES>& pipeline) const {
+    PipelineState next = *this;
+    next.advance(), next.wait_full(pipeline);
+  }
   DEVICE void wait_empty(Pipeline<STAGES>& pipeline) { pipeline.empty[stage].wait(phase ^ 1); }
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;

@@ -87,12 +87,9 @@ DEVICE void wgmma_fp8_ss(float (&d)[32], u64 a, u64 b) {
   WGMMA_8_BIT("f", "m64n64k32.f32.e4m3.e4m3", 32, "%32, %33, %34, 1, 1", "l"(a), "l"(b));
 }
 
-// `e` has eight further columns.
-#define REGISTERS_68 REGISTERS_64 ", %64, %65, %66, %67"
-#define BIND_68(C) BIND_64(C), C(e[0]), C(e[1]), C(e[2]), C(e[3])
 template <bool ACCUMULATE>
-DEVICE void wgmma_fp8_rs(float (&d)[64], float (&e)[4], const u32* a, u64 b) {
-  WGMMA_8_BIT("f", "m64n136k32.f32.e4m3.e4m3", 68, "{%68, %69, %70, %71}, %72, %73, 1, 1",
+DEVICE void wgmma_fp8_rs(float (&d)[64], const u32* a, u64 b) {
+  WGMMA_8_BIT("f", "m64n128k32.f32.e4m3.e4m3", 64, "{%64, %65, %66, %67}, %68, %69, 1, 1",
               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
