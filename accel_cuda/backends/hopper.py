@@ -56,16 +56,15 @@ class HopperBackend(AttentionBackend):
     @classmethod
     def capabilities_on(cls, machine: Machine, spec: AttentionSpec | None = None) -> Capabilities:
         triton = machine.package("triton")  # the device's scheduler is written in it
-        is_sparse = bool(spec and spec.sparse_block)
-        return _adapted(cls.capabilities, bool(triton and not triton.fault), is_sparse)
+        is_sparse, is_8_bit = bool(spec and spec.sparse_block), bool(spec and spec.kv_dtype)
+        return _adapted(cls.capabilities, bool(triton and not triton.fault), is_sparse, is_8_bit)
 
     def _launcher(self, masked: bool = False, in_8_bits: bool = False) -> Launcher:
         if (masked, in_8_bits) not in self._launchers:
             spec, device = self.spec, self.device
             traits = KernelTraits.of(spec, self.block_size, masked)
             if traits.paged:  # so that a first write, perhaps in a capture, compiles nothing
-                sizes = self.block_size, spec.head_size, spec.value_head_size
-                cache_write.load(device.index, spec.dtype.itemsize, *sizes)
+                cache_write.prepare(spec, self.block_size, device)
             traits = traits.in_8_bits() if in_8_bits else traits
             self._launchers[masked, in_8_bits] = Launcher(spec, traits, device)
         return self._launchers[masked, in_8_bits]
@@ -104,7 +103,7 @@ class _HopperImpl(AttentionImpl):
 
     def store(self, k: torch.Tensor, v: torch.Tensor, cache: KVCache) -> None:
         self._work_list.use_on(self._launcher.runtime.current_stream())
-        cache.store(k, v, self._work_list.slot_mapping, cache_write.write)
+        cache.store(k, v, self._work_list.slot_mapping, cache_write.write, cache_write.FEATURES)
 
     def forward(self, inputs: AttentionInputs) -> Result:
         return self._launcher.attend(self._work, inputs)
@@ -125,7 +124,11 @@ class _HopperDeviceImpl(DeviceImpl):
 
 
 @cache
-def _adapted(capabilities: Capabilities, has_triton: bool, is_sparse: bool) -> Capabilities:
+def _adapted(
+    capabilities: Capabilities, has_triton: bool, is_sparse: bool, is_8_bit: bool
+) -> Capabilities:
+    if is_8_bit:  # rows are read in chunks of 16 bytes
+        capabilities = dataclasses.replace(capabilities, head_sizes=range(16, 257, 16))
     max_tokens = MAX_SPARSE_KEYS if is_sparse else None
     return dataclasses.replace(capabilities, plans_on_device=has_triton, max_tokens=max_tokens)
 

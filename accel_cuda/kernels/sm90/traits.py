@@ -24,14 +24,6 @@ class KernelTraits(AttentionTraits):
     q_stages: int
     qk_8_bit: bool  # whether Q K^T is in 8 bits: fp8 over an fp8 cache, or int8 if dense
     fp8_pv: bool = False  # whether P V is in fp8, which needs the quantiser's transposed values
-    period: int = 32
-    slack: int = 6
-    stagger: int = 10
-    threshold: int = 3
-    hoist: bool = True
-    log: bool = False
-    turns: bool = True
-    most_stages: int = 4
 
     @classmethod
     def of(cls, spec: AttentionSpec, block_size: int, masked: bool = False) -> "KernelTraits":
@@ -73,7 +65,7 @@ class KernelTraits(AttentionTraits):
     @property
     def kv_stages(self) -> int:
         """They leave room for two slots, if two stages remain."""
-        return max(2, min(self.most_stages, (self._room - 2 * self._slot_bytes) // self._stage_bytes))
+        return max(2, min(4, (self._room - 2 * self._slot_bytes) // self._stage_bytes))
 
     @property
     def slots(self) -> int:
@@ -108,7 +100,7 @@ class KernelTraits(AttentionTraits):
     @property
     def _stage_bytes(self) -> int:
         key_bytes = _row_bytes(self.head_size, 1 if self.qk_8_bit else 2)
-        value_bytes = (136 if self.log else 128) if self.fp8_pv else _row_bytes(self.value_head_size, 2)
+        value_bytes = _row_bytes(self.value_head_size, 1 if self.fp8_pv else 2)
         return TILE_KEYS * (key_bytes + value_bytes)
 
     @property

@@ -21,9 +21,7 @@ DEVICE u32 widen(u32 word) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480));
   } else if constexpr (T::CONVERTS_FP8) {
     if (HIGH != LOW + 1) word = __byte_perm(word, 0, 0x3120);
-    u16 halves[2];  // after a shift, the assembler would not fold the choice into the conversion
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[LOW > 0]));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)(LOW ? word >> 16 : word)));
   } else {  // each byte is sign-extended, and moved to where fp16 has those fields
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(0x8080 | HIGH * 0x1100 | LOW * 0x11));
     pair = pair << 7 & 0xbf80bf80;

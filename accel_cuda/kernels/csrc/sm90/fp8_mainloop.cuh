@@ -61,22 +61,20 @@ struct Fp8Consumer : Consumer<T> {
     if (begin + 1 < end) k.wait_full(shared.k_pipeline);
     v.wait_full(shared.v_pipeline);
     NO_UNROLL for (int kv_tile = begin + 1; kv_tile < end; ++kv_tile) {
-      if (!T::HOIST) k.wait_full(shared.k_pipeline), v.wait_full(shared.v_pipeline);
       fence_operand(out);
       wgmma_fence();
       issue_qk(products, queries);
       issue_pv(out, probs);
       wgmma_commit();
       key += T::TILE_KEYS, key_scale = key_scales[(u32)key / T::TILE_KEYS];
-      if (T::HOIST) this->wait_for_next_tiles(kv_tile + 1 < end);
+      this->wait_for_next_tiles(kv_tile + 1 < end);
       wgmma_wait();
       end_qk(), end_pv();
-      if (__builtin_expect(!softmax.is_unmasked(key, T::TILE_KEYS), 0) ||
-          __builtin_expect(!softmax.try_fast_update(scores, probs), 0)) {
+      const bool is_unmasked = softmax.is_unmasked(key, T::TILE_KEYS);
+      if (__builtin_expect(!softmax.try_fast_update(scores, probs, is_unmasked), 0)) {
         softmax.template update<false>(scores, probs, out, p, job, key);
       }
     }
-    if (!T::HOIST) v.wait_full(shared.v_pipeline);
     fence_operand(out);
     wgmma_fence();
     issue_pv(out, probs);
@@ -106,7 +104,7 @@ struct Fp8Consumer : Consumer<T> {
     Output out = {};
     if (job.kv_tiles) {
       // The warpgroups move their outputs at different times, so that the tensor cores stay busy.
-      int begin = 0, end = total.KV_TILES - slice * T::STAGGER;
+      int begin = 0, end = total.KV_TILES - slice * (total.KV_TILES / 3);
       if (job.kv_tiles <= total.KV_TILES) end = job.kv_tiles;
       NO_UNROLL for (;; begin = end, end = min(end + total.KV_TILES, job.kv_tiles)) {
         accumulate(out, softmax, queries, job, begin, end);

@@ -15,9 +15,9 @@ struct Fp8Softmax : TileSoftmax<T> {
   static constexpr float TOP = 8.8f - T::RESCALE_THRESHOLD;
 
   // Returns false if a maximum may have to rise. Then `update` must follow. Both give the same bits.
-  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs) {
+  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs, bool is_unmasked) {
     float sums[2] = {row_sum[0], row_sum[1]};
-    if (__any_sync(FULL_WARP, exponentiate(scores, probs, sums) > 0.99f * FP8_MAX)) return false;
+    if (__any_sync(FULL_WARP, exponentiate(scores, probs, sums) > 0.99f * FP8_MAX) || !is_unmasked) return false;
     row_sum[0] = sums[0], row_sum[1] = sums[1];
     return true;
   }
@@ -27,7 +27,7 @@ struct Fp8Softmax : TileSoftmax<T> {
   template <bool IS_FIRST>
   DEVICE void update(Scores& scores, Probabilities& probs, float (&out)[T::OUT_REGISTERS],
                      const TileParams& p, const Job& job, int key) {
-    constexpr float SLACK = T::SLACK;
+    constexpr float SLACK = 6.f;
     if (!this->is_unmasked(key, T::TILE_KEYS)) {
       const Mask<T> mask(p, job.keys, job, this->rows(job), {NO_KEY, 0});
       UNROLL for (int i = 0; i < Base::STRIPS; ++i) {

@@ -18,7 +18,7 @@ struct Consumer {
   using Output = float[T::OUT_REGISTERS];
   // Named barriers make three or more warpgroups issue their WGMMAs in turn (ping-pong). Two fall
   // into turns by themselves.
-  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2 && T::TURNS && !T::FP8_PV;
+  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2 && !T::FP8_PV;
 
   const TileParams& p;
   SharedStorage<T>& shared;
@@ -118,7 +118,7 @@ struct Consumer {
       modify_scores();
       softmax.template update<true>(scores, probs, out, p, job, key);
       // With Q K^T in fp8, the loop is bound by latency. So it waits for tiles while products run.
-      constexpr bool WAITS_AHEAD = T::QK_8_BIT && T::HOIST;
+      constexpr bool WAITS_AHEAD = T::QK_8_BIT;
       if (WAITS_AHEAD) {
         if (kv_tiles > 1) k.wait_full(shared.k_pipeline);
         v.wait_full(shared.v_pipeline);

@@ -8,7 +8,7 @@
 
 template <class T>
 struct OutputTotal {
-  static constexpr int KV_TILES = T::PERIOD;  // between two moves
+  static constexpr int KV_TILES = 32;  // between two moves
   static constexpr int CHUNKS = T::OUT_REGISTERS / 4;
   using Output = float[T::OUT_REGISTERS];
 

@@ -11,7 +11,9 @@ template <class T>
 DEVICE void load_q(const TileParams& p, SharedStorage<T>& shared, const Job& job,
                    PipelineState<T::Q_STAGES> state) {
   constexpr int GROUP = T::GROUP, BOX_TOKENS = T::BOX_TOKENS, BOX_ROWS = BOX_TOKENS * GROUP;
-  const u32 lane = lane_id();
+  u32 lane = lane_id();
+  // Or what follows from it would be kept in registers that a widener needs.
+  if (T::QUANTIZED) asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   const bool gathers = T::PAGED && job.first_token < 0;
   const u32 tile = smem_address(shared.q[state.stage]), tokens = job.kv_tiles ? job.tokens : 0;
   const u32 rows = tokens * GROUP;

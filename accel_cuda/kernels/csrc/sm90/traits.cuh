@@ -25,11 +25,10 @@ struct TileTraits : AttentionTraits<Config> {
   // In shared memory, where a panel has 128 bytes of each row.
   static constexpr int K_TILE_BYTES =
       (Config::QK_8_BIT ? (Base::K_PANELS + 1) / 2 : Base::K_PANELS) * KV_PANEL_BYTES;
-  // An fp8 V tile is transposed. It ends with eight rows of ones, which sum the probabilities.
-  static constexpr int V_TILE_BYTES = Config::FP8_PV ? (Config::LOG ? 136 : 128) * 64 : Base::V_PANELS * KV_PANEL_BYTES;
+  static constexpr int V_TILE_BYTES = (Config::FP8_PV ? 1 : Base::V_PANELS) * KV_PANEL_BYTES;
   // Of the 16-bit WGMMAs. Bytes widen to fp16 the fastest.
   using Operand = Element<Config::BF16 && !QUANTIZED>;
-  static constexpr int RESCALE_THRESHOLD = Config::FP8_PV ? Config::THRESHOLD : Operand::BF16 ? 24 : 14;
+  static constexpr int RESCALE_THRESHOLD = Config::FP8_PV ? 3 : Operand::BF16 ? 24 : 14;
   // In KV tiles: enough to hide the latency of claiming a job, and of reading its block mask.
   static constexpr int CLAIM_AHEAD = Config::SPARSE_BLOCK ? 4 : 2;
   static constexpr int DECODE_TOKENS = 4;  // up to which no other job reads the same keys

@@ -96,7 +96,7 @@ DEVICE void load_slots(const TileParams& p, SharedStorage<T>& shared) {
 // banks. Each load is issued a few chunks before its turn.
 template <class T, int PANELS>
 DEVICE void widen_rows(u32 to, u32 from, Barrier& empty, int phase) {
-  constexpr int CHUNKS = 4 * PANELS, AHEAD = 4;
+  constexpr int CHUNKS = 4 * PANELS, AHEAD = 3;
   const u32 row = (u32)lane_id() % 8, quarter = (u32)lane_id() / 8;
   from = swizzled(from, 0, row, quarter), to = swizzled(to, 0, row, 2 * quarter);
   auto load = [&](int i) {
