@@ -55,7 +55,8 @@ class KernelTraits:
         # Each head has its own block mask, and a job lies within one block of queries.
         group = 1 if spec.sparse_block else spec.group_size
         # As many as the registers allow: more rows share each key, and hide each softmax.
-        warpgroups = 2 if spec.sparse_block or widest > 128 else 3 if widest > 64 else 4
+        is_wide = spec.sparse_block or spec.value_head_size > 128
+        warpgroups = 2 if is_wide else 3 if widest > 64 else 4
         return cls(
             bf16=spec.dtype is torch.bfloat16,
             head_size=spec.head_size,
@@ -75,7 +76,7 @@ class KernelTraits:
             sinks=spec.has_sinks,
             masked=masked if spec.layout is Layout.DENSE else spec.has_mask,
             warpgroups=warpgroups,
-            q_stages=3 if widest <= 64 else 2 if widest <= 192 else 1,
+            q_stages=3 if widest <= 64 else 2 if warpgroups * widest <= 384 else 1,
             # The decode kernel has 64 KiB in flight. With more, memory serves CTAs less evenly.
             decode_warps=8 if widest <= 128 else 4,
             warp_keys=32 if widest <= 64 else 16,
@@ -142,8 +143,10 @@ class KernelTraits:
 
     @property
     def _q_bytes(self) -> int:
+        """With the room through which the output leaves."""
         widest = _padded(max(self.head_size, self.value_head_size))
-        return self.q_stages * 64 * self.warpgroups * 2 * widest
+        columns = self.q_stages * widest if self.q_stages > 1 else _padded(self.head_size) + 64
+        return 64 * self.warpgroups * 2 * columns
 
     @property
     def _stage_bytes(self) -> int:

@@ -11,35 +11,41 @@ DEVICE void stmatrix(u32 to, u32 a, u32 b, u32 c, u32 d) {
                : "memory");
 }
 
-// The output passes through the warp's own rows of the Q tile, so that its stores coalesce.
+// The output passes through the warp's own rows of a tile in shared memory, so that its stores
+// coalesce: all panels at once through the Q tile, or else one at a time.
 template <class T>
 DEVICE void store_output(const Params& p, const Job& job, const float (&out)[T::OUT_REGISTERS],
-                         const OnlineSoftmax<T>& softmax, u32 q_tile, u32 warp_row) {
+                         const OnlineSoftmax<T>& softmax, u32 own_rows, u32 warp_row) {
   constexpr int GROUP = T::GROUP, SIZE = T::VALUE_HEAD_SIZE;
+  constexpr int PANELS = T::HAS_OUT_PANELS ? 1 : T::V_PANELS;
   const u32 heads = p.kv_heads * GROUP, rows = job.tokens * GROUP, lane = lane_id();
   const i64 first = (i64)job.first_token * heads + job.kv_head * GROUP;
   auto out_row = [&](u32 row) { return row / GROUP * heads + row % GROUP; };
-  UNROLL for (int i = 0; i < (SIZE + 15) / 16; ++i) {
-    auto pair = [&](int j) {
-      const float* two = out + 8 * i + 2 * j;
-      return pack<T>(two[0] * softmax.final_scale(j % 2), two[1] * softmax.final_scale(j % 2));
-    };
-    u32 to = swizzled(q_tile, T::Q_PANEL_BYTES, warp_row + lane % 16, 2 * i + lane / 16);
-    stmatrix(to, pair(0), pair(1), pair(2), pair(3));
-  }
-  __syncwarp();
-  uint4 chunks[4][T::V_PANELS];
-  UNROLL for (int i = 0; i < 4; ++i) {
-    u32 from = swizzled(q_tile, T::Q_PANEL_BYTES, warp_row + 4 * i + lane / 8, lane % 8);
-    UNROLL for (int panel = 0; panel < T::V_PANELS; ++panel) {
-      chunks[i][panel] = smem_load_16_bytes(from + panel * T::Q_PANEL_BYTES);
+  UNROLL for (int done = 0; done < T::V_PANELS; done += PANELS) {
+    if (T::HAS_OUT_PANELS) __syncwarp();
+    UNROLL for (int i = 0; i < 4 * PANELS && 64 * done + 16 * i < SIZE; ++i) {
+      auto pair = [&](int j) {
+        const float* two = out + 32 * done + 8 * i + 2 * j;
+        return pack<T>(two[0] * softmax.final_scale(j % 2), two[1] * softmax.final_scale(j % 2));
+      };
+      u32 to = swizzled(own_rows, T::Q_PANEL_BYTES, lane % 16, 2 * i + lane / 16);
+      stmatrix(to, pair(0), pair(1), pair(2), pair(3));
     }
-  }
-  UNROLL for (int i = 0; i < 4; ++i) {
-    u32 row = warp_row + 4 * i + lane / 8;
-    uint4* to = (uint4*)(p.out + first * SIZE) + (out_row(row) * (SIZE / 8) + lane % 8);
-    UNROLL for (int panel = 0; panel < T::V_PANELS; ++panel) {
-      if (row < rows && panel * 8 + lane % 8 < SIZE / 8) to[panel * 8] = chunks[i][panel];
+    __syncwarp();
+    uint4 chunks[4][PANELS];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      u32 from = swizzled(own_rows, T::Q_PANEL_BYTES, 4 * i + lane / 8, lane % 8);
+      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+        chunks[i][panel] = smem_load_16_bytes(from + panel * T::Q_PANEL_BYTES);
+      }
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+      u32 row = warp_row + 4 * i + lane / 8;
+      uint4* to = (uint4*)(p.out + first * SIZE) + (out_row(row) * (SIZE / 8) + lane % 8);
+      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+        const int chunk = 8 * (done + panel);
+        if (row < rows && chunk + lane % 8 < SIZE / 8) to[chunk] = chunks[i][panel];
+      }
     }
   }
   if (p.lse && lane % 4 == 0) {

@@ -102,6 +102,7 @@ struct Consumer {
           softmax.template update<false>(scores, probs, out, p, job, key);
         }
       }
+      if (T::HAS_OUT_PANELS) q.release(shared.q_pipeline);
       v.wait_full(shared.v_pipeline);
       if (!T::DENSE) fence_proxy_async();  // for an edge box or small blocks
       fence_operand(out);
@@ -116,15 +117,19 @@ struct Consumer {
       fence_operand(out);
       v.release(shared.v_pipeline);
     } else {
+      if (T::HAS_OUT_PANELS) q.release(shared.q_pipeline);
       finish();
     }
     if (warp_row >= job.tokens * T::GROUP) return;
-    if (job.split < 0) store_output<T>(p, job, out, softmax, q_tile, warp_row);
+    const u32 own_rows = T::HAS_OUT_PANELS ? smem_address(shared.out) + (4 * warpgroup + warp) * 2048
+                                           : q_tile + warp_row * 128;
+    if (job.split < 0) store_output<T>(p, job, out, softmax, own_rows, warp_row);
     else store_partial<T>(p, job, out, softmax, first_partial, softmax.row);
   }
 
   // A warpgroup with no rows must still follow the pipelines, to keep count of their phases.
   DEVICE void skip(int kv_tiles) {
+    if (T::HAS_OUT_PANELS) q.release(shared.q_pipeline);
     NO_UNROLL for (int kv_tile = 0; kv_tile < kv_tiles; ++kv_tile) {
       k.wait_full(shared.k_pipeline);
       k.release(shared.k_pipeline);
@@ -145,7 +150,7 @@ struct Consumer {
       q.wait_full(shared.q_pipeline);
       if (slice < slices) attend(job, slice, TAKES_TURNS && slices == T::WARPGROUPS);
       else skip(job.kv_tiles);
-      q.release(shared.q_pipeline);
+      if (!T::HAS_OUT_PANELS) q.release(shared.q_pipeline);
       slice += slice < slices ? T::WARPGROUPS - slices : -slices;
     }
   }

@@ -24,6 +24,11 @@ DEVICE void produce_q(const TileParams& p, SharedStorage<T>& shared) {
         gathers ? 0 : min((tokens + BOX_TOKENS - 1) / BOX_TOKENS, T::TILE_ROWS / BOX_ROWS);
     const int outer = T::DENSE ? job.kv_offset : 0, first = job.first_token - outer * p.queries;
     Barrier& full = shared.q_pipeline.full[state.stage];
+    if (T::Q_STAGES == 1 && lane < boxes) {
+      UNROLL for (int panel = 0; panel < T::K_PANELS; ++panel) {
+        tma_prefetch(p.q_map, panel * 64, job.kv_head * GROUP, first + lane * BOX_TOKENS, outer);
+      }
+    }
     state.wait_empty(shared.q_pipeline);
     fence_proxy_async();  // the epilogue wrote to this tile
     if (lane < boxes) {

@@ -19,6 +19,13 @@ DEVICE void tma_load(u32 to, const TensorMap& map, Barrier& full, int column, in
       : "memory");
 }
 
+// Brings a box into L2.
+DEVICE void tma_prefetch(const TensorMap& map, int column, int inner, int middle, int outer) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(column), "r"(inner), "r"(middle), "r"(outer)
+               : "memory");
+}
+
 DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

@@ -23,9 +23,10 @@ DEVICE u64 smem_descriptor(u32 tile, int offset, int panel_bytes = 16) {
 #define REGISTERS_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define REGISTERS_40 REGISTERS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define REGISTERS_48 REGISTERS_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define REGISTERS_64 \
-  REGISTERS_32 ", " \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  REGISTERS_48 ", " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define REGISTERS_96 \
   REGISTERS_64 ", " \
@@ -39,6 +40,8 @@ DEVICE u64 smem_descriptor(u32 tile, int offset, int panel_bytes = 16) {
 #define BIND_4(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3])
 #define BIND_16(C, i) BIND_4(C, i), BIND_4(C, i + 4), BIND_4(C, i + 8), BIND_4(C, i + 12)
 #define BIND_32(C) BIND_16(C, 0), BIND_16(C, 16)
+#define BIND_40(C) BIND_32(C), BIND_4(C, 32), BIND_4(C, 36)
+#define BIND_48(C) BIND_32(C), BIND_16(C, 32)
 #define BIND_64(C) BIND_32(C), BIND_16(C, 32), BIND_16(C, 48)
 #define BIND_96(C) BIND_64(C), BIND_16(C, 64), BIND_16(C, 80)
 #define BIND_128(C) BIND_96(C), BIND_16(C, 96), BIND_16(C, 112)
@@ -69,6 +72,8 @@ DEVICE void wgmma_ss(float (&d)[32], u64 a, u64 b) {
           "r"(a[3]), "l"(b));                                                                   \
   }
 DEFINE_WGMMA_RS(64, 32, "{%32, %33, %34, %35}, %36")
+DEFINE_WGMMA_RS(80, 40, "{%40, %41, %42, %43}, %44")
+DEFINE_WGMMA_RS(96, 48, "{%48, %49, %50, %51}, %52")
 DEFINE_WGMMA_RS(128, 64, "{%64, %65, %66, %67}, %68")
 DEFINE_WGMMA_RS(192, 96, "{%96, %97, %98, %99}, %100")
 DEFINE_WGMMA_RS(256, 128, "{%128, %129, %130, %131}, %132")
