@@ -10,27 +10,37 @@ DEVICE float accurate_tanh(float x) {
   return fabsf(x) < 0.04f ? x - x * x * x * (1.f / 3) : far;
 }
 
-// Takes q . k. The result times `p.scale` is the logit in base 2. `distance` is the query's
-// position less the key's. Unused arguments cost nothing.
+// The hook, for a fragment whose first column is `key`. It takes q . k, and its result times
+// `p.scale` is the logit in base 2. Making one reads memory, so do that while waiting.
 template <class T>
-DEVICE float score_mod(const Params& p, float score, float slope, float distance) {
-  if (T::SOFTCAP) score = accurate_tanh(score * p.softcap_scale);
-  if (T::ALIBI) score = fmaf(-slope, fabsf(distance), score);
-  return score;
-}
+struct ScoreMod {
+  const Params& p;
+  float slope[2], distance[2];  // of each row; the latter from the thread's first column
 
-// Applies the hook to a fragment whose first column is `key`.
+  DEVICE ScoreMod(const Params& p, QueryRows<T> rows, int key) : p(p) {
+    const float* slopes = p.optional.alibi_slopes;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      slope[r] = T::ALIBI && slopes ? slopes[rows.head(r)] * p.bias_scale : 0.f;
+      distance[r] = rows.position(r) - key - first_column();
+    }
+  }
+
+  DEVICE float operator()(float score, int i) const {
+    const int r = row_of(i);
+    if (T::SOFTCAP) score = accurate_tanh(score * p.softcap_scale);
+    if (T::ALIBI) score = fmaf(-slope[r], fabsf(distance[r] - column_of(i)), score);
+    return score;
+  }
+
+  template <int N>
+  DEVICE void apply(float (&scores)[N]) const {
+    UNROLL for (int i = 0; i < N; ++i) scores[i] = (*this)(scores[i], i);
+  }
+};
+
 template <class T, int N>
 DEVICE void apply_score_mod(const Params& p, float (&scores)[N], QueryRows<T> rows, int key) {
-  const float* slopes = p.optional.alibi_slopes;
-  float slope[2], distance[2];
-  UNROLL for (int r = 0; r < 2; ++r) {
-    slope[r] = T::ALIBI && slopes ? slopes[rows.head(r)] * p.bias_scale : 0.f;
-    distance[r] = rows.position(r) - key - first_column();
-  }
-  UNROLL for (int i = 0; i < N; ++i) {
-    scores[i] = score_mod<T>(p, scores[i], slope[row_of(i)], distance[row_of(i)] - column_of(i));
-  }
+  ScoreMod<T>(p, rows, key).apply(scores);
 }
 
 // An 8-bit cache holds its numbers divided by these.

@@ -35,6 +35,16 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
+  DEVICE bool is_complete(int phase) {
+    u32 is_done;
+    asm volatile(
+        "{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;"
+        "selp.u32 %0, 1, 0, done;}"
+        : "=r"(is_done)
+        : "r"(address()), "r"(phase)
+        : "memory");
+    return is_done;
+  }
   DEVICE void wait(int phase) {
     asm volatile(
         "{.reg .pred done;\n"
@@ -60,6 +70,7 @@ struct PipelineState {
   int stage = 0, phase = 0;
 
   DEVICE void wait_full(Pipeline<STAGES>& pipeline) { pipeline.full[stage].wait(phase); }
+  DEVICE bool is_full(Pipeline<STAGES>& pipeline) { return pipeline.full[stage].is_complete(phase); }
   DEVICE void wait_empty(Pipeline<STAGES>& pipeline) { pipeline.empty[stage].wait(phase ^ 1); }
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;

@@ -2,6 +2,7 @@
 // registers), and skips the strips that no row of the warp sees.
 #pragma once
 
+#include "common/score_mod.cuh"
 #include "common/softmax.cuh"
 #include "sm90/params.cuh"
 #include "sm90/traits.cuh"
@@ -33,9 +34,30 @@ struct TileSoftmax : OnlineSoftmax<T> {
 
   // The fast path, for an unmasked tile, takes no maximum: the sums show whether `row_max` had to
   // rise. If so, it returns false and `update` must follow. Both give the same bits.
-  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs, float scale) {
-    float sums[4] = {};
-    UNROLL for (int i = 0; i < STRIPS; ++i) exponentiate(scores, probs, sums, {scale, scale}, i);
+  // `probs` is still being read until `wait_for_pv` returns.
+  template <class Wait>
+  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs, const ScoreMod<T>& mod,
+                              float scale, Wait wait_for_pv) {
+    float sums[4] = {}, exps[SCORES], offset[2];
+    UNROLL for (int r = 0; r < 2; ++r) offset[r] = -mod.slope[r] * mod.distance[r] * scale - this->row_max[r];
+    auto probability = [&](int i) {
+      const int r = row_of(i);
+      if (T::ALIBI && T::FOLD) return fast_exp2(fmaf(fmaf(mod.slope[r], column_of(i), scores[i]), scale, offset[r]));
+      return this->probability(r, mod(scores[i], i), scale);
+    };
+    UNROLL for (int i = 0; i < SCORES; ++i) {
+      if (T::EARLY && i == T::EARLY) {
+        if (__any_sync(FULL_WARP, sums[0] + sums[1] + (sums[2] + sums[3]) > 1 << T::RESCALE_THRESHOLD)) {
+          asm volatile("// slow");
+          wait_for_pv();
+          return false;
+        }
+        wait_for_pv();
+      }
+      exps[i] = probability(i);
+      sums[i % 4] = i < 4 ? exps[i] : sums[i % 4] + exps[i];
+    }
+    UNROLL for (int i = 0; i < SCORES; i += 2) probs[i / 2] = pack<T>(exps[i], exps[i + 1]);
     float first = sums[0] + sums[1], second = sums[2] + sums[3];
     if (__any_sync(FULL_WARP, fmaxf(first, second) > 1 << T::RESCALE_THRESHOLD - 1)) return false;
     this->row_sum[0] += first, this->row_sum[1] += second;
