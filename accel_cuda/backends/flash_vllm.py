@@ -12,6 +12,12 @@ from accel import AttentionSpec
 from accel.plugin import AttentionInputs, DenseKernel, Result, VarlenTables, Visibility
 
 OPERATORS = {2: "varlen_fwd", 3: "fwd"}
+VERSION_3_DEFAULTS = {
+    "is_rotary_interleaved": True,
+    "sm_margin": 0,
+    "cp_world_size": 1,
+    "cp_rank": 0,
+}
 
 
 def library(version: int) -> Path | None:
@@ -34,6 +40,11 @@ def operator(version: int) -> tuple[Callable[..., Any], dict[str, None]]:
     return found, dict.fromkeys(argument.name for argument in found._schema.arguments)
 
 
+def slopes(inputs: AttentionInputs) -> dict[str, torch.Tensor]:
+    """The keyword of every build of version 2, if the call has any."""
+    return {} if inputs.alibi_slopes is None else {"alibi_slopes": inputs.alibi_slopes.contiguous()}
+
+
 def kernel(version: int, spec: AttentionSpec, tables: VarlenTables, needs_lse: bool) -> DenseKernel:
     forward, options = operator(version)
     left, right = Visibility.of(spec).window_size() if spec.window else (-1, -1)
@@ -53,13 +64,13 @@ def kernel(version: int, spec: AttentionSpec, tables: VarlenTables, needs_lse: b
         "num_splits": 0,  # the library's choice
     }
     if version == 3:
-        given |= {"is_rotary_interleaved": True, "sm_margin": 0, "cp_world_size": 1, "cp_rank": 0}
+        given |= VERSION_3_DEFAULTS
     else:
         given |= {"p_dropout": 0.0, "zero_tensors": False, "return_softmax": False}
 
     def attend(x: AttentionInputs) -> Result:
         target = x.out if version == 3 else None
-        out, lse, *_ = forward(**given | {"q": x.q, "k": x.k, "v": x.v, "out": target})
+        out, lse, *_ = forward(**given | {"q": x.q, "k": x.k, "v": x.v, "out": target} | slopes(x))
         return out if target is None else target, lse.mT if needs_lse else None
 
     return attend

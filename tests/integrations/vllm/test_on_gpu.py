@@ -11,35 +11,36 @@ if not find_spec("vllm"):
 from tests.integrations.vllm import harness, tiny
 
 pytestmark = pytest.mark.gpu
-DECODERS = ["llama", "softcap", "sinks", "preempted", "ngram", "draft"]
-
-
-def graphs(mode):
-    return {"mode": 0, "cudagraph_mode": mode, "cudagraph_capture_sizes": [1, 4, 16, 32, 128]}
+DECODERS = ["llama", "softcap", "sinks", "preempted", "piecewise", "ngram", "draft", "eagle"]
 
 
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
-    options = {"dtype": "bfloat16", "async_scheduling": True, "compilation_config": graphs("FULL")}
-    engines = harness.Engines(tmp_path_factory.mktemp("vllm"), "cuda", 1024, options)
+    engines = harness.Engines.on_gpu(tmp_path_factory.mktemp("vllm"))
     draft = {"method": "draft_model", "model": engines.model_folder("llama")}
 
-    def start(name, model, **options):
+    def start(name, model, variables=None, **options):
         if model == "encoder":
             options |= {"async_scheduling": None, "compilation_config": {"mode": 0}}
         if not name.startswith("own-"):
             options |= {"attention_backend": "CUSTOM"}
-        engines.start(engines.add(name, model, **options))
+        engines.start(engines.add(name, model, **options), **variables or {})
 
     start("draft", "llama", speculative_config=draft | {"num_speculative_tokens": 3})
+    drafter = tiny.save_drafter(engines.model_folder("eagle"), engines.folder / "drafter")
+    eagle = {"method": "eagle", "model": drafter, "num_speculative_tokens": 3}
+    start("eagle", "eagle", speculative_config=eagle)
+    start("own-eagle", "eagle")
     start("ngram", "llama", speculative_config=harness.NGRAM)
     # Here mixed steps run outside graphs, as they do by default.
     start(
         "preempted",
         "llama",
         num_gpu_blocks_override=140,
-        compilation_config=graphs("FULL_DECODE_ONLY"),
+        compilation_config=harness.graphs("FULL_DECODE_ONLY"),
     )
+    pieces = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}  # which needs no torch.compile
+    start("piecewise", "softcap", pieces, compilation_config=harness.graphs("FULL_AND_PIECEWISE"))
     for model in tiny.CONFIGS:
         start(model, model)
         start(f"own-{model}", model)
@@ -85,6 +86,7 @@ def test_ngram_drafts_were_accepted_and_rejected(engines):
     assert 0 < engines.acceptance("ngram") < 1
 
 
-def test_a_model_that_drafts_for_itself_is_mostly_right(engines):
+@pytest.mark.parametrize("name", ["draft", "eagle"])
+def test_a_model_that_drafts_for_itself_is_mostly_right(engines, name):
     """Wrong attention in the drafter changes no output, but at most a third is then accepted."""
-    assert engines.acceptance("draft") > 0.6
+    assert engines.acceptance(name) > 0.6
