@@ -122,9 +122,6 @@ def _new_schedule(
         if not is_mixed:
             keys = min(metadata.max_kv_len, 2 * (spec.window or spec.chunk or MAX_TOKENS))
             swizzle = swizzle_heads(spec, heads, keys)
-            # The last heads' longest tiles must not outlast the rest of those heads' work.
-            if swizzle < heads and swizzle * kv_tiles.sum() < ctas * kv_tiles.max():
-                swizzle = heads
     elif len(kv_tiles) * heads > ctas:  # else all start at once
         tiles = tiles.take((-kv_tiles).argsort(kind="stable"), 1)
     return Schedule(tiles, combines, partials, swizzle)

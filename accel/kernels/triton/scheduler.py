@@ -307,11 +307,6 @@ def _order_jobs(
             most = tiling.l2_keys // tl.maximum(tl.max(keys), 1)
             heads = tl.arange(0, 128) + 1
             swizzle = tl.max(tl.where((tiling.kv_heads % heads == 0) & (heads <= most), heads, 1))
-            # The last heads' longest tiles must not outlast the rest of those heads' work.
-            longest = tl.max(costs / tl.maximum(jobs, 1))
-            swizzle = tl.where(
-                swizzle * tl.sum(costs) < tiling.ctas * longest, tiling.kv_heads, swizzle
-            )
     tl.store(work + SWIZZLE_HEADS, swizzle)
     return Order(count, prefix_count, prefill_count, among)
 

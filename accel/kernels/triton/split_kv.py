@@ -49,17 +49,13 @@ def cheaper_splits(
     wave: tl.tensor,
 ) -> tl.tensor:
     """Fewer splits where partials would cost more than they save. `costs` are of one split."""
-    is_large = costs * wave > COSTLY_SPLIT * tiles
-    is_costly = (splits > 1) & is_large
+    is_costly = (splits > 1) & (costs * wave > COSTLY_SPLIT * tiles)
     if tl.max(is_costly.to(tl.int32)) > 0:
-        large_tiles = tl.where(is_large, tiles, 0)
+        costly_tiles = tl.where(is_costly, tiles, 0)
         best, least = splits, share * float("inf")
         for divisor in tl.static_range(3):  # none, half and all; the first wins a tie
             option = tl.where(is_costly, tl.cdiv(splits, 3 - divisor) if divisor else 1, splits)
-            # Splitting upsets the order, so each entry takes the shortest length up to it.
-            lengths = tl.where(is_large, mean / option, tl.max(mean))
-            shortest = tl.associative_scan(lengths, 0, _minimum)
-            time = _makespan(large_tiles * option, tl.cdiv(longest, option), shortest, wave)
+            time = _makespan(costly_tiles * option, tl.cdiv(longest, option), mean / option, wave)
             partials = tl.sum(tl.where(option > 1, costs * option, 0.0))
             time = tl.maximum(time, share) + tl.where(partials > 0, partials + COMBINE_COST, 0.0)
             best, least = tl.where(time < least, option, best), tl.minimum(time, least)
@@ -72,8 +68,3 @@ def _makespan(tiles: tl.tensor, longest: tl.tensor, mean: tl.tensor, wave: tl.te
     """Work tiles that fill `w` waves take `w` times as long as the shortest of them."""
     waves = tl.ceil(tl.cumsum(tiles, 0) / wave - 1e-4)
     return tl.max(tl.where(tiles > 0, tl.maximum(waves * mean, longest), 0.0))
-
-
-@triton.jit
-def _minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.minimum(a, b)

@@ -12,9 +12,7 @@ from accel_cuda.kernels.traits import AttentionTraits
 
 SHARED_LIMIT = 227 << 10
 CONTROL_BYTES = 1024  # of shared memory, for barriers and jobs
-import os
-X = dict(early=0, tokens=1, fence=0, turns=1, fold=0, keys=64) | eval(f"dict({os.environ.get('X', '')})")
-TILE_KEYS = X["keys"]  # in a KV tile of the tile kernel
+TILE_KEYS = 64  # in a KV tile of the tile kernel
 JOB_STAGES = 4
 MAX_SPARSE_KEYS = 1 << 20  # shared memory has a bit for each of their KV tiles
 MAX_SMS = 144  # of a whole Hopper chip
@@ -24,16 +22,18 @@ MAX_SMS = 144  # of a whole Hopper chip
 class KernelTraits(AttentionTraits):
     warpgroups: int  # the tile kernel's consumers
     q_stages: int
+    causal_alibi: bool  # ALiBi, and no query sees a later key
 
     @classmethod
     def of(cls, spec: AttentionSpec, block_size: int, masked: bool = False) -> "KernelTraits":
         widest = max(spec.head_size, spec.value_head_size)
         # As many as the registers allow: more rows share each key, and hide each softmax.
         is_wide = spec.sparse_block or spec.value_head_size > 128
-        warpgroups = 2 if is_wide else 3 if widest > 64 or TILE_KEYS > 64 else 4
+        warpgroups = 2 if is_wide else 3 if widest > 64 else 4
         return cls(
             **cls.fields_of(spec, block_size, masked),
             warpgroups=warpgroups,
+            causal_alibi=spec.has_alibi and spec.is_causal and not spec.has_spans,
             q_stages=3 if widest <= 64 else 2 if warpgroups * widest <= 384 else 1,
         )
 
@@ -85,7 +85,7 @@ class KernelTraits(AttentionTraits):
 
     def program(self) -> nvrtc.Program:
         config = abi.config(
-            **asdict(self), **X,
+            **asdict(self),
             tile_keys=TILE_KEYS,
             job_stages=JOB_STAGES,
             kv_tile_words=self._kv_tile_words,

@@ -25,11 +25,20 @@ struct ScoreMod {
     }
   }
 
+  DEVICE float capped(float score) const {
+    return T::SOFTCAP ? accurate_tanh(score * p.softcap_scale) : score;
+  }
+
+  // Of register `i`.
   DEVICE float operator()(float score, int i) const {
-    const int r = row_of(i);
-    if (T::SOFTCAP) score = accurate_tanh(score * p.softcap_scale);
-    if (T::ALIBI) score = fmaf(-slope[r], fabsf(distance[r] - column_of(i)), score);
-    return score;
+    if (!T::ALIBI) return capped(score);
+    return fmaf(-slope[row_of(i)], fabsf(distance[row_of(i)] - column_of(i)), capped(score));
+  }
+
+  // For keys at or before the query, the hook is the sum of these two, which saves an addition.
+  DEVICE float row_term(int r) const { return -slope[r] * distance[r]; }
+  DEVICE float column_term(float score, int i) const {
+    return fmaf(slope[row_of(i)], column_of(i), capped(score));
   }
 
   template <int N>

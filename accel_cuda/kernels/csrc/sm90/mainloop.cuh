@@ -16,7 +16,7 @@ struct Consumer {
   using Output = float[T::OUT_REGISTERS];
   // Named barriers make three or more warpgroups issue their WGMMAs in turn (ping-pong). Two fall
   // into turns by themselves.
-  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2 && T::TURNS;
+  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2;
 
   const TileParams& p;
   SharedStorage<T>& shared;
@@ -77,45 +77,39 @@ struct Consumer {
       k.release(shared.k_pipeline);
       apply_score_mod(p, scores, softmax.rows(job), key);
       softmax.template update<true>(scores, probs, out, p, job, key);
-      bool is_ready = false;  // whether the next tiles were seen to be there
+      bool is_ready = false;  // whether the last iteration saw that this one's tiles had come
       NO_UNROLL for (int kv_tile = 1; kv_tile < kv_tiles; ++kv_tile) {
         if (!is_ready) {
           k.wait_full(shared.k_pipeline);
           v.wait_full(shared.v_pipeline);
           constexpr bool STARTS_AT_EDGE = IS_DESCENDING<T> ? !T::DENSE : T::PAGED && T::WINDOWED;
-          if ((T::SMALL_BLOCKS && T::FENCE == 1) || (STARTS_AT_EDGE && kv_tile == 1)) fence_proxy_async();
+          if (T::SMALL_BLOCKS || (STARTS_AT_EDGE && kv_tile == 1)) fence_proxy_async();
         }
-        if (T::SMALL_BLOCKS && T::FENCE == 0) fence_proxy_async();
         if (takes_turns) take_turn();
         fence_operand(out);
         wgmma_fence();
         issue_qk(scores, queries);
-        if (T::EARLY) wgmma_commit();
         UNROLL for (int strip = 0; strip < Softmax::STRIPS; ++strip) issue_pv(out, probs, strip);
         wgmma_commit();
         if (takes_turns) pass_turn();
 
-        // All this is done while the products run.
-        Barrier &k_empty = shared.k_pipeline.empty[k.stage], &v_empty = shared.v_pipeline.empty[v.stage];
+        // What needs no scores is done while the products run.
+        Barrier& k_empty = shared.k_pipeline.empty[k.stage];
+        Barrier& v_empty = shared.v_pipeline.empty[v.stage];
         k.advance(), v.advance();
-        if (T::TOKENS) is_ready = k.is_full(shared.k_pipeline) & v.is_full(shared.v_pipeline);
-        if (T::SMALL_BLOCKS && T::FENCE == 1) fence_proxy_async();
+        is_ready = k.is_full(shared.k_pipeline) & v.is_full(shared.v_pipeline);
+        if (T::SMALL_BLOCKS) fence_proxy_async();
         key = next_kv_tile(shared, job, key);
-        const ScoreMod<T> score_mod(p, softmax.rows(job), key);
-        auto wait_for_pv = [&] {
-          if (!T::EARLY) return;
-          wgmma_wait();
-          fence_operand(out);
-          k_empty.arrive_as_warp(), v_empty.arrive_as_warp();
-        };
+        const ScoreMod<T> hook(p, softmax.rows(job), key);
 
-        wgmma_wait<T::EARLY ? 1 : 0>();
-        fence_operand(scores);
-        if (!T::EARLY) fence_operand(out), k_empty.arrive_as_warp(), v_empty.arrive_as_warp();
-        if (!softmax.is_unmasked(key, T::TILE_KEYS)) wait_for_pv();
-        else if (softmax.try_fast_update(scores, probs, score_mod, p.scale, wait_for_pv)) continue;
-        score_mod.apply(scores);
-        softmax.template update<false>(scores, probs, out, p, job, key);
+        wgmma_wait();
+        fence_operand(scores), fence_operand(out);
+        k_empty.arrive_as_warp(), v_empty.arrive_as_warp();
+        if (!softmax.is_unmasked(key, T::TILE_KEYS) ||
+            !softmax.try_fast_update(scores, probs, hook, p.scale)) {
+          hook.apply(scores);
+          softmax.template update<false>(scores, probs, out, p, job, key);
+        }
       }
       if (T::HAS_OUT_PANELS) q.release(shared.q_pipeline);
       v.wait_full(shared.v_pipeline);

@@ -70,7 +70,9 @@ struct PipelineState {
   int stage = 0, phase = 0;
 
   DEVICE void wait_full(Pipeline<STAGES>& pipeline) { pipeline.full[stage].wait(phase); }
-  DEVICE bool is_full(Pipeline<STAGES>& pipeline) { return pipeline.full[stage].is_complete(phase); }
+  DEVICE bool is_full(Pipeline<STAGES>& pipeline) {
+    return pipeline.full[stage].is_complete(phase);
+  }
   DEVICE void wait_empty(Pipeline<STAGES>& pipeline) { pipeline.empty[stage].wait(phase ^ 1); }
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;

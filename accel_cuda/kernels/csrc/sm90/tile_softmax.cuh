@@ -33,27 +33,17 @@ struct TileSoftmax : OnlineSoftmax<T> {
   DEVICE bool is_unmasked(int key, int count) const { return covers<T>(unmasked, key, count); }
 
   // The fast path, for an unmasked tile, takes no maximum: the sums show whether `row_max` had to
-  // rise. If so, it returns false and `update` must follow. Both give the same bits.
-  // `probs` is still being read until `wait_for_pv` returns.
-  template <class Wait>
-  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs, const ScoreMod<T>& mod,
-                              float scale, Wait wait_for_pv) {
-    float sums[4] = {}, exps[SCORES], offset[2];
-    UNROLL for (int r = 0; r < 2; ++r) offset[r] = -mod.slope[r] * mod.distance[r] * scale - this->row_max[r];
+  // rise. If so, it returns false, and the hook and `update` must follow.
+  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs, const ScoreMod<T>& hook,
+                              float scale) {
     auto probability = [&](int i) {
       const int r = row_of(i);
-      if (T::ALIBI && T::FOLD) return fast_exp2(fmaf(fmaf(mod.slope[r], column_of(i), scores[i]), scale, offset[r]));
-      return this->probability(r, mod(scores[i], i), scale);
+      if (!T::CAUSAL_ALIBI) return this->probability(r, hook(scores[i], i), scale);
+      const float offset = fmaf(hook.row_term(r), scale, -this->row_max[r]);
+      return fast_exp2(fmaf(hook.column_term(scores[i], i), scale, offset));
     };
+    float sums[4], exps[SCORES];
     UNROLL for (int i = 0; i < SCORES; ++i) {
-      if (T::EARLY && i == T::EARLY) {
-        if (__any_sync(FULL_WARP, sums[0] + sums[1] + (sums[2] + sums[3]) > 1 << T::RESCALE_THRESHOLD)) {
-          asm volatile("// slow");
-          wait_for_pv();
-          return false;
-        }
-        wait_for_pv();
-      }
       exps[i] = probability(i);
       sums[i % 4] = i < 4 ? exps[i] : sums[i % 4] + exps[i];
     }

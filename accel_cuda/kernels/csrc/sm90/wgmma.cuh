@@ -5,10 +5,7 @@
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING = 0>
-DEVICE void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
+DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // Keeps the compiler from moving arithmetic on these registers across this point.
 template <int N>
@@ -64,15 +61,6 @@ DEVICE void wgmma_ss(float (&d)[32], u64 a, u64 b) {
     WGMMA(64, 32, "+f", "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b));
   } else {
     WGMMA(64, 32, "=f", "%32, %33, 0, 1, 1, 0, 0", "l"(a), "l"(b));
-  }
-}
-
-template <class T, bool ACCUMULATE>
-DEVICE void wgmma_ss(float (&d)[64], u64 a, u64 b) {
-  if constexpr (ACCUMULATE) {
-    WGMMA(128, 64, "+f", "%64, %65, 1, 1, 1, 0, 0", "l"(a), "l"(b));
-  } else {
-    WGMMA(128, 64, "=f", "%64, %65, 0, 1, 1, 0, 0", "l"(a), "l"(b));
   }
 }
 
