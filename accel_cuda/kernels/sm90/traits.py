@@ -22,6 +22,7 @@ MAX_SMS = 144  # of a whole Hopper chip
 class KernelTraits(AttentionTraits):
     warpgroups: int  # the tile kernel's consumers
     q_stages: int
+    causal_alibi: bool  # ALiBi, and no query sees a later key
     qk_8_bit: bool  # whether Q K^T is in 8 bits: fp8 over an fp8 cache, or int8 if dense
     fp8_pv: bool = False  # whether P V is in fp8, which needs the quantiser's transposed values
 
@@ -29,19 +30,27 @@ class KernelTraits(AttentionTraits):
     def of(cls, spec: AttentionSpec, block_size: int, masked: bool = False) -> "KernelTraits":
         widest = max(spec.head_size, spec.value_head_size)
         # As many as the registers allow: more rows share each key, and hide each softmax.
-        warpgroups = 2 if spec.sparse_block or widest > 128 else 3 if widest > 64 else 4
-        if spec.kv_dtype:  # four leave the producers too few registers to widen
-            warpgroups = min(warpgroups, 3)
+        is_wide = spec.sparse_block or spec.value_head_size > 128
+        warpgroups = 2 if is_wide else 3 if widest > 64 else 4
+        if spec.kv_dtype:  # widening needs the producers' registers, and room in shared memory
+            warpgroups = 2 if widest > 128 else 3
         return cls(
             **cls.fields_of(spec, block_size, masked),
             warpgroups=warpgroups,
-            q_stages=3 if widest <= 64 else 2 if widest <= 192 else 1,
+            causal_alibi=spec.has_alibi and spec.is_causal and not spec.has_spans,
+            q_stages=3 if widest <= 64 else 2 if warpgroups * widest <= 384 else 1,
             qk_8_bit=spec.kv_dtype is not None and spec.kv_dtype == spec.matmul_dtype,
         )
 
     def in_8_bits(self) -> "KernelTraits":
         """For a dense call on quantised keys and values. The output's totals displace a Q tile."""
         return replace(self, qk_8_bit=True, fp8_pv=True, q_stages=1)
+
+    @property
+    def has_out_panels(self) -> bool:
+        """A lone Q tile must be free for the next job sooner, so where there is room, each warp
+        has a panel of its own for the output."""
+        return self.q_stages == 1 and self.cache_bytes == 2 and not self.fp8_pv
 
     @property
     def tile_tokens(self) -> int:
@@ -94,8 +103,10 @@ class KernelTraits(AttentionTraits):
 
     @property
     def _q_bytes(self) -> int:
+        """With the room through which the output leaves."""
         widest = _padded(max(self.head_size, self.value_head_size))
-        return self.q_stages * 64 * self.warpgroups * 2 * widest
+        columns = _padded(self.head_size) + 64 if self.has_out_panels else self.q_stages * widest
+        return 64 * self.warpgroups * 2 * columns
 
     @property
     def _stage_bytes(self) -> int:
@@ -119,6 +130,7 @@ class KernelTraits(AttentionTraits):
             box_tokens=self.box_tokens,
             small_blocks=self.small_blocks,
             slots=self.slots,
+            has_out_panels=self.has_out_panels,
             box_keys=self.box_keys,
             kv_stages=self.kv_stages,
             shared_bytes=self.shared_bytes,

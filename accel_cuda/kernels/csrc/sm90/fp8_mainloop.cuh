@@ -67,7 +67,8 @@ struct Fp8Consumer : Consumer<T> {
       issue_pv(out, probs);
       wgmma_commit();
       key += T::TILE_KEYS, key_scale = key_scales[(u32)key / T::TILE_KEYS];
-      this->wait_for_next_tiles(kv_tile + 1 < end);
+      if (kv_tile + 1 < end) k.wait_next_full(shared.k_pipeline);  // while the products run
+      v.wait_next_full(shared.v_pipeline);
       wgmma_wait();
       end_qk(), end_pv();
       const bool is_unmasked = softmax.is_unmasked(key, T::TILE_KEYS);
@@ -123,7 +124,7 @@ struct Fp8Consumer : Consumer<T> {
     int first_partial[2];
     this->finish(softmax, job, first_partial);
     __syncwarp();  // the output leaves through the total's place
-    this->store(job, out, softmax, first_partial, total.warp_rows() - warp_row * 128, warp_row);
+    this->store(job, out, softmax, first_partial, total.warp_rows(), warp_row);
     __syncwarp();
   }
 };

@@ -60,11 +60,6 @@ struct Consumer {
     }
   }
 
-  DEVICE void wait_for_next_tiles(bool has_keys) const {
-    if (has_keys) k.wait_next_full(shared.k_pipeline);
-    v.wait_next_full(shared.v_pipeline);
-  }
-
   DEVICE void finish(Softmax& softmax, const Job& job, int (&first_partial)[2]) const {
     UNROLL for (int r = 0; r < 2; ++r) {
       softmax.reduce_sum(r);
@@ -74,9 +69,9 @@ struct Consumer {
   }
 
   DEVICE void store(const Job& job, const Output& out, const Softmax& softmax,
-                    const int (&first_partial)[2], u32 q_tile, u32 warp_row) const {
+                    const int (&first_partial)[2], u32 own_rows, u32 warp_row) const {
     if (warp_row >= job.tokens * T::GROUP) return;
-    if (job.split < 0) store_output<T>(p, job, out, softmax, q_tile, warp_row);
+    if (job.split < 0) store_output<T>(p, job, out, softmax, own_rows, warp_row);
     else store_partial<T>(p, job, out, softmax, first_partial, softmax.row);
   }
 
@@ -101,11 +96,10 @@ struct Consumer {
         if (T::QK_8_BIT || T::BF16) convert_queries(q_tile, softmax.row, unit);
         if (!HAS_HOOK) softmax.scale[0] *= unit[0], softmax.scale[1] *= unit[1];
       }
-      auto modify_scores = [&] {
+      auto scale_for_hook = [&] {
         if constexpr (T::QUANTIZED && HAS_HOOK) {
           UNROLL for (int i = 0; i < Softmax::SCORES; ++i) scores[i] *= unit[row_of(i)];
         }
-        apply_score_mod(p, scores, softmax.rows(job), key);
       };
       k.wait_full(shared.k_pipeline);
       if (T::SMALL_BLOCKS) fence_proxy_async();  // `cp_async` wrote the tile
@@ -115,20 +109,17 @@ struct Consumer {
       wgmma_wait();
       fence_operand(scores);
       k.release(shared.k_pipeline);
-      modify_scores();
+      scale_for_hook();
+      apply_score_mod(p, scores, softmax.rows(job), key);
       softmax.template update<true>(scores, probs, out, p, job, key);
-      // With Q K^T in fp8, the loop is bound by latency. So it waits for tiles while products run.
-      constexpr bool WAITS_AHEAD = T::QK_8_BIT;
-      if (WAITS_AHEAD) {
-        if (kv_tiles > 1) k.wait_full(shared.k_pipeline);
-        v.wait_full(shared.v_pipeline);
-      }
+      bool is_ready = false;  // whether the last iteration saw that this one's tiles had come
       NO_UNROLL for (int kv_tile = 1; kv_tile < kv_tiles; ++kv_tile) {
-        if (!T::SPARSE_BLOCK) key = next_kv_tile(shared, job, key);
-        if (!WAITS_AHEAD) k.wait_full(shared.k_pipeline), v.wait_full(shared.v_pipeline);
-        constexpr bool STARTS_AT_EDGE = IS_DESCENDING<T> ? !T::DENSE : T::PAGED && T::WINDOWED;
-        const bool has_edge_box = STARTS_AT_EDGE && kv_tile == 1;
-        if (T::SMALL_BLOCKS || (has_edge_box && !T::QUANTIZED)) fence_proxy_async();
+        if (!is_ready) {
+          k.wait_full(shared.k_pipeline);
+          v.wait_full(shared.v_pipeline);
+          constexpr bool STARTS_AT_EDGE = IS_DESCENDING<T> ? !T::DENSE : T::PAGED && T::WINDOWED;
+          if (T::SMALL_BLOCKS || (STARTS_AT_EDGE && kv_tile == 1)) fence_proxy_async();
+        }
         if (takes_turns) take_turn();
         fence_operand(out);
         wgmma_fence();
@@ -136,17 +127,27 @@ struct Consumer {
         UNROLL for (int strip = 0; strip < Softmax::STRIPS; ++strip) issue_pv(out, probs, strip);
         wgmma_commit();
         if (takes_turns) pass_turn();
-        if (T::SPARSE_BLOCK) key = next_kv_tile(shared, job, key);  // while the products run
-        if (WAITS_AHEAD) wait_for_next_tiles(kv_tile + 1 < kv_tiles);
+
+        // What needs no scores is done while the products run.
+        Barrier& k_empty = shared.k_pipeline.empty[k.stage];
+        Barrier& v_empty = shared.v_pipeline.empty[v.stage];
+        k.advance(), v.advance();
+        is_ready = k.is_full(shared.k_pipeline) & v.is_full(shared.v_pipeline);
+        if (T::SMALL_BLOCKS) fence_proxy_async();
+        key = next_kv_tile(shared, job, key);
+        const ScoreMod<T> hook(p, softmax.rows(job), key);
+
         wgmma_wait();
         fence_operand(scores), fence_operand(out);
-        k.release(shared.k_pipeline);
-        v.release(shared.v_pipeline);
-        modify_scores();
-        if (!softmax.is_unmasked(key, T::TILE_KEYS) || !softmax.try_fast_update(scores, probs)) {
+        k_empty.arrive_as_warp(), v_empty.arrive_as_warp();
+        scale_for_hook();
+        if (!softmax.is_unmasked(key, T::TILE_KEYS) ||
+            !softmax.try_fast_update(scores, probs, hook)) {
+          hook.apply(scores);
           softmax.template update<false>(scores, probs, out, p, job, key);
         }
       }
+      if (T::HAS_OUT_PANELS) q.release(shared.q_pipeline);
       v.wait_full(shared.v_pipeline);
       if (!T::DENSE) fence_proxy_async();  // for an edge box or small blocks
       fence_operand(out);
@@ -165,13 +166,17 @@ struct Consumer {
         UNROLL for (float& x : out) x *= value_scale;
       }
     } else {
+      if (T::HAS_OUT_PANELS) q.release(shared.q_pipeline);
       finish(softmax, job, first_partial);
     }
-    store(job, out, softmax, first_partial, q_tile, warp_row);
+    const u32 own_rows = T::HAS_OUT_PANELS ? smem_address(shared.out) + (4 * warpgroup + warp) * 2048
+                                           : q_tile + warp_row * 128;
+    store(job, out, softmax, first_partial, own_rows, warp_row);
   }
 
   // A warpgroup with no rows must still follow the pipelines, to keep count of their phases.
   DEVICE void skip(int kv_tiles) {
+    if (T::FREES_Q_EARLY) q.release(shared.q_pipeline);
     NO_UNROLL for (int kv_tile = 0; kv_tile < kv_tiles; ++kv_tile) {
       k.wait_full(shared.k_pipeline);
       k.release(shared.k_pipeline);
@@ -195,8 +200,7 @@ DEVICE void consume_jobs(AnyConsumer consumer, SharedStorage<T>& shared) {
     consumer.q.wait_full(shared.q_pipeline);
     if (slice < slices) consumer.attend(job, slice, TAKES_TURNS && slices == T::WARPGROUPS);
     else consumer.skip(job.kv_tiles);
-    // `Fp8Consumer` needs the Q tile only at its start.
-    if (!T::FP8_PV || slice >= slices) consumer.q.release(shared.q_pipeline);
+    if (!T::FREES_Q_EARLY) consumer.q.release(shared.q_pipeline);
     slice += slice < slices ? T::WARPGROUPS - slices : -slices;
   }
 }

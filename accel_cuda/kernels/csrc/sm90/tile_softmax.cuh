@@ -2,6 +2,7 @@
 // registers), and skips the strips that no row of the warp sees.
 #pragma once
 
+#include "common/score_mod.cuh"
 #include "common/softmax.cuh"
 #include "sm90/params.cuh"
 #include "sm90/traits.cuh"
@@ -33,10 +34,22 @@ struct TileSoftmax : OnlineSoftmax<T> {
   DEVICE bool is_unmasked(int key, int count) const { return covers<T>(unmasked, key, count); }
 
   // The fast path, for an unmasked tile, takes no maximum: the sums show whether `row_max` had to
-  // rise. If so, it returns false and `update` must follow. Both give the same bits.
-  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs) {
-    float sums[4] = {};
-    UNROLL for (int i = 0; i < STRIPS; ++i) exponentiate(scores, probs, sums, scale, i);
+  // rise. If so, it returns false, and the hook and `update` must follow.
+  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs, const ScoreMod<T>& hook) {
+    auto probability = [&](int i) {
+      const int r = row_of(i);
+      if (!T::CAUSAL_ALIBI) return this->probability(r, hook(scores[i], i), scale[r]);
+      const float offset = fmaf(hook.row_term(r), scale[r], -this->row_max[r]);
+      return fast_exp2(fmaf(hook.column_term(scores[i], i), scale[r], offset));
+    };
+    float sums[4], exps[SCORES];
+    UNROLL for (int i = 0; i < SCORES; ++i) {
+      exps[i] = probability(i);
+      sums[i % 4] = i < 4 ? exps[i] : sums[i % 4] + exps[i];
+    }
+    UNROLL for (int i = 0; i < SCORES; i += 2) {
+      probs[i / 2] = pack<typename T::Operand>(exps[i], exps[i + 1]);
+    }
     float first = sums[0] + sums[1], second = sums[2] + sums[3];
     if (__any_sync(FULL_WARP, fmaxf(first, second) > 1 << T::RESCALE_THRESHOLD - 1)) return false;
     this->row_sum[0] += first, this->row_sum[1] += second;

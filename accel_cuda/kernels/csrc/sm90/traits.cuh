@@ -17,10 +17,16 @@ struct TileTraits : AttentionTraits<Config> {
   using Base = AttentionTraits<Config>;
   static constexpr int TILE_ROWS = 64 * Config::WARPGROUPS;
   static constexpr int TILE_TOKENS = TILE_ROWS / Config::GROUP;
-  // The output leaves through the Q tile, which must therefore hold either.
-  static constexpr int Q_PANELS = Base::K_PANELS > Base::V_PANELS ? Base::K_PANELS : Base::V_PANELS;
+  // Else the output leaves through the Q tile, which must then hold either.
+  static constexpr bool FREES_Q_EARLY = Config::HAS_OUT_PANELS || Config::FP8_PV;
+  static constexpr int Q_PANELS =
+      Config::HAS_OUT_PANELS || Base::K_PANELS > Base::V_PANELS ? Base::K_PANELS : Base::V_PANELS;
   static constexpr int Q_PANEL_BYTES = TILE_ROWS * 128, KV_PANEL_BYTES = Config::TILE_KEYS * 128;
-  static constexpr int OUT_REGISTERS = Base::V_PANELS * 32;
+  // P V takes whole panels, but for the common sizes that would waste most of their second.
+  static constexpr int OUT_REGISTERS =
+      Base::V_PANELS == 2 && Config::VALUE_HEAD_SIZE <= 96 && !Config::FP8_PV
+          ? (Config::VALUE_HEAD_SIZE + 15) / 16 * 8
+          : Base::V_PANELS * 32;
   static constexpr bool QUANTIZED = Config::CACHE_BYTES == 1, CONVERTS_FP8 = true;
   // In shared memory, where a panel has 128 bytes of each row.
   static constexpr int K_TILE_BYTES =
@@ -50,6 +56,7 @@ struct SharedStorage {
   char q[T::Q_STAGES][T::Q_PANELS * T::Q_PANEL_BYTES];
   char k[T::KV_STAGES][T::K_TILE_BYTES];
   char v[T::KV_STAGES][T::V_TILE_BYTES];
+  char out[T::HAS_OUT_PANELS ? T::TILE_ROWS * 128 : 16];
   Job jobs[T::JOB_STAGES];
   u32 kv_tile_bits[T::JOB_STAGES][T::KV_TILE_WORDS];  // if block-sparse: those that each job takes
   Pipeline<T::JOB_STAGES> job_pipeline;
