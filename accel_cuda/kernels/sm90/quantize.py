@@ -16,30 +16,26 @@ CHANNELS = 128  # of a quantised key or value
 THREADS, CTAS_PER_SM = 256, 3
 MAX_PARTS = 64  # of one head's keys; each CTA reads the statistics of all
 STATISTICS_BYTES = 1552  # of `HeadStatistics`, and of `PartStatistics`
-# Below these, quantising costs more than the products save.
-MIN_ROWS = 3072  # of queries that see a key, on average
-MIN_KEYS = 1024
-MIN_SCORES = 1 << 27
+# Below these, quantising and the shorter jobs' rescales cost more than the products save.
+MIN_ROWS = 12_288  # of queries that see a key, on average
+MIN_KEYS = 8192  # that a query sees, on average
+MIN_HEAD_SIZE = 104
 
 
 def gains_in_8_bits(spec: AttentionSpec, descriptor: BatchDescriptor) -> bool:
     """With narrower heads or a score hook, the softmax takes longer than the products."""
     sizes = spec.head_size, spec.value_head_size
-    if spec.matmul_dtype is None or not all(CHANNELS // 2 < size <= CHANNELS for size in sizes):
+    if spec.matmul_dtype is None or not all(MIN_HEAD_SIZE <= size <= CHANNELS for size in sizes):
         return False
     hides_keys = spec.window or spec.chunk or spec.sparse_block or descriptor.mask != MaskKind.NONE
     if hides_keys or spec.softcap or spec.has_alibi:
         return False
     queries, keys = descriptor.max_query_len, descriptor.max_kv_len
-    pairs = queries * keys
+    seen = keys
     if spec.is_causal:
         queries = min(queries, keys)
-        pairs = queries * (keys - queries // 2)
-    return (
-        keys >= MIN_KEYS
-        and pairs * spec.group_size >= MIN_ROWS * keys
-        and pairs * spec.num_heads * descriptor.sequences >= MIN_SCORES
-    )
+        seen = keys - queries // 2
+    return seen >= MIN_KEYS and queries * spec.group_size * seen >= MIN_ROWS * keys
 
 
 class Quantizer:

@@ -45,7 +45,7 @@ def test_every_head_size_has_room_for_a_slot(matmul_dtype):
     ("queries", "keys", "changes", "gains"),
     [
         (20_000, 20_000, {}, True),
-        (20_000, 20_000, {"attn_type": "decoder", "has_sinks": True}, True),
+        (30_000, 30_000, {"attn_type": "decoder", "has_sinks": True}, True),
         (20_000, 20_000, {"matmul_dtype": None}, False),
         (20_000, 20_000, {"head_size": 64}, False),
         (20_000, 20_000, {"value_head_size": 256}, False),

@@ -14,8 +14,8 @@ FP8 = torch.float8_e4m3fn
 
 @pytest.fixture(autouse=True)
 def any_size_is_quantised(monkeypatch):
-    for name, limit in {"MIN_ROWS": 0, "MIN_KEYS": 1, "MIN_SCORES": 0}.items():
-        monkeypatch.setattr(quantize, name, limit)
+    monkeypatch.setattr(quantize, "MIN_ROWS", 0)
+    monkeypatch.setattr(quantize, "MIN_KEYS", 1)
 
 
 def relative_error(actual, expected):
@@ -43,12 +43,16 @@ def run(layout, q, k, v):
     backend = hopper("paged", "encoder_decoder", kv_dtype=FP8, matmul_dtype=FP8, block_size=16)
     cache = accel.KVCache(*(x.to(FP8).unflatten(0, (-1, 16)) for x in (k, v)))
     table = [*range(len(k) // 16)]
-    batch = accel.Batch(query_lens=[len(q)], kv_lens=[len(k)], block_tables=[table], new_kv_lens=[0])
+    batch = accel.Batch(
+        query_lens=[len(q)], kv_lens=[len(k)], block_tables=[table], new_kv_lens=[0]
+    )
     return backend.plan(batch).run(q, None, None, cache)[0]
 
 
 def sample(kind, queries=400, keys=4096):
-    q, k, v = (torch.randn(n, h, 128, device="cuda") for n, h in ((queries, 8), (keys, 2), (keys, 2)))
+    q, k, v = (
+        torch.randn(n, h, 128, device="cuda") for n, h in ((queries, 8), (keys, 2), (keys, 2))
+    )
     if kind == "sharp":
         q *= 4
     if kind in ("key channels", "shared channels", "other channels"):
@@ -71,7 +75,15 @@ def sample(kind, queries=400, keys=4096):
 
 
 KINDS = (
-    *("plain", "flat", "sharp", "key channels", "query channels", "shared channels", "other channels"),
+    *(
+        "plain",
+        "flat",
+        "sharp",
+        "key channels",
+        "query channels",
+        "shared channels",
+        "other channels",
+    ),
     *("offset keys", "offset values", "value channels", "rare outliers"),
 )
 each_layout = pytest.mark.parametrize("layout", ["dense", "paged"])
@@ -104,7 +116,7 @@ def test_a_planted_key_among_128_000_is_found(layout, place):
     ("attn_type", "fields"),
     [
         ("encoder", {}),
-        ("decoder", {"has_sinks": True, "head_size": 72, "value_head_size": 96}),
+        ("decoder", {"has_sinks": True, "head_size": 104, "value_head_size": 120}),
         ("decoder", {"num_heads": 14, "dtype": torch.float16}),
     ],
 )
