@@ -28,6 +28,7 @@ from accel.utils.tensors import to_device
 
 # The header. Rows of q before FIRST_TOKEN, and from END_TOKEN on, are cleared by the last kernel.
 NUM_TILES, NUM_COMBINES, SWIZZLE_HEADS, RANGE_TILES, FIRST_TOKEN, END_TOKEN = range(6)
+MAX_QUERIES = 6  # of a sequence
 HEADER_INTS = 8
 SLICE_INTS = 256  # taking one sequence's blocks apart costs as much as copying this many
 FREE_INTS = 1 << 13  # of padding, which cost less to copy than to leave out
@@ -93,7 +94,7 @@ class HostWorkList(WorkList):
     no tile kernel, and every step is.
 
     Attributes:
-        schedule: the latest step's.
+        schedule, cascade: the latest step's.
         slots_at, block_table_at: where those parts begin, in ints.
     """
 
@@ -141,7 +142,7 @@ class HostWorkList(WorkList):
             self.block_table_at + len(host_ids),
         )
         self._runtime.upload(fill, used, self.buffer, self._begin_fill())
-        self.schedule, self._is_laid_out = planned, True
+        self.schedule, self.cascade, self._is_laid_out = planned, cascade, True
         if metadata.has_device_values:
             self._add_device_values(metadata, ids)
 
@@ -169,6 +170,7 @@ class HostWorkList(WorkList):
         end_token = metadata.num_tokens if sequences is None else metadata.total_queries
         swizzle = planned.swizzle_heads
         host[: END_TOKEN + 1] = count, len(combines), swizzle, planned.range_tiles, 0, end_token
+        host[MAX_QUERIES] = metadata.max_query_len
         if count:
             listed = host[HEADER_INTS : HEADER_INTS + count * TILE_INTS]
             listed.reshape(-1, TILE_INTS)[:] = tiles[:TILE_INTS].T

@@ -4,13 +4,14 @@ import enum
 from typing import NamedTuple
 
 from accel.kernels.runtime import Target
-from accel.kernels.triton.traits import KEY_MASK, MIN_DOT_SIZE, NO_MASK, KernelTraits
+from accel.kernels.triton.traits import MIN_DOT_SIZE, KernelTraits
 
 
 class Phase(enum.IntEnum):
     DECODE = 0
     SHORT = 1  # short or mixed sequences, which would leave a taller tile part empty
     LONG = 2
+    PICKED = 3  # one token, with key indices
 
 
 class Tile(NamedTuple):
@@ -19,12 +20,14 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     resident: int  # CTAs that an SM runs at once, if shared memory allows
+    edge_keys: int = 64  # at most, in a tile that needs a mask
+    has_descriptors: bool = False
 
 
 # By the widest head that the row serves, then by `Phase`.
 TENSOR_CORE_TILES = {
-    64: (Tile(16, 64, 4, 3, 4), Tile(64, 64, 4, 3, 3), Tile(128, 64, 8, 3, 2)),
-    128: (Tile(16, 64, 4, 3, 3), Tile(64, 64, 4, 2, 2), Tile(128, 64, 8, 3, 1)),
+    64: (Tile(16, 64, 4, 3, 4), Tile(64, 64, 4, 2, 4, 32), Tile(128, 64, 8, 3, 2)),
+    128: (Tile(16, 64, 4, 3, 2), Tile(64, 64, 4, 3, 2), Tile(128, 64, 8, 3, 1)),
     256: (Tile(16, 32, 4, 3, 2), Tile(64, 32, 4, 2, 2), Tile(128, 32, 8, 3, 1)),
     512: (Tile(16, 32, 4, 2, 2), Tile(32, 32, 8, 2, 1), Tile(32, 32, 8, 2, 1)),
 }
@@ -34,26 +37,47 @@ SCALAR_TILES = {
     128: (Tile(16, 32, 8, 2, 2), Tile(32, 16, 8, 2, 1), Tile(32, 16, 8, 2, 1)),
     512: (Tile(16, 16, 8, 2, 1), Tile(16, 16, 8, 2, 1), Tile(16, 16, 8, 2, 1)),
 }
+# Two of these share an SM, so one's softmax, start and end hide behind the other's products. Only
+# a lean kernel that keeps no addresses in registers leaves room for that.
+PAIRED_TILE = Tile(128, 64, 4, 2, 2, 32, has_descriptors=True)
 LONG_ROWS = 512  # per sequence and KV head, on average
 
 REGISTERS = 65536  # of an SM
 
 
 def phase_of(traits: KernelTraits, sequences: int, tokens: int, max_query_len: int) -> Phase:
-    if max_query_len * traits.group <= MIN_DOT_SIZE:
+    group = 1 if traits.sparse_block else traits.group
+    if max_query_len * group <= MIN_DOT_SIZE:
         return Phase.DECODE
-    return Phase.LONG if tokens * traits.group >= LONG_ROWS * sequences else Phase.SHORT
+    return Phase.LONG if tokens * group >= LONG_ROWS * sequences else Phase.SHORT
 
 
 def choose_tile(traits: KernelTraits, target: Target, phase: Phase) -> Tile:
     table = TENSOR_CORE_TILES if traits.itemsize == 2 and target.has_tensor_cores else SCALAR_TILES
-    widest = max(traits.head_size, traits.value_size)
-    tile = next(tiles[phase] for width, tiles in table.items() if widest <= width)
+    widest = max(traits.head_width, traits.value_width)
+    tiles = next(tiles for width, tiles in table.items() if widest <= width)
+    tile = tiles[phase_of(traits, 1, 1, 1) if phase is Phase.PICKED else phase]
+    if 0 < traits.sparse_block < tile.rows:
+        tile = tiles[Phase.SHORT]
+    if traits.is_latent and widest > 128 and table is TENSOR_CORE_TILES:
+        tile = tile._replace(keys=2 * tile.keys)  # in the room that values would take
     tile = tile._replace(stages=min(tile.stages, target.max_stages or tile.stages))
+    if (
+        tile.stages > 2
+        and tile.resident * _shared_bytes(traits, target, tile) > target.shared_bytes
+    ):
+        tile = tile._replace(stages=2)  # a second CTA hides more than a third stage
     while _shared_bytes(traits, target, tile) > target.shared_bytes and (less := smaller(tile)):
         tile = less
     fitting = target.shared_bytes // _shared_bytes(traits, target, tile)
     return tile._replace(resident=max(min(tile.resident, fitting), 1))
+
+
+def paired(traits: KernelTraits, target: Target, tile: Tile) -> Tile:
+    """`PAIRED_TILE` where it serves, else `tile`. It has the same rows and keys."""
+    is_alike = tile[:2] == PAIRED_TILE[:2] and traits.head_size == traits.value_size == 128
+    is_plain = traits.is_lean and not (traits.block_size or traits.mask or traits.has_key_indices)
+    return PAIRED_TILE if is_alike and is_plain and target.multiplies_from_shared else tile
 
 
 def smaller(tile: Tile) -> Tile | None:
@@ -68,13 +92,13 @@ def smaller(tile: Tile) -> Tile | None:
 def registers_for(traits: KernelTraits, tile: Tile) -> int | None:
     """Left alone, the compiler takes all that a thread may have, and fewer CTAs are resident."""
     share = REGISTERS // (32 * tile.warps * tile.resident) // 8 * 8
-    is_lean = traits.folds_scale and traits.vector == 8 and traits.mask in (NO_MASK, KEY_MASK)
-    return share if is_lean and share < 256 else None
+    return share if traits.is_lean and share < 256 else None
 
 
 def _shared_bytes(traits: KernelTraits, target: Target, tile: Tile) -> int:
     """An estimate that saves compiles; the compiler has the last word."""
     multiplies_in_place = target.multiplies_from_shared and tile.rows >= 64
     buffers = tile.stages if multiplies_in_place else max(tile.stages - 1, 1)
-    keys = buffers * tile.keys * (traits.head_width + traits.value_width)
-    return (keys + tile.rows * traits.head_width) * traits.itemsize
+    width = traits.head_width + traits.rest_width
+    keys = buffers * tile.keys * (width + traits.value_width * (not traits.is_latent))
+    return keys * traits.kv_itemsize + tile.rows * width * traits.itemsize
