@@ -3,4 +3,15 @@
 
 #include "common/params.cuh"
 #include "sm90/tma.cuh"
+
+// Of one KV head of a dense call in 8 bits: see quantize.cuh.
+struct alignas(16) HeadStatistics {
+  float key_mean[128], key_spread[128], value_mean[128], value_scale;
+};
+
+// Of a part of its tokens. Each channel has the sums of its keys, their squares and its values.
+struct alignas(16) PartStatistics {
+  float sums[3][128], largest_value;
+};
+
 #include "generated/sm90_params.cuh"
