@@ -12,6 +12,8 @@ from accel import AttentionSpec
 from accel.plugin import AttentionInputs, DenseKernel, Result, VarlenTables, Visibility
 
 OPERATORS = {2: "varlen_fwd", 3: "fwd"}
+# torch's stable ABI names the call that failed, and loses the error's type.
+FAILED_ALLOCATION = "aten::new_empty"
 VERSION_3_DEFAULTS = {
     "is_rotary_interleaved": True,
     "sm_margin": 0,
@@ -70,7 +72,14 @@ def kernel(version: int, spec: AttentionSpec, tables: VarlenTables, needs_lse: b
 
     def attend(x: AttentionInputs) -> Result:
         target = x.out if version == 3 else None
-        out, lse, *_ = forward(**given | {"q": x.q, "k": x.k, "v": x.v, "out": target} | slopes(x))
+        try:
+            out, lse, *_ = forward(
+                **given | {"q": x.q, "k": x.k, "v": x.v, "out": target} | slopes(x)
+            )
+        except RuntimeError as error:
+            if FAILED_ALLOCATION in str(error):
+                raise torch.OutOfMemoryError(f"FlashAttention is out of memory: {error}") from error
+            raise
         return out if target is None else target, lse.mT if needs_lse else None
 
     return attend

@@ -312,3 +312,14 @@ def test_trtllm_has_an_entry_point_for_each_phase(make, platform):
     for query_lens, kind in (([1, 1], "decode"), ([2, 1], "context")):
         check_paged(backend, query_lens, [9, 30])
         assert platform.runtime.calls[-1] == f"trtllm {kind}"
+
+
+@each(["vllm-3"])
+def test_vllms_build_out_of_memory_raises_what_torch_does(make, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError('torch_call_dispatcher( "aten::new_empty", "") API call failed')
+
+    check_dense(backend := make("dense"), 1, 2, 3)
+    monkeypatch.setattr("tests.cuda.standins.vllm.newer", fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        check_dense(backend, 1, 2, 3)

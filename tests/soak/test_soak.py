@@ -1,6 +1,7 @@
 """The long runs, briefly and on the CPU."""
 
 import dataclasses
+import mmap
 
 import pytest
 
@@ -47,8 +48,11 @@ def test_a_scale_that_is_a_little_off_is_caught_and_can_be_run_again(monkeypatch
 
 
 def test_a_leak_is_caught(monkeypatch):
+    def leaking(plan):
+        kept.append(pages := mmap.mmap(-1, 64 << 20))  # malloc could reuse what is resident
+        pages.write(bytes(len(pages)))
+        refresh(plan)
+
     kept, refresh = [], accel.DevicePlan.refresh
-    monkeypatch.setattr(
-        accel.DevicePlan, "refresh", lambda plan: (kept.append(b"x" * (40 << 20)), refresh(plan))
-    )
+    monkeypatch.setattr(accel.DevicePlan, "refresh", leaking)
     assert memory.main(["--steps", "3"]) == 1
