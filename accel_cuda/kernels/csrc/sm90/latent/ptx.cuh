@@ -31,17 +31,6 @@ DEVICE void arrive_if(bool is_due, Barrier& barrier) {
                : "memory");
 }
 
-// Whether `wait` would return at once. The whole warp gets one answer.
-DEVICE bool is_complete(Barrier& barrier, int phase) {
-  u32 is_done;
-  asm volatile(
-      "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-      : "=r"(is_done)
-      : "r"(barrier.address()), "r"(phase)
-      : "memory");
-  return __all_sync(FULL_WARP, is_done);
-}
-
 // The box is 64 columns, by eight tokens, by all panels of a row.
 DEVICE void tma_load_band(u32 to, const TensorMap& map, Barrier& full, int token, int kv_head,
                           int block, bool is_read_once) {

@@ -23,6 +23,10 @@ struct ScoreWarps {
   DEVICE static u32 thread_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
   DEVICE static u32 matrix_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 16; }
 
+  DEVICE bool is_full() {
+    return __all_sync(FULL_WARP, shared.full[state.stage].is_complete(state.phase));
+  }
+
   DEVICE void wait_full() {
     shared.full[state.stage].wait(state.phase);
     fence_proxy_async();  // `cp_async` may have written the stage
@@ -168,7 +172,7 @@ struct ScoreWarps {
       fence_operand(scores);
       // Rounded here, even a huge logit is exactly its row's maximum.
       UNROLL for (float& x : scores) {
-        x = T::SOFTCAP ? __fmul_rn(score_mod<T>(p, x * key_scale, 0.f, 0.f), p.scale)
+        x = T::SOFTCAP ? __fmul_rn(accurate_tanh(x * (key_scale * p.softcap_scale)), p.scale)
                        : __fmul_rn(x, p.scale * key_scale);
       }
       if (T::TOP_K && __any_sync(FULL_WARP, ~seen != 0)) hide_unlisted(scores, seen);
@@ -180,7 +184,7 @@ struct ScoreWarps {
       update(softmax, scores);
       state.advance();
       const bool has_next = (key += TILE) < end;
-      holds_previous = T::LATENT && has_next && is_complete(shared.full[state.stage], state.phase);
+      holds_previous = T::LATENT && has_next && is_full();
       fence_proxy_async();  // for the probabilities, and for the next stage if it is full
       __syncwarp();
       hand_over_if(!holds_previous);
