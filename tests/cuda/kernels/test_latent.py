@@ -255,3 +255,18 @@ def test_a_cache_with_heads_first_and_padded_rows_is_read_in_place():
     key = padded.transpose(1, 2).contiguous().transpose(1, 2)[..., :576]
     engine.cache = accel.KVCache(key, None)
     engine.check(batch, engine.room.tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["16", "top-20"])
+@each("step", STEPS)
+def test_lengths_of_which_the_host_knows_only_bounds(form, step):
+    query_lens, kv_lens = step
+    engine, batch = stepped(FORMS[form], query_lens, [keys + 200 for keys in kv_lens])
+    fixed = {"query_lens": query_lens, "new_kv_lens": [0] * len(kv_lens)}
+    fixed["block_tables"] = engine.tensors["block_tables"][: len(kv_lens)].tolist()
+    exact = torch.tensor(kv_lens, dtype=torch.int32, device="cuda")
+    plan = engine.backend.plan(accel.Batch(kv_lens=batch.kv_lens, device_kv_lens=exact, **fixed))
+    q, _, _, sinks = random_inputs(engine.backend, (sum(query_lens),), (0,))
+    expected = engine.expected(accel.Batch(kv_lens=kv_lens, **fixed), q, sinks)
+    assert_same(plan.run(q, None, None, engine.cache, sinks=sinks), expected)
