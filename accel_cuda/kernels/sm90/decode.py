@@ -17,7 +17,12 @@ from accel_cuda.kernels.work import Work
 SHORT_WINDOW = 256
 
 DECODE_PARAMS = abi.Struct(
-    "DecodeParams", PARAMS, cta_partials="void*", arrivals="u32*", **params.KV_SOURCES
+    "DecodeParams",
+    PARAMS,
+    cta_partials="void*",
+    arrivals="u32*",
+    is_first="int",  # else it follows any tile kernel, and combines its partials
+    **params.KV_SOURCES,
 )
 HEADERS = params.HEADERS | {"generated/sm90_decode_params.cuh": abi.header(DECODE_PARAMS)}
 
@@ -58,8 +63,16 @@ class DecodeKernel:
         self._box_keys, self._itemsize = traits.box_keys, traits.cache_bytes
 
     def launch(
-        self, work: Work, stream: int, common: bytes, k: View, v: View, scratch: int
+        self,
+        work: Work,
+        stream: int,
+        common: bytes,
+        k: View,
+        v: View,
+        scratch: int,
+        is_first: bool = False,
     ) -> None:
         sources = kv_sources(k, v, self._box_keys, self._itemsize)
-        packed = DECODE_PARAMS.pack(common, scratch, self._module.arrivals(stream), *sources)
+        arrivals = self._module.arrivals(stream)
+        packed = DECODE_PARAMS.pack(common, scratch, arrivals, is_first, *sources)
         self._module.launch(work, stream, packed)
