@@ -1,7 +1,7 @@
 """`AMPERE_ATTN`: our own decode kernel, for every card from compute capability 8.0 on."""
 
 import dataclasses
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 
@@ -44,7 +44,6 @@ class AmpereBackend(PlannedBackend):
             *(Feature.WINDOW_IN_SPANS, Feature.CHUNK, Feature.ALIBI),
         ),
     )
-    _loaded: AmpereLauncher | None = None
 
     @classmethod
     def capabilities_on(cls, machine: Machine, spec: AttentionSpec | None = None) -> Capabilities:
@@ -52,11 +51,10 @@ class AmpereBackend(PlannedBackend):
         is_quantized = bool(spec and spec.kv_dtype)
         return _adapted(cls.capabilities, has_device_scheduler(machine), is_quantized, queries)
 
-    def _launcher(self) -> AmpereLauncher:
-        if self._loaded is None:
-            spec = dataclasses.replace(self.spec, block_size=self.block_size)
-            self._loaded = _tried_launcher(spec, self.device, self.machine)
-        return self._loaded
+    @cached_property
+    def _step_launcher(self) -> AmpereLauncher:
+        spec = dataclasses.replace(self.spec, block_size=self.block_size)
+        return _tried_launcher(spec, self.device, self.machine)
 
 
 @cache
@@ -76,11 +74,11 @@ def _tried_launcher(spec: AttentionSpec, device: torch.device, machine: Machine)
     backend = AmpereBackend(spec, device, machine)
     major, minor = machine.capability or (8, 0)
     traits = AmpereTraits.of(spec, backend.block_size, 10 * major + minor)
-    backend._loaded = AmpereLauncher(spec, traits, device)
+    backend._step_launcher = AmpereLauncher(spec, traits, device)
     cache_write.prepare(spec, backend.block_size, device)
     with compiling(f"AMPERE_ATTN for {spec}"):
         _run_trial(backend)
-    return backend._loaded
+    return backend._step_launcher
 
 
 @torch.inference_mode()

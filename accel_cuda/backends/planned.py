@@ -2,7 +2,7 @@
 
 import logging
 from abc import abstractmethod
-from functools import cache
+from functools import cache, cached_property
 from typing import Protocol
 
 import torch
@@ -41,15 +41,16 @@ class StepLauncher(Protocol):
 class PlannedBackend(AttentionBackend):
     supports_capture = True
 
+    @cached_property
     @abstractmethod
-    def _launcher(self) -> StepLauncher:
-        """The first call compiles."""
+    def _step_launcher(self) -> StepLauncher:
+        """The first use compiles."""
 
     def build_varlen(self, metadata: AttentionMetadata) -> AttentionImpl:
-        return _HostImpl(metadata, self._launcher())
+        return _HostImpl(metadata, self._step_launcher)
 
     def build_on_device(self, metadata: DeviceMetadata) -> DeviceImpl:
-        launcher, sequences = self._launcher(), metadata.capacity.sequences
+        launcher, sequences = self._step_launcher, metadata.capacity.sequences
         if self.capabilities.plans_on_device and sequences <= MAX_DEVICE_SEQUENCES:
             try:
                 return _DeviceImpl(metadata, launcher)

@@ -7,7 +7,7 @@ import torch
 
 from accel import AttentionSpec
 from accel.plugin import AttentionInputs, compiling
-from accel_cuda.jit import driver, nvrtc
+from accel_cuda.jit import driver, nvrtc, runtime
 from accel_cuda.kernels.counters import counter_set
 from accel_cuda.kernels.launch import BaseLauncher
 from accel_cuda.kernels.sm90.decode import DecodeKernel, HopperDecodeTraits
@@ -21,6 +21,7 @@ from accel_cuda.kernels.work import Work
 
 COMBINE_THREADS = 128  # each takes four columns
 COMBINE_CTAS_PER_SM = 16
+RESIDENT_COMBINE_CTAS = 4  # on each SM at once
 
 
 @dataclass(frozen=True)
@@ -68,17 +69,25 @@ class Launcher(BaseLauncher):
         scratch: int,
         inputs: AttentionInputs,
     ) -> None:
+        decode = self._kernels.decode if work.cta_groups else None
+        combine_ctas = COMBINE_CTAS_PER_SM
+        # Given a capacity, one of the two kernels finds nothing to do. An idle kernel costs less
+        # after the busy one than before it, and most steps are decodes. That order takes a third
+        # launch, which in a graph costs the host nothing.
+        if decode and work.num_jobs and runtime.is_capturing():
+            decode.launch(work, stream, params, k, v, scratch, is_first=True)
+            decode, combine_ctas = None, RESIDENT_COMBINE_CTAS
         if work.num_jobs and (quantizer := self._kernels.quantizer):
             with quantizer.quantize(k, v, self.sms, stream) as sources:
                 self._launch_tile(work, stream, params, q, v, sources, None)
         elif work.num_jobs:
             sources = *kv_sources(k, v, *self._kv_box), b""
             self._launch_tile(work, stream, params, q, v, sources, inputs.block_mask)
-        if work.cta_groups and (decode := self._kernels.decode):
+        if decode:
             decode.launch(work, stream, params, k, v, scratch)
         elif work.num_combines:
             wanted = work.num_combines * self._ctas_per_combine
-            ctas = min(wanted, COMBINE_CTAS_PER_SM * self.sms)
+            ctas = min(wanted, combine_ctas * self.sms)
             self._kernels.combine.launch(ctas, 1, stream, params)
 
     def _launch_tile(

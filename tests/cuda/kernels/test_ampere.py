@@ -135,7 +135,7 @@ def test_fp8_is_widened_exactly_with_no_fp8_instruction():
     major, minor = backend.machine.capability
     traits = AmpereTraits.of(backend.spec, backend.block_size, 10 * major + minor)
     traits = dataclasses.replace(traits, converts_fp8=False)
-    backend._loaded = AmpereLauncher(backend.spec, traits, backend.device)
+    backend._step_launcher = AmpereLauncher(backend.spec, traits, backend.device)
     check_every_byte(backend)
     check_paged(backend, [1, 4, 1], [9001, 7, 1001])
 

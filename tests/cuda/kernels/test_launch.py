@@ -52,6 +52,7 @@ def mock_driver(monkeypatch):
     monkeypatch.setattr(driver, "encode_tensor_map", lambda *given: repr(given).encode())
     monkeypatch.setattr(runtime, "current_device", lambda: 0)
     monkeypatch.setattr(runtime, "current_stream", lambda _: 0)
+    monkeypatch.setattr(runtime, "is_capturing", lambda: False)
     monkeypatch.setattr(runtime, "allocate", lambda *_: SCRATCH)
     monkeypatch.setattr(runtime, "free", nullcontext)
     monkeypatch.setattr(runtime, "tensor_factory", lambda: None)
@@ -106,6 +107,22 @@ def test_the_decode_kernel_gets_the_maps_and_scales_of_an_8_bit_cache(mock_drive
     for name, stride in (("key_scale", 0), ("value_scale", 1)):
         given = getattr(cache, name).data_ptr(), stride
         assert (optional[name], optional[f"{name}_stride"]) == given
+
+
+@pytest.mark.parametrize(
+    ("is_capturing", "order"),
+    [(False, ["attend", "decode"]), (True, ["decode", "attend", "combine"])],
+)
+def test_in_a_graph_the_decode_kernel_goes_first(mock_driver, monkeypatch, is_capturing, order):
+    monkeypatch.setattr(runtime, "is_capturing", lambda: is_capturing)
+    spec = make_spec("paged", dtype=torch.float16)
+    launcher = launch.Launcher(spec, KernelTraits.of(spec, 16), torch.device("cuda", 0))
+    q, (k, v) = torch.zeros(1, 4, 64).half(), torch.zeros(2, 5, 16, 2, 64).half()
+    counts = {"num_jobs": 9, "num_combines": 1, "num_partials": 2, "cta_groups": 1}
+    work = Work(problem=b"", out_sizes=(), out_strides=(), ctas_per_sm=1, **counts)
+    launcher.attend(work, AttentionInputs(q, k, v, None, None, q))
+    assert list(mock_driver) == order
+    assert fields(DECODE_PARAMS, mock_driver["decode"])["is_first"] == is_capturing
 
 
 def test_both_kernels_get_the_strides_of_a_cache_of_small_blocks(mock_driver):

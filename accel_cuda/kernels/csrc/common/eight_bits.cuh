@@ -25,7 +25,8 @@ DEVICE u32 widen(u32 word) {
     asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[LOW > 0]));
   } else {  // each byte is sign-extended, and moved to where fp16 has those fields
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(0x8080 | HIGH * 0x1100 | LOW * 0x11));
+    constexpr int SELECTOR = 0x8080 | HIGH * 0x1100 | LOW * 0x11;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(SELECTOR));
     pair = pair << 7 & 0xbf80bf80;
     // That makes 1.875 of NaN. It alone overflows when multiplied by 36000, and is NaN again.
     pair = fma_f16x2(fma_f16x2(pair, 0x78657865, 0), 0, pair);

@@ -157,9 +157,9 @@ struct PartialCell {
 // then puts any others there. If the sequence is split, each CTA stores its own partial, and the
 // last to arrive combines them in a further pass of the same loop, whose code is cached by then.
 template <class T, class StoreRest>
-DEVICE void combine_sequence(const Params& p, const PartialRow<T>* partials, const KvIterator<T>& at,
-                             u32 range_tiles, PartialRow<T>* cta_partials, u32* arrivals,
-                             StoreRest store_rest) {
+DEVICE void combine_sequence(const Params& p, const PartialRow<T>* partials,
+                             const KvIterator<T>& at, u32 range_tiles, PartialRow<T>* cta_partials,
+                             u32* arrivals, StoreRest store_rest) {
   constexpr bool HAS_REST = T::PARTIAL_ROWS < T::DECODE_ROWS;
   using Cell = PartialCell<T>;
   const u32 rows = at.rows(p);
@@ -172,7 +172,7 @@ DEVICE void combine_sequence(const Params& p, const PartialRow<T>* partials, con
     groups = (at.end_kv_tile - 1) / range_tiles - first_group + 1;
   }
   // A CTA has up to two split sequences, one at each end of its range.
-  PartialRow<T>* of_ctas = cta_partials + 2 * (blockIdx.x * gridDim.y + first_group) * T::DECODE_ROWS;
+  auto* of_ctas = cta_partials + 2 * (blockIdx.x * gridDim.y + first_group) * T::DECODE_ROWS;
   u32 count = num_warps(), stride = T::PARTIAL_ROWS;  // of the partials that a pass reads
   u32 first_row = 0, end_row = HAS_REST ? min(rows, stride) : rows;
   __syncthreads();

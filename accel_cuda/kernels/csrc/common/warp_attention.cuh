@@ -48,46 +48,45 @@ struct WarpAttention {
     }
   }
 
-  // Makes fp16 of a row of bf16, times the power of two that this returns the inverse of. That
-  // keeps every bit of any element above 2^-31 of the row's largest.
-  DEVICE float q_to_fp16(int r) {
-    auto low = [](u32 pair) { return __uint_as_float(pair << 16); };
-    auto high = [](u32 pair) { return __uint_as_float(pair & 0xffff0000); };
-    float largest = 0x1p-100f;
+  // The power of two by which a row of bf16 is divided to become fp16. That keeps every bit of any
+  // element above 2^-31 of the row's largest.
+  DEVICE float fp16_unit(int r) const {
+    u32 sizes = 0;
     UNROLL for (int i = 0; i < 2 * T::Q_STEPS; ++i) {
-      const u32 pair = q[i / 2][r + i % 2 * 2];
-      largest = fmaxf(largest, fmaxf(fabsf(low(pair)), fabsf(high(pair))));
+      asm("max.bf16x2 %0, %0, %1;" : "+r"(sizes) : "r"(q[i / 2][r + i % 2 * 2] & 0x7fff7fff));
     }
-    const u32 exponent = __float_as_uint(row_reduce_max(largest)) >> 23;
-    const float factor = __uint_as_float((127 + 14 + 127 - exponent) << 23);
-    UNROLL for (int i = 0; i < 2 * T::Q_STEPS; ++i) {
-      u32& pair = q[i / 2][r + i % 2 * 2];
-      pair = pack<Operand>(low(pair) * factor, high(pair) * factor);
-    }
-    return __uint_as_float((exponent - 14) << 23);
+    const float largest = fmaxf(fmaxf(bf16_to_float(sizes), bf16_to_float(sizes >> 16)), 0x1p-100f);
+    return __uint_as_float((__float_as_uint(row_reduce_max(largest)) & 0x7f800000) - (14 << 23));
   }
 
   // Call it after `load_q`, and as late as possible, since it may wait for those loads.
   DEVICE void begin_sequence(PartialRow<T>* partial) {
     static_assert(T::STASHED_STEPS * 512 <= T::PARTIAL_ROWS * sizeof(PartialRow<T>));
-    UNROLL for (int i = 0; i < OUT_REGISTERS; ++i) out[i] = 0.f;
-    softmax = {};
-    if constexpr (T::QUANTIZED) {
-      UNROLL for (int r = 0; r < 2; ++r) {
-        score_scale[r] = key_scale * WIDENED_UNIT<T> * (T::BF16 ? q_to_fp16(r) : 1.f);
-      }
+    constexpr bool CONVERTS_Q = T::BF16 && !Operand::BF16;
+    float factor[2];
+    UNROLL for (int r = 0; r < 2 * T::QUANTIZED; ++r) {
+      const float unit = CONVERTS_Q ? fp16_unit(r) : 1.f;
+      factor[r] = __uint_as_float((254 << 23) - __float_as_uint(unit));  // its inverse
+      score_scale[r] = key_scale * WIDENED_UNIT<T> * unit;
     }
-    UNROLL for (int i = 0; i < T::STASHED_STEPS; ++i) {
+    UNROLL for (int i = 0; i < T::Q_STEPS; ++i) {
+      UNROLL for (int j = 0; j < 4 * CONVERTS_Q; ++j) {
+        q[i][j] = pack<Operand>(bf16_to_float(q[i][j]) * factor[j % 2],
+                                bf16_to_float(q[i][j] >> 16) * factor[j % 2]);
+      }
+      if (i >= T::STASHED_STEPS) continue;
       ((uint4*)partial)[32 * i + lane_id()] = {q[i][0], q[i][1], q[i][2], q[i][3]};
       q[i][0] = q[i][1] = q[i][2] = q[i][3] = 0;  // or the compiler would keep them
     }
+    UNROLL for (int i = 0; i < OUT_REGISTERS; ++i) out[i] = 0.f;
+    softmax = {};
   }
 
   DEVICE void compute_qk(u32 k_tile, const PartialRow<T>* partial) {
-    const u32 lane = lane_id();
+    const u32 lane = lane_id(), stash = smem_address(partial) + 16 * lane;
     float sums[1 + T::FOLDED][SCORES] = {};
     auto q_at = [&](int i) -> uint4 {
-      if (i < T::STASHED_STEPS) return smem_load_16_bytes(smem_address(partial) + 512 * i + 16 * lane);
+      if (i < T::STASHED_STEPS) return smem_load_16_bytes(stash + 512 * i);
       return i < T::Q_STEPS ? uint4{q[i][0], q[i][1], q[i][2], q[i][3]} : uint4{};
     };
     auto widened = [](u32 first, u32 second) -> uint4 {

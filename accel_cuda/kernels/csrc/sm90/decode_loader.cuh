@@ -25,8 +25,9 @@ struct TmaLoader {
     full[VALUES].arrive_expect_tx(PANELS * T::PANEL_BYTES);
     UNROLL for (int n = 0; n < PANELS * BOXES; ++n) {
       const u32 token = offset_in_block<T>(at.key + n % BOXES * T::BOX_KEYS);
-      tma_load(tile + n * T::BOX_KEYS * 128, VALUES ? p.v_map : p.k_map, full[VALUES],
-               n / BOXES * 128 / T::CACHE_BYTES, token, kv_head_of<T>(p), at.blocks[n % BOXES], true);
+      const int column = n / BOXES * 128 / T::CACHE_BYTES;
+      tma_load(tile + n * T::BOX_KEYS * 128, VALUES ? p.v_map : p.k_map, full[VALUES], column,
+               token, kv_head_of<T>(p), at.blocks[n % BOXES], true);
     }
   }
 
