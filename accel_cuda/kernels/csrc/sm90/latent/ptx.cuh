@@ -11,8 +11,6 @@ DEVICE int load_if(bool is_wanted, const int* from, int otherwise) {
   return otherwise;
 }
 
-DEVICE void prefetch_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
-
 DEVICE void smem_store(u32 to, uint4 x) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x.x), "r"(x.y), "r"(x.z),
                "r"(x.w)
@@ -31,17 +29,6 @@ DEVICE void arrive_if(bool is_due, Barrier& barrier) {
                :
                : "r"(barrier.address()), "r"((u32)is_due)
                : "memory");
-}
-
-// Whether `wait` would return at once. The whole warp gets one answer.
-DEVICE bool is_complete(Barrier& barrier, int phase) {
-  u32 is_done;
-  asm volatile(
-      "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-      : "=r"(is_done)
-      : "r"(barrier.address()), "r"(phase)
-      : "memory");
-  return __all_sync(FULL_WARP, is_done);
 }
 
 // The box is 64 columns, by eight tokens, by all panels of a row.

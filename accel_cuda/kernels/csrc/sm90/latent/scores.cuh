@@ -11,6 +11,7 @@ template <class T>
 struct ScoreWarps {
   // Each takes 16 columns. A WGMMA cannot use the first 24 registers, which leaves room for 31.
   static constexpr int REGISTER_MMAS = 31, ROTARY_MMAS = (T::HEAD_SIZE - VALUE_SIZE) / 16;
+  static constexpr int HANDOVER_AT = REGISTER_MMAS - 4;
   using Queries = uint4[REGISTER_MMAS];
   using Scores = float[TILE / 2];
 
@@ -21,6 +22,10 @@ struct ScoreWarps {
 
   DEVICE static u32 thread_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
   DEVICE static u32 matrix_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 16; }
+
+  DEVICE bool is_full() {
+    return __all_sync(FULL_WARP, shared.full[state.stage].is_complete(state.phase));
+  }
 
   DEVICE void wait_full() {
     shared.full[state.stage].wait(state.phase);
@@ -42,7 +47,9 @@ struct ScoreWarps {
   DEVICE void take_queries(Queries& queries) {
     shared.full[state.stage].wait(state.phase);
     const u32 stage = shared.stage_address(state.stage), row = matrix_row(), half = lane_id() / 16;
-    auto chunk = [&](int i) { return in_stage(stage, row, i % 4 * 2 + half) + i / 4 * PANEL_BYTES; };
+    auto chunk = [&](int i) {
+      return in_stage(stage, row, i % 4 * 2 + half) + i / 4 * PANEL_BYTES;
+    };
     smem_store(in_strip(smem_address(shared.last_queries), row, half),
                smem_load_16_bytes(chunk(REGISTER_MMAS)));
     UNROLL for (int i = 0; i < ROTARY_MMAS; ++i) {
@@ -70,7 +77,7 @@ struct ScoreWarps {
     wgmma_commit();
     UNROLL for (int i = 0; i < REGISTER_MMAS; ++i) {
       wgmma_scores<T>(scores, queries[i], keys(i));
-      if (i == T::RELEASE_AT) hand_over_if(holds_previous);
+      if (i == HANDOVER_AT) hand_over_if(holds_previous);
     }
     wgmma_commit();
     if (ROTARY_MMAS) {  // probabilities will take the place of those columns
@@ -165,7 +172,7 @@ struct ScoreWarps {
       fence_operand(scores);
       // Rounded here, even a huge logit is exactly its row's maximum.
       UNROLL for (float& x : scores) {
-        x = T::SOFTCAP ? __fmul_rn(score_mod<T>(p, x * key_scale, 0.f, 0.f), p.scale)
+        x = T::SOFTCAP ? __fmul_rn(accurate_tanh(x * (key_scale * p.softcap_scale)), p.scale)
                        : __fmul_rn(x, p.scale * key_scale);
       }
       if (T::TOP_K && __any_sync(FULL_WARP, ~seen != 0)) hide_unlisted(scores, seen);
@@ -177,7 +184,7 @@ struct ScoreWarps {
       update(softmax, scores);
       state.advance();
       const bool has_next = (key += TILE) < end;
-      holds_previous = T::LATENT && has_next && is_complete(shared.full[state.stage], state.phase);
+      holds_previous = T::LATENT && has_next && is_full();
       fence_proxy_async();  // for the probabilities, and for the next stage if it is full
       __syncwarp();
       hand_over_if(!holds_previous);
