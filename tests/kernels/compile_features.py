@@ -23,7 +23,7 @@ def build_form(name, target, monkeypatch):
     dtype = torch.bfloat16 if target.has_tensor_cores else torch.float16
     spec = make_spec(layout, **{"dtype": dtype, "num_heads": 32, "head_size": 128} | fields)
     builder = KernelBuilder(spec, 16, InterpreterRuntime(torch.device("cpu"), target))
-    for phase in [Phase.PICKED] if spec.has_key_indices else [Phase.DECODE, Phase.LONG]:
+    for phase in [Phase.PICKED] if spec.has_key_indices else [Phase.DECODE, Phase.PAIRED]:
         builder.attention(phase)
     if spec.sparse_block:
         builder.list_blocks()

@@ -109,7 +109,7 @@ def test_the_laws():
     check()
 
 
-@pytest.mark.parametrize(("window", "size"), [(None, 16), (200, 128)])  # 128 takes descriptors
+@pytest.mark.parametrize(("window", "size"), [(None, 16), (200, 256)])  # 256 takes descriptors
 @interpreted
 def test_long_tiles(window, size):
     fields = {"num_heads": 4, "num_kv_heads": 1, "window": window, "head_size": size}

@@ -13,7 +13,15 @@ from accel.kernels.triton.block_mask import list_blocks
 from accel.kernels.triton.cache_write import write_cache
 from accel.kernels.triton.combine import combine_dense, combine_varlen
 from accel.kernels.triton.launcher import Kernel, KernelBuild, Launcher
-from accel.kernels.triton.tiles import Phase, Tile, choose_tile, paired, registers_for, smaller
+from accel.kernels.triton.tiles import (
+    Phase,
+    Tile,
+    choose_tile,
+    lean_tile,
+    pairing_pays,
+    registers_for,
+    smaller,
+)
 from accel.kernels.triton.traits import (
     BOOL_MASK,
     KEY_MASK,
@@ -21,7 +29,9 @@ from accel.kernels.triton.traits import (
     NO_MASK,
     KernelTraits,
 )
+from accel.utils.index import cdiv
 
+LONG_PHASES = Phase.LONG, Phase.PAIRED
 TINY = 1e-30  # factors stay clear of 0 and infinity in float32, whose product is NaN
 MASKED_SCORES = 2048  # in a tile; more would spill registers
 
@@ -44,6 +54,8 @@ class KernelBuilder:
         self.tilings = [self._tiling(phase) for phase in Phase]
         softcap = min(max(spec.softcap or 1.0, TINY), 1 / TINY)
         self.score_terms = spec.scale, softcap
+        first = [next(self.attention_choices(phase, NO_MASK, False)) for phase in LONG_PHASES]
+        self._can_pair = first[0] != first[1]
         self._attention: dict[object, Kernel] = {}
         self._built: dict[object, Launcher] = {}
 
@@ -69,9 +81,11 @@ class KernelBuilder:
         if spec.has_mask and is_dense:
             masks += KEY_MASK, BOOL_MASK, self.traits.dtype, "fp32"
         strides = [False, True] if self.traits.block_size else [False]
-        phases = [phase for phase in Phase if spec.has_key_indices or phase is not Phase.PICKED]
+        phases = [Phase.DECODE, Phase.SHORT, Phase.LONG] + [Phase.PICKED] * spec.has_key_indices
         for phase, mask, is_strided in product(phases, masks, strides):
             self.attention(self.phase_for(phase, mask), mask, is_strided)
+        if self._can_pair:
+            self.attention(Phase.PAIRED)
         self.combine(not is_dense)
         if spec.has_key_indices:
             self.combine(False)
@@ -84,6 +98,14 @@ class KernelBuilder:
     def phase_for(phase: Phase, mask: str) -> Phase:
         """A mask per row takes the registers that a long tile needs."""
         return Phase.SHORT if phase is Phase.LONG and mask not in (NO_MASK, KEY_MASK) else phase
+
+    def paired(self, phase: Phase, sequences: int, tokens: int, is_even: bool) -> Phase:
+        """For sequences of about `tokens` queries and no mask. Even tiles have equal work."""
+        if phase is not Phase.LONG or not self._can_pair:
+            return phase
+        tiling = self.tilings[phase]
+        tiles = sequences * cdiv(tokens, tiling.tokens) * self.traits.kv_heads * tiling.group_parts
+        return Phase.PAIRED if pairing_pays(tiles, self.target, is_even) else phase
 
     def attention_choices(self, phase: Phase, mask: str, is_strided: bool) -> Iterator[KernelBuild]:
         """The table's tile, then ever smaller ones."""
@@ -99,7 +121,7 @@ class KernelBuilder:
         has_hook = traits.has_softcap or traits.has_bias or traits.has_alibi
         is_plain = traits.itemsize == 2 and not (has_hook or traits.is_quantized)
         traits = replace(traits, folds_scale=is_plain and spec.scale > TINY)
-        tile: Tile | None = paired(traits, self.target, self.tilings[phase].tile)
+        tile: Tile | None = lean_tile(traits, self.target, phase, self.tilings[phase].tile)
         assert tile is not None
         if traits.kv_vector * traits.kv_itemsize < 4:  # too narrow to copy ahead
             tile = tile._replace(keys=MIN_DOT_SIZE, stages=1)

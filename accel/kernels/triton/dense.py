@@ -37,6 +37,9 @@ class DenseAttention:
         self._full_mask = batch, spec.num_heads, queries, keys
         self._rows = batch * queries * spec.num_heads
         phase = builder.phase_for(phase_of(traits, 1, queries, queries), self._mask)
+        if not self._mask:
+            is_even = not (spec.sparse_block or (spec.is_causal and 2 * queries > keys))
+            phase = builder.paired(phase, batch, queries, is_even)
         # Now, so that automatic choice can pass over a compiler that does not work. Which
         # kernel a general mask needs shows only with its dtype, in the call.
         self._combine = builder.combine(is_listed=False)

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from accel.kernels.runtime import Target
 from accel.kernels.triton.traits import MIN_DOT_SIZE, KernelTraits
+from accel.utils.index import cdiv
 
 
 class Phase(enum.IntEnum):
     DECODE = 0
     SHORT = 1  # short or mixed sequences, which would leave a taller tile part empty
     LONG = 2
-    PICKED = 3  # one token, with key indices
+    PAIRED = 3  # long, and with tiles enough to keep two on each SM
+    PICKED = 4  # one token, with key indices
 
 
 class Tile(NamedTuple):
@@ -37,9 +39,14 @@ SCALAR_TILES = {
     128: (Tile(16, 32, 8, 2, 2), Tile(32, 16, 8, 2, 1), Tile(32, 16, 8, 2, 1)),
     512: (Tile(16, 16, 8, 2, 1), Tile(16, 16, 8, 2, 1), Tile(16, 16, 8, 2, 1)),
 }
-# Two of these share an SM, so one's softmax, start and end hide behind the other's products. Only
-# a lean kernel that keeps no addresses in registers leaves room for that.
-PAIRED_TILE = Tile(128, 64, 4, 2, 2, 32, has_descriptors=True)
+# For a lean kernel on a chip that multiplies from shared memory, by head size and phase. Two paired
+# tiles share an SM, so one's softmax, start and end hide behind the other's products.
+LEAN_TILES = {
+    (128, Phase.LONG): Tile(128, 128, 8, 3, 1),
+    (128, Phase.PAIRED): Tile(128, 64, 4, 2, 2, 32, has_descriptors=True),
+    (256, Phase.LONG): Tile(128, 64, 8, 2, 1, 32, has_descriptors=True),
+}
+PAIRED_SPEED = 1.07  # of an SM with two paired tiles, against one with a long tile
 LONG_ROWS = 512  # per sequence and KV head, on average
 
 REGISTERS = 65536  # of an SM
@@ -56,7 +63,7 @@ def choose_tile(traits: KernelTraits, target: Target, phase: Phase) -> Tile:
     table = TENSOR_CORE_TILES if traits.itemsize == 2 and target.has_tensor_cores else SCALAR_TILES
     widest = max(traits.head_width, traits.value_width)
     tiles = next(tiles for width, tiles in table.items() if widest <= width)
-    tile = tiles[phase_of(traits, 1, 1, 1) if phase is Phase.PICKED else phase]
+    tile = tiles[phase_of(traits, 1, 1, 1) if phase is Phase.PICKED else min(phase, Phase.LONG)]
     if 0 < traits.sparse_block < tile.rows:
         tile = tiles[Phase.SHORT]
     if traits.is_latent and widest > 128 and table is TENSOR_CORE_TILES:
@@ -73,11 +80,23 @@ def choose_tile(traits: KernelTraits, target: Target, phase: Phase) -> Tile:
     return tile._replace(resident=max(min(tile.resident, fitting), 1))
 
 
-def paired(traits: KernelTraits, target: Target, tile: Tile) -> Tile:
-    """`PAIRED_TILE` where it serves, else `tile`. It has the same rows and keys."""
-    is_alike = tile[:2] == PAIRED_TILE[:2] and traits.head_size == traits.value_size == 128
-    is_plain = traits.is_lean and not (traits.block_size or traits.mask or traits.has_key_indices)
-    return PAIRED_TILE if is_alike and is_plain and target.multiplies_from_shared else tile
+def pairing_pays(tiles: int, target: Target, is_even: bool) -> bool:
+    """A pair takes twice as long as one tile, so it loses more in the last wave."""
+    if is_even:
+        return 2 * cdiv(tiles, 2 * target.sms) <= PAIRED_SPEED * cdiv(tiles, target.sms)
+    return tiles >= 4 * target.sms
+
+
+def lean_tile(traits: KernelTraits, target: Target, phase: Phase, tile: Tile) -> Tile:
+    """A faster tile of the same rows, if there is one. Descriptors cannot follow a block table."""
+    is_plain = traits.is_lean and not traits.mask and traits.head_size == traits.value_size
+    if not (is_plain and target.multiplies_from_shared and phase in (Phase.LONG, Phase.PAIRED)):
+        return tile
+    for key in (traits.head_size, phase), (traits.head_size, Phase.LONG):
+        lean = LEAN_TILES.get(key)
+        if lean and lean.rows == tile.rows and not (lean.has_descriptors and traits.block_size):
+            return lean
+    return tile
 
 
 def smaller(tile: Tile) -> Tile | None:

@@ -44,9 +44,8 @@ class _ListedAttention:
         """Builds every kernel now, so that a failure comes before anything is written."""
         spec, traits, sizes = builder.spec, builder.traits, metadata.descriptor
         self._builder, self._vector, self._kv_vector = builder, traits.vector, traits.kv_vector
-        self._phase = phase or phase_of(
-            traits, sizes.sequences, metadata.num_tokens, sizes.max_query_len
-        )
+        phase = phase or phase_of(traits, sizes.sequences, metadata.num_tokens, sizes.max_query_len)
+        self._phase = builder.paired(phase, 1, metadata.num_tokens, is_even=False)
         self._build_attention(is_strided=False)
         self._combine = builder.combine(is_listed=True)
         self._most_combine_programs = COMBINE_PROGRAMS_PER_SM * builder.target.sms

@@ -9,7 +9,7 @@ import torch
 
 from accel.errors import BuildError
 from accel.kernels import InterpreterRuntime
-from accel.kernels.triton.tiles import Phase
+from accel.kernels.triton.tiles import Phase, pairing_pays
 from accel.kernels.triton.traits import KEY_MASK, NO_MASK
 from accel.machine import DeviceCapability, Machine, Package
 from accel_cuda.backends.triton import TritonBackend
@@ -55,10 +55,19 @@ def test_usual_kernels_fit_and_copy_ahead(capability, layout, kind, mask, head_s
 
 
 def test_two_long_tiles_share_an_sm_and_copy_ahead_through_descriptors():
-    kernel, target = compiled(90, "dense", Phase.LONG, head_size=128, sparse_block=128)
+    kernel, target = compiled(90, "dense", Phase.PAIRED, head_size=128, sparse_block=128)
     assert 2 * kernel.metadata.shared <= target.shared_bytes
     # A loop that Triton did not pipeline would have just the copies of one tile.
     assert kernel.asm["ptx"].count("cp.async.bulk.tensor") > 2
+
+
+@pytest.mark.parametrize(
+    ("waves", "is_even", "pays"),
+    [(1, True, False), (2, True, True), (7, True, False), (31, True, True), (3, False, False)],
+)
+def test_tiles_are_paired_unless_the_last_wave_would_lose_more(waves, is_even, pays):
+    target = described_target((9, 0))
+    assert pairing_pays(waves * target.sms - 1, target, is_even) == pays
 
 
 def test_float32_is_never_rounded_and_a_mask_is_read_an_element_at_a_time():

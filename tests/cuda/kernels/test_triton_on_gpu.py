@@ -1,5 +1,6 @@
 """What only a GPU shows of TRITON_ATTN: tensor descriptors, graphs, and its own reading of fp8."""
 
+import copy
 import dataclasses
 import math
 
@@ -18,10 +19,17 @@ from tests.support import assert_same, keywords_for, random_inputs, reference_fo
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(params=[False, True], ids=["alone", "paired"])
+def each_long_tile(request, monkeypatch):
+    from accel.kernels.triton import builder
+
+    monkeypatch.setattr(builder, "pairing_pays", lambda *_: request.param)
+
+
 def make(layout, **fields):
     layer = {"num_heads": 8, "num_kv_heads": 2, "head_size": 128, "dtype": torch.bfloat16}
     spec = support.make_spec(layout, **layer | fields)
-    return accel.get_platform("cuda").get_attn_backend(spec, "TRITON_ATTN")
+    return copy.copy(accel.get_platform("cuda").get_attn_backend(spec, "TRITON_ATTN"))  # a new one
 
 
 def captured(call):
@@ -33,7 +41,7 @@ def captured(call):
 
 
 @pytest.mark.parametrize("window", [None, 300])
-def test_long_tiles_take_any_strides(window):
+def test_long_tiles_take_any_strides(each_long_tile, window):
     backend = make("dense", window=window)
     q, k, v, _ = random_inputs(backend, (3, 400), (3, 777))
     for inputs in (
@@ -44,7 +52,7 @@ def test_long_tiles_take_any_strides(window):
         assert_same(backend.run(*inputs), reference_for(backend).run(*inputs))
 
 
-def test_long_tiles_read_nothing_of_the_next_sequence():
+def test_long_tiles_read_nothing_of_the_next_sequence(each_long_tile):
     backend, batch = make("packed"), accel.Batch(query_lens=[333, 500])
     q, k, v, _ = random_inputs(backend, (833,), (833,))
     expected = reference_for(backend).plan(batch).run(q, k, v)
@@ -53,7 +61,7 @@ def test_long_tiles_read_nothing_of_the_next_sequence():
     assert_same(backend.plan(batch).run(q, k, v)[:333], expected[:333])
 
 
-def test_a_graph_follows_its_block_mask():
+def test_a_graph_follows_its_block_mask(each_long_tile):
     backend = make("dense", sparse_block=128)
     q, k, v, _ = random_inputs(backend, (2, 700), (2, 1000))
     blocks = torch.ones(2, 8, 6, 8, dtype=torch.bool, device=q.device)
