@@ -1,14 +1,14 @@
 // The tile kernel: persistent and warp-specialized, with one CTA on each SM.
 #pragma once
 
-#include "sm90/mainloop.cuh"
-#include "sm90/producer.cuh"
+#include "sm90/fp8_mainloop.cuh"
 #include "sm90/tile_scheduler.cuh"
+#include "sm90/widener.cuh"
 
 template <class T>
-DEVICE void init_kv(Pipeline<T::KV_STAGES>& pipeline, const TensorMap& map) {
+DEVICE void init_kv(Pipeline<T::KV_STAGES>& pipeline, const TensorMap& map, bool is_widened) {
   if (!T::SMALL_BLOCKS) prefetch_tensor_map(map);
-  pipeline.init(T::KV_ARRIVALS, 4 * T::WARPGROUPS);
+  pipeline.init(is_widened ? 2 : T::LOAD_ARRIVALS, 4 * T::WARPGROUPS);
 }
 
 template <class T>
@@ -16,8 +16,8 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   static_assert(sizeof(SharedStorage<T>) <= T::SHARED_BYTES, "traits.py sizes shared memory");
   constexpr int CONSUMER_WARPS = 4 * T::WARPGROUPS;
   // A gather needs registers for its addresses, or each copy waits for the one before it to issue.
-  // Each of three consumer warpgroups can lend some. Four would spill.
-  constexpr int LENT = T::SMALL_BLOCKS && T::WARPGROUPS == 3 ? 8 : 0;
+  // Each of three consumer warpgroups can lend some. Four would spill. Widening needs them too.
+  constexpr int LENT = T::QUANTIZED || (T::SMALL_BLOCKS && T::WARPGROUPS == 3) ? 8 : 0;
   constexpr int PRODUCER_REGISTERS = (T::WARPGROUPS == 2 ? 40 : 32) + T::WARPGROUPS * LENT;
   constexpr int CONSUMER_REGISTERS =
       (T::WARPGROUPS == 2 ? 232 : T::WARPGROUPS == 3 ? 160 : 112) - LENT;
@@ -36,9 +36,10 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   }
   if (lane_id() == 0) {
     if (warp == 0) shared.job_pipeline.init(1, CONSUMER_WARPS + 3), shared.wants_job.init(1);
-    if (warp == 1) init_kv<T>(shared.k_pipeline, p.k_map);
-    if (warp == 2) init_kv<T>(shared.v_pipeline, p.v_map);
+    if (warp == 1) init_kv<T>(shared.k_pipeline, p.k_map, T::WIDENS_KEYS);
+    if (warp == 2) init_kv<T>(shared.v_pipeline, p.v_map, T::QUANTIZED);
     if (warp == 3) prefetch_tensor_map(p.q_map), shared.q_pipeline.init(1, CONSUMER_WARPS);
+    if (T::QUANTIZED && warp == 4) shared.slot_pipeline.init((1 + T::WIDENS_KEYS) * T::LOAD_ARRIVALS, 2);
     fence_proxy_async();
   }
   __syncthreads();
@@ -46,11 +47,14 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     if (warp == 0) schedule_jobs(p, shared);
+    else if constexpr (T::QUANTIZED) warp == 1 ? load_slots(p, shared) : widen_slots(p, shared, warp - 2);
     else if (warp == 1) produce_kv<T, false>(p, shared);
     else if (warp == 2) produce_kv<T, true>(p, shared);
     else produce_q(p, shared);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
-    Consumer<T>{p, shared, warp / 4 - 1, warp % 4}.run();
+    const Consumer<T> consumer{p, shared, warp / 4 - 1, warp % 4};
+    if constexpr (T::FP8_PV) consume_jobs(Fp8Consumer<T>{consumer}, shared);
+    else consume_jobs(consumer, shared);
   }
 }
