@@ -25,6 +25,7 @@ from accel.utils.tensors import ALIGNMENT
 # Takes the number of programs, the raw stream, the tensors, and the other arguments.
 Launcher = Callable[[int, int, Sequence[torch.Tensor], Sequence[Any]], None]
 KNOWN_TRITONS = ((3, 6), (3, 7), (3, 8), (3, 9))  # whose private arguments are those used below
+FUSED = {"enable_fp_fusion": True}  # the default only until Triton 3.10
 SCALE_TYPES = Scales._make(("*fp32", "i64") * 2)
 logger = logging.getLogger("accel")
 
@@ -53,14 +54,13 @@ def compile_kernel(build: KernelBuild, target: Target) -> CompiledKernel:
     source = ASTSource(kernel, signature, {"T": traits}, promises)
     stages = min(build.stages, target.max_stages or build.stages)
     options = {"num_warps": build.warps, "num_stages": stages, "maxnreg": build.registers}
-    options["enable_fp_fusion"] = True  # the default only until Triton 3.10
-    return triton.compile(source, _gpu_target(target), options)
+    return triton.compile(source, _gpu_target(target), options | FUSED)
 
 
 @cache
 def converts_fp8(target: Target) -> bool:
     """Whether Triton has torch's `float8_e4m3fn` for this chip."""
-    return "fp8e4nv" in make_backend(_gpu_target(target)).parse_options({}).supported_fp8_dtypes
+    return "fp8e4nv" in make_backend(_gpu_target(target)).parse_options(FUSED).supported_fp8_dtypes
 
 
 def _gpu_target(target: Target) -> GPUTarget:
