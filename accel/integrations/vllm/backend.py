@@ -17,6 +17,8 @@ class AnyImpl(AccelImpl):
     """vLLM has a backend for each kind of layer, and one name for a plugin's. These two choose."""
 
     def __new__(cls, *args: Any, **arguments: Any) -> Any:
+        if cls is not AnyImpl:  # one of vLLM's subclasses, as for cross-attention
+            return super().__new__(cls)
         if "topk_indices_buffer" in arguments:
             return AccelSparseImpl(*args, **arguments)
         return (AccelMLAImpl if "kv_lora_rank" in arguments else AccelImpl)(*args, **arguments)

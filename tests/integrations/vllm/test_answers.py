@@ -92,6 +92,12 @@ def test_a_layers_argument_is_never_dropped(argument, words):
         plugin.AccelBackend.get_impl_cls()(4, 64, 0.125, **argument)
 
 
+def test_vllms_subclass_of_a_layer_is_what_runs():
+    cross = type("Cross", (plugin.AccelBackend.get_impl_cls(),), {})
+    layer = cross(4, 64, 0.125, attn_type="encoder_decoder")
+    assert type(layer) is cross and layer.spec.is_cross
+
+
 def test_a_layer_does_not_keep_a_cache_that_vllm_has_dropped():
     layer, rows = plugin.AccelBackend.get_impl_cls()(4, 64, 0.125), torch.ones(2, 4, 64)
     with torch.inference_mode():
