@@ -14,6 +14,8 @@ from accel.kernels.triton.cache_write import write_cache
 from accel.kernels.triton.combine import combine_dense, combine_varlen
 from accel.kernels.triton.launcher import Kernel, KernelBuild, Launcher
 from accel.kernels.triton.tiles import (
+    DENSE_PAIRED_TILE,
+    LEAN_TILES,
     Phase,
     Tile,
     choose_tile,
@@ -123,6 +125,8 @@ class KernelBuilder:
         traits = replace(traits, folds_scale=is_plain and spec.scale > TINY)
         tile: Tile | None = lean_tile(traits, self.target, phase, self.tilings[phase].tile)
         assert tile is not None
+        if spec.layout is Layout.DENSE and tile == LEAN_TILES[128, Phase.PAIRED]:
+            tile = DENSE_PAIRED_TILE
         if traits.kv_vector * traits.kv_itemsize < 4:  # too narrow to copy ahead
             tile = tile._replace(keys=MIN_DOT_SIZE, stages=1)
         elif is_strided:

@@ -46,6 +46,8 @@ LEAN_TILES = {
     (128, Phase.PAIRED): Tile(128, 64, 4, 2, 2, 32, has_descriptors=True),
     (256, Phase.LONG): Tile(128, 64, 8, 2, 1, 32, has_descriptors=True),
 }
+# More warps start and end a tile sooner, which a cross-attention's few keys repay.
+DENSE_PAIRED_TILE = Tile(128, 64, 8, 2, 2, 16, has_descriptors=True)
 PAIRED_SPEED = 1.07  # of an SM with two paired tiles, against one with a long tile
 LONG_ROWS = 512  # per sequence and KV head, on average
 
