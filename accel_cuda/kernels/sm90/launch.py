@@ -42,7 +42,7 @@ def _load(
         return _Kernels(
             tile=driver.Kernel(module, "attend", threads, traits.shared_bytes, pdl=True),
             combine=driver.Kernel(module, "combine", COMBINE_THREADS, pdl=True),
-            decode=decode and DecodeKernel(decode),
+            decode=DecodeKernel(decode) if decode else None,
             quantizer=Quantizer(module) if traits.fp8_pv else None,
         )
 

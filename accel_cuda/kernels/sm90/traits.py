@@ -90,6 +90,7 @@ class KernelTraits(AttentionTraits):
     @property
     def _room(self) -> int:
         """What shared memory has left for keys and values."""
+        # A row's totals are float32, and each of its four lanes adds a maximum and a sum.
         totals = 64 * self.warpgroups * 4 * (_padded(self.value_head_size) + 8) * self.fp8_pv
         return SHARED_LIMIT - self._control_bytes - self._q_bytes - totals
 

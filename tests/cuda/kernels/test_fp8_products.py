@@ -142,6 +142,16 @@ def test_zeros_give_the_mean_value_and_huge_scores_one_value(layout):
     assert relative_error(run(layout, q, k, v), v[:100].repeat_interleave(4, 1)) < 0.05
 
 
+def test_a_graph_replays_a_quantised_call_to_the_bit():
+    inputs = sample("plain", 700, 5000)
+    expected = run("dense", *inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = run("dense", *inputs)
+    for _ in range(2):
+        graph.replay()
+        assert torch.equal(out, expected)
+
+
 @pytest.mark.parametrize("spoilt", [0, 1, 2], ids=list("qkv"))
 def test_quantising_hides_no_nan(spoilt):
     inputs = sample("plain", 100, 2048)

@@ -1,4 +1,5 @@
-// The entry points of the tile kernel and its combine. The host defines `Config` before this file.
+// The entry points of the tile kernel, its combine and its quantiser. The host defines `Config` and
+// FP8_PRODUCTS before this file.
 
 #include "common/combine.cuh"
 #include "sm90/quantize.cuh"

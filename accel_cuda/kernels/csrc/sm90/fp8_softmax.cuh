@@ -14,10 +14,12 @@ struct Fp8Softmax : TileSoftmax<T> {
   // when the maximum is raised, and at most RESCALE_THRESHOLD above it.
   static constexpr float TOP = 8.8f - T::RESCALE_THRESHOLD;
 
-  // Returns false if a maximum may have to rise. Then `update` must follow. Both give the same bits.
+  // Returns false if the tile is masked or a maximum may have to rise. Then `update` must follow.
+  // Both give the same bits. Asking about the mask last keeps a branch out of the arithmetic.
   DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs, bool is_unmasked) {
     float sums[2] = {row_sum[0], row_sum[1]};
-    if (__any_sync(FULL_WARP, exponentiate(scores, probs, sums) > 0.99f * FP8_MAX) || !is_unmasked) return false;
+    const float largest = exponentiate(scores, probs, sums);
+    if (__any_sync(FULL_WARP, largest > 0.99f * FP8_MAX) || !is_unmasked) return false;
     row_sum[0] = sums[0], row_sum[1] = sums[1];
     return true;
   }
@@ -39,7 +41,8 @@ struct Fp8Softmax : TileSoftmax<T> {
     UNROLL for (int r = 0; r < 2; ++r) {
       const float score = row_reduce_max(fmaxf(largest[2 * r], largest[2 * r + 1]));
       const float wanted = __fmul_rn(score, scale[r]) - TOP;
-      if (IS_FIRST) row_max[r] = fminf(row_max[r], fmaxf(wanted + SLACK, NO_SCORE)), row_sum[r] = 0.f;
+      if (IS_FIRST) row_max[r] = fminf(row_max[r], fmaxf(wanted + SLACK, NO_SCORE));
+      if (IS_FIRST) row_sum[r] = 0.f;
       factor[r] = this->raise_max(r, wanted);
     }
     if (!IS_FIRST) this->rescale(out, factor);

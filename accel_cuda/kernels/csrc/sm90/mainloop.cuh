@@ -17,8 +17,8 @@ struct Consumer {
   using Operand = typename T::Operand;
   using Output = float[T::OUT_REGISTERS];
   // Named barriers make three or more warpgroups issue their WGMMAs in turn (ping-pong). Two fall
-  // into turns by themselves.
-  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2 && !T::FP8_PV;
+  // into turns by themselves. Beside a gather, or with P V in fp8, turns gain nothing.
+  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2 && !T::SMALL_BLOCKS && !T::FP8_PV;
 
   const TileParams& p;
   SharedStorage<T>& shared;
@@ -32,17 +32,22 @@ struct Consumer {
     asm volatile("bar.arrive %0, 256;" ::"r"(next) : "memory");
   }
 
-  DEVICE void issue_qk(Scores& scores, u32 queries) {
-    u32 keys = smem_address(shared.k[k.stage]);
-    UNROLL for (int i = 0; i < (T::QK_8_BIT ? QueryPart<T>::STEPS : T::QK_MMAS); ++i) {
-      u64 a = smem_descriptor(queries, i / 4 * T::Q_PANEL_BYTES + i % 4 * 32);
-      u64 b = smem_descriptor(keys, i / 4 * T::KV_PANEL_BYTES + i % 4 * 32);
-      if (T::QK_8_BIT) i ? wgmma_fp8_ss<true>(scores, a, b) : wgmma_fp8_ss<false>(scores, a, b);
-      else i ? wgmma_ss<Operand, true>(scores, a, b) : wgmma_ss<Operand, false>(scores, a, b);
-    }
+  template <bool ACCUMULATE>
+  DEVICE void issue_step(Scores& scores, u32 queries, const uint4* held, int i) {
+    const u32 keys = smem_address(shared.k[k.stage]);
+    const u64 a = smem_descriptor(queries, i / 4 * T::Q_PANEL_BYTES + i % 4 * 32);
+    const u64 b = smem_descriptor(keys, i / 4 * T::KV_PANEL_BYTES + i % 4 * 32);
+    if (T::QK_8_BIT) wgmma_fp8_ss<ACCUMULATE>(scores, a, b);
+    else if (i < T::HELD_STEPS) wgmma_rs_transposed<Operand, ACCUMULATE>(scores, held[i], b);
+    else wgmma_ss<Operand, ACCUMULATE>(scores, a, b);
   }
 
-  // Gives the warpgroup's rows of the Q tile the keys' type. `unit` takes on the thread's rows' scales.
+  DEVICE void issue_qk(Scores& scores, u32 queries, const uint4* held) {
+    issue_step<false>(scores, queries, held, 0);
+    UNROLL for (int i = 1; i < T::QK_STEPS; ++i) issue_step<true>(scores, queries, held, i);
+  }
+
+  // Gives the warpgroup's rows of the Q tile the keys' type. `unit` takes on their scales.
   DEVICE void convert_queries(u32 q_tile, u32 row, float (&unit)[2]) const {
     UNROLL for (int r = 0; r < 2; ++r) {
       QueryPart<T> part(q_tile, row + 8 * r);
@@ -101,10 +106,15 @@ struct Consumer {
           UNROLL for (int i = 0; i < Softmax::SCORES; ++i) scores[i] *= unit[row_of(i)];
         }
       };
+      uint4 held[T::HELD_STEPS + 1];
+      UNROLL for (int i = 0; i < T::HELD_STEPS; ++i) {
+        const int row = warp_row + lane_id() % 16, chunk = 2 * i + lane_id() / 16;
+        held[i] = ldmatrix<false>(swizzled(q_tile, T::Q_PANEL_BYTES, row, chunk));
+      }
       k.wait_full(shared.k_pipeline);
       if (T::SMALL_BLOCKS) fence_proxy_async();  // `cp_async` wrote the tile
       wgmma_fence();
-      issue_qk(scores, queries);
+      issue_qk(scores, queries, held);
       wgmma_commit();
       wgmma_wait();
       fence_operand(scores);
@@ -123,7 +133,7 @@ struct Consumer {
         if (takes_turns) take_turn();
         fence_operand(out);
         wgmma_fence();
-        issue_qk(scores, queries);
+        issue_qk(scores, queries, held);
         UNROLL for (int strip = 0; strip < Softmax::STRIPS; ++strip) issue_pv(out, probs, strip);
         wgmma_commit();
         if (takes_turns) pass_turn();
@@ -131,7 +141,8 @@ struct Consumer {
         // What needs no scores is done while the products run.
         Barrier& k_empty = shared.k_pipeline.empty[k.stage];
         Barrier& v_empty = shared.v_pipeline.empty[v.stage];
-        k.advance(), v.advance();
+        if (T::QUANTIZED) v = k, k.advance();  // the values follow one tile behind
+        else k.advance(), v.advance();
         is_ready = k.is_full(shared.k_pipeline) & v.is_full(shared.v_pipeline);
         if (T::SMALL_BLOCKS) fence_proxy_async();
         key = next_kv_tile(shared, job, key);
@@ -169,8 +180,9 @@ struct Consumer {
       if (T::HAS_OUT_PANELS) q.release(shared.q_pipeline);
       finish(softmax, job, first_partial);
     }
-    const u32 own_rows = T::HAS_OUT_PANELS ? smem_address(shared.out) + (4 * warpgroup + warp) * 2048
-                                           : q_tile + warp_row * 128;
+    const u32 own_rows = T::HAS_OUT_PANELS
+                             ? smem_address(shared.out) + (4 * warpgroup + warp) * 2048
+                             : q_tile + warp_row * 128;
     store(job, out, softmax, first_partial, own_rows, warp_row);
   }
 

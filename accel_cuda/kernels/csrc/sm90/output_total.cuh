@@ -50,6 +50,10 @@ struct OutputTotal {
     }
   }
 
-  static DEVICE float4 load(u32 from) { return __builtin_bit_cast(float4, smem_load_16_bytes(from)); }
-  static DEVICE void store(u32 to, float4 x) { smem_store_16_bytes(to, __builtin_bit_cast(uint4, x)); }
+  static DEVICE float4 load(u32 from) {
+    return __builtin_bit_cast(float4, smem_load_16_bytes(from));
+  }
+  static DEVICE void store(u32 to, float4 x) {
+    smem_store_16_bytes(to, __builtin_bit_cast(uint4, x));
+  }
 };

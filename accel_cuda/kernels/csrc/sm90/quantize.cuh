@@ -2,12 +2,14 @@
 // of the KV tiles, by batch times KV heads.
 //
 // A key's channels lose their mean and are divided by their spread, which the queries take on. So
-// int8 serves outlier channels too. Each KV tile then has its own scale. Values become fp8 with a
-// scale for each head, transposed tile by tile, as the 8-bit WGMMA cannot transpose.
+// int8 serves outlier channels too. Each KV tile then has its own scale. Values lose their mean and
+// become fp8 with a scale for each head. Their tiles are transposed, which no 8-bit WGMMA does.
 #pragma once
 
+#include "common/eight_bits.cuh"
 #include "sm90/bytes.cuh"
 #include "sm90/params.cuh"
+#include "sm90/traits.cuh"
 
 constexpr int CHANNELS = 128;  // a narrower head is padded with zeros
 constexpr int QUANTIZE_THREADS = 256, QUANTIZE_WARPS = QUANTIZE_THREADS / 32;
@@ -21,7 +23,8 @@ struct Octet {
   DEVICE Octet(const QuantizeParams& p, const PagedCache& rows, int size, int key, int octet) {
     const char* head = rows.data + blockIdx.x / p.kv_heads * rows.block_bytes +
                        blockIdx.x % p.kv_heads * rows.head_bytes;
-    if (key < p.keys && 8 * octet < size) bits = ((const uint4*)(head + key * rows.token_bytes))[octet];
+    const uint4* row = (const uint4*)(head + key * rows.token_bytes);
+    if (key < p.keys && 8 * octet < size) bits = row[octet];
   }
   DEVICE float operator[](int i) const {
     const u32 words[] = {bits.x, bits.y, bits.z, bits.w};
@@ -63,6 +66,8 @@ DEVICE void measure_part(const QuantizeParams& p) {
     part.sums[kind][threadIdx.x] = total;
   }
   if (threadIdx.x == 0) part.largest_value = value;
+  int* residue = p.statistics[blockIdx.x].value_residue;
+  if (blockIdx.y == 0 && threadIdx.x < CHANNELS) residue[threadIdx.x] = 0;
 }
 
 // Every CTA of a head finds the same result.
@@ -95,12 +100,12 @@ DEVICE void quantize_part(const QuantizeParams& p) {
   __shared__ HeadStatistics head;
   __shared__ float buffers[2][QUANTIZE_WARPS];
   combine_parts(p, head);
-  if (blockIdx.y == 0 && threadIdx.x < sizeof(head) / 16) {
+  if (blockIdx.y == 0 && threadIdx.x < (sizeof(head) - sizeof(head.value_residue)) / 16) {
     ((uint4*)(p.statistics + blockIdx.x))[threadIdx.x] = ((const uint4*)&head)[threadIdx.x];
   }
   const int high = threadIdx.x / 16, low = threadIdx.x % 16;
   const float value_factor = 1.f / head.value_scale;
-  float mean[8], factor[8];
+  float mean[8], factor[8], residue[8] = {};
   UNROLL for (int i = 0; i < 8; ++i) {
     mean[i] = head.key_mean[8 * low + i], factor[i] = 1.f / head.key_spread[8 * low + i];
   }
@@ -114,20 +119,36 @@ DEVICE void quantize_part(const QuantizeParams& p) {
     }
     const i64 tile = (i64)blockIdx.x * p.kv_tiles + kv_tile, first = tile * 64 * CHANNELS;
     UNROLL for (int i = 0; i < 8; ++i) {
-      auto x = [&](int j) { return (values[j][i] - head.value_mean[8 * high + i]) * value_factor; };
-      ((u32*)(p.values + first))[(8 * high + i) * 16 + low] = pack_fp8(x(0), x(1), x(2), x(3));
+      float x[4];
+      UNROLL for (int j = 0; j < 4; ++j) {
+        const bool exists = value_key + j / 2 * 8 + j % 2 < p.keys;
+        x[j] = exists ? (values[j][i] - head.value_mean[8 * high + i]) * value_factor : 0.f;
+      }
+      const u32 bytes = pack_fp8(x[0], x[1], x[2], x[3]);
+      ((u32*)(p.values + first))[(8 * high + i) * 16 + low] = bytes;
+      const u32 pairs[] = {widen<T, 0, 1>(bytes), widen<T, 2, 3>(bytes)};
+      UNROLL for (int j = 0; j < 4; ++j) {
+        residue[i] += x[j] - to_float<Half>(pairs[j / 2] >> j % 2 * 16);
+      }
     }
     auto smooth = [&](int j, int i) {
       return key + 16 * j < p.keys ? (keys[j][i] - mean[i]) * factor[i] : 0.f;
     };
     Magnitude largest;
     UNROLL for (int i = 0; i < 32; ++i) largest.add(smooth(i / 8, i % 8));
-    const float scale = largest_in_cta(largest, buffers[turn]) / INT8_MAX_VALUE, inverse = 1.f / scale;
+    const float scale = largest_in_cta(largest, buffers[turn]) / INT8_MAX_VALUE;
+    const float inverse = 1.f / scale;
     if (threadIdx.x == 0) p.key_scales[tile] = scale;
     UNROLL for (int j = 0; j < 4; ++j) {
       auto x = [&](int i) { return smooth(j, i) * inverse; };
       ((uint2*)(p.int8_keys + first))[QUANTIZE_THREADS * j + threadIdx.x] = {
           pack_int8(x(0), x(1), x(2), x(3)), pack_int8(x(4), x(5), x(6), x(7))};
     }
+  }
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const u32 half_warp = 0xffffu << (threadIdx.x & 16);
+    const int own = __float2int_rn(residue[i] / p.keys / RESIDUE_STEP);
+    const int steps = __reduce_add_sync(half_warp, own);
+    if (!low) atomicAdd(p.statistics[blockIdx.x].value_residue + 8 * high + i, steps);
   }
 }

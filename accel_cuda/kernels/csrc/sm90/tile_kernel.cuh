@@ -39,7 +39,8 @@ DEVICE void run_tile_kernel(const TileParams& p) {
     if (warp == 1) init_kv<T>(shared.k_pipeline, p.k_map, T::WIDENS_KEYS);
     if (warp == 2) init_kv<T>(shared.v_pipeline, p.v_map, T::QUANTIZED);
     if (warp == 3) prefetch_tensor_map(p.q_map), shared.q_pipeline.init(1, CONSUMER_WARPS);
-    if (T::QUANTIZED && warp == 4) shared.slot_pipeline.init((1 + T::WIDENS_KEYS) * T::LOAD_ARRIVALS, 2);
+    constexpr int SLOT_ARRIVALS = (1 + T::WIDENS_KEYS) * T::LOAD_ARRIVALS;
+    if (T::QUANTIZED && warp == 4) shared.slot_pipeline.init(SLOT_ARRIVALS, 2);
     fence_proxy_async();
   }
   __syncthreads();
@@ -47,7 +48,7 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     if (warp == 0) schedule_jobs(p, shared);
-    else if constexpr (T::QUANTIZED) warp == 1 ? load_slots(p, shared) : widen_slots(p, shared, warp - 2);
+    else if constexpr (T::QUANTIZED) produce_widened(p, shared, warp);
     else if (warp == 1) produce_kv<T, false>(p, shared);
     else if (warp == 2) produce_kv<T, true>(p, shared);
     else produce_q(p, shared);

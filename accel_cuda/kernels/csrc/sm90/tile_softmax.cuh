@@ -20,9 +20,11 @@ struct TileSoftmax : OnlineSoftmax<T> {
   int key_end;        // no row of the warp sees a key from here on
   KeyRange unmasked;  // every row of the warp sees these
   float scale[2];     // from each row's scores to its logits in base 2
+  bool has_second_rows;  // whether the job has any of the warp's last eight
 
   DEVICE TileSoftmax(const Problem& p, const Job& job, u32 warp_row)
       : row(warp_row + lane_id() / 4), scale{p.scale, p.scale} {
+    has_second_rows = warp_row + 8 < job.tokens * T::GROUP;
     const int first = warp_row / T::GROUP, last = (warp_row + 15) / T::GROUP;
     key_end = warp_row < job.tokens * T::GROUP ? visible_keys<T>(p, job.keys, job, last).end : 0;
     unmasked = visible_to_all<T>(p, {job.keys.begin, key_end}, job, first, last);
@@ -36,6 +38,13 @@ struct TileSoftmax : OnlineSoftmax<T> {
   // The fast path, for an unmasked tile, takes no maximum: the sums show whether `row_max` had to
   // rise. If so, it returns false, and the hook and `update` must follow.
   DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs, const ScoreMod<T>& hook) {
+    // Over an 8-bit cache, a decode waits for its softmax and not for memory.
+    if (T::QUANTIZED && !has_second_rows) return try_rows<1>(scores, probs, hook);
+    return try_rows<2>(scores, probs, hook);
+  }
+
+  template <int ROWS>
+  DEVICE bool try_rows(const Scores& scores, Probabilities& probs, const ScoreMod<T>& hook) {
     auto probability = [&](int i) {
       const int r = row_of(i);
       if (!T::CAUSAL_ALIBI) return this->probability(r, hook(scores[i], i), scale[r]);
@@ -44,8 +53,8 @@ struct TileSoftmax : OnlineSoftmax<T> {
     };
     float sums[4], exps[SCORES];
     UNROLL for (int i = 0; i < SCORES; ++i) {
-      exps[i] = probability(i);
-      sums[i % 4] = i < 4 ? exps[i] : sums[i % 4] + exps[i];
+      exps[i] = row_of(i) < ROWS ? probability(i) : 0.f;
+      sums[i % 4] = i < 4 || row_of(i) == ROWS ? exps[i] : sums[i % 4] + exps[i];
     }
     UNROLL for (int i = 0; i < SCORES; i += 2) {
       probs[i / 2] = pack<typename T::Operand>(exps[i], exps[i + 1]);

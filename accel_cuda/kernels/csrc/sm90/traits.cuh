@@ -17,7 +17,7 @@ struct TileTraits : AttentionTraits<Config> {
   using Base = AttentionTraits<Config>;
   static constexpr int TILE_ROWS = 64 * Config::WARPGROUPS;
   static constexpr int TILE_TOKENS = TILE_ROWS / Config::GROUP;
-  // Else the output leaves through the Q tile, which must then hold either.
+  // If not, the output leaves through the Q tile, which must then hold either.
   static constexpr bool FREES_Q_EARLY = Config::HAS_OUT_PANELS || Config::FP8_PV;
   static constexpr int Q_PANELS =
       Config::HAS_OUT_PANELS || Base::K_PANELS > Base::V_PANELS ? Base::K_PANELS : Base::V_PANELS;
@@ -27,7 +27,9 @@ struct TileTraits : AttentionTraits<Config> {
       Base::V_PANELS == 2 && Config::VALUE_HEAD_SIZE <= 96 && !Config::FP8_PV
           ? (Config::VALUE_HEAD_SIZE + 15) / 16 * 8
           : Base::V_PANELS * 32;
-  static constexpr bool QUANTIZED = Config::CACHE_BYTES == 1, CONVERTS_FP8 = true;
+  static constexpr bool QUANTIZED = Config::CACHE_BYTES == 1;
+  static constexpr bool WIDENS_KEYS = QUANTIZED && !Config::QK_8_BIT;
+  static constexpr bool CONVERTS_FP8 = true;  // `widen` may use the instruction
   // In shared memory, where a panel has 128 bytes of each row.
   static constexpr int K_TILE_BYTES =
       (Config::QK_8_BIT ? (Base::K_PANELS + 1) / 2 : Base::K_PANELS) * KV_PANEL_BYTES;
@@ -35,12 +37,19 @@ struct TileTraits : AttentionTraits<Config> {
   // Of the 16-bit WGMMAs. Bytes widen to fp16 the fastest.
   using Operand = Element<Config::BF16 && !QUANTIZED>;
   static constexpr int RESCALE_THRESHOLD = Config::FP8_PV ? 3 : Operand::BF16 ? 24 : 14;
+  // Of Q K^T, each for 32 bytes of a row. The first few may take Q from registers, which relieves
+  // shared memory. That pays with two warpgroups' registers to spare, or beside a gather.
+  static constexpr int QK_STEPS = Config::QK_8_BIT ? (Base::QK_MMAS + 1) / 2 : Base::QK_MMAS;
+  static constexpr bool HOLDS_ALL_STEPS =
+      Config::SPARSE_BLOCK && Base::K_PANELS <= 2 && Base::V_PANELS <= 2;
+  static constexpr bool HOLDS_TWO_STEPS =
+      Config::SMALL_BLOCKS && Config::WARPGROUPS == 3 && !QUANTIZED && QK_STEPS >= 2;
+  static constexpr int HELD_STEPS = HOLDS_ALL_STEPS ? QK_STEPS : HOLDS_TWO_STEPS ? 2 : 0;
   // In KV tiles: enough to hide the latency of claiming a job, and of reading its block mask.
   static constexpr int CLAIM_AHEAD = Config::SPARSE_BLOCK ? 4 : 2;
   static constexpr int DECODE_TOKENS = 4;  // up to which no other job reads the same keys
   // What fills a K or V tile: each lane's `cp_async` copies, or one lane's TMA loads.
   static constexpr int LOAD_ARRIVALS = Config::SMALL_BLOCKS ? 32 : 1;
-  static constexpr bool WIDENS_KEYS = QUANTIZED && !Config::QK_8_BIT;
 };
 
 // A `WorkTile` for one KV head, with what the tile scheduler has derived from it.

@@ -64,6 +64,19 @@ DEVICE void wgmma_ss(float (&d)[32], u64 a, u64 b) {
   }
 }
 
+// The same, with `a` in four registers.
+template <class T, bool ACCUMULATE>
+DEVICE void wgmma_rs_transposed(float (&d)[32], uint4 a, u64 b) {
+#define OPERANDS(SCALE) \
+  "{%32, %33, %34, %35}, %36, " SCALE ", 1, 1, 0", "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b)
+  if constexpr (ACCUMULATE) {
+    WGMMA(64, 32, "+f", OPERANDS("1"));
+  } else {
+    WGMMA(64, 32, "=f", OPERANDS("0"));
+  }
+#undef OPERANDS
+}
+
 // d += a b, with `a` in four registers and `b` in shared memory.
 #define DEFINE_WGMMA_RS(COLUMNS, N, OPERANDS)                                                   \
   template <class T>                                                                            \

@@ -9,8 +9,8 @@
 template <class T>
 struct Slot {
   static constexpr int V_PANELS = (T::V_PANELS + 1) / 2, K_PANELS = (T::K_PANELS + 1) / 2;
-  static constexpr int V_BYTES = V_PANELS * T::KV_PANEL_BYTES, K_BYTES = K_PANELS * T::KV_PANEL_BYTES;
-  static constexpr int BYTES = V_BYTES + K_BYTES * T::WIDENS_KEYS;
+  static constexpr int V_BYTES = V_PANELS * T::KV_PANEL_BYTES;
+  static constexpr int BYTES = V_BYTES + (T::WIDENS_KEYS ? K_PANELS * T::KV_PANEL_BYTES : 0);
 
   static DEVICE u32 at(const SharedStorage<T>& shared, int stage) {
     return spare_memory(shared) + stage * BYTES;
@@ -92,8 +92,8 @@ DEVICE void load_slots(const TileParams& p, SharedStorage<T>& shared) {
   cp_async_wait_all();
 }
 
-// Widens 32 rows. A quarter warp takes one chunk of eight rows, which the swizzle spreads over all
-// banks. Each load is issued a few chunks before its turn.
+// Widens 32 rows into a stage, once that is empty. A quarter warp takes one chunk of eight rows,
+// which the swizzle spreads over all banks. Each load is issued a few chunks before its turn.
 template <class T, int PANELS>
 DEVICE void widen_rows(u32 to, u32 from, Barrier& empty, int phase) {
   constexpr int CHUNKS = 4 * PANELS, AHEAD = 3;
@@ -103,7 +103,8 @@ DEVICE void widen_rows(u32 to, u32 from, Barrier& empty, int phase) {
     return smem_load_16_bytes((from ^ i / 4 % 2 * 64) + i / 8 * T::KV_PANEL_BYTES + i % 4 * 1024);
   };
   auto widened = [](u32 low, u32 high) {
-    return uint4{widen<T, 0, 1>(low), widen<T, 2, 3>(low), widen<T, 0, 1>(high), widen<T, 2, 3>(high)};
+    return uint4{widen<T, 0, 1>(low), widen<T, 2, 3>(low), widen<T, 0, 1>(high),
+                 widen<T, 2, 3>(high)};
   };
   uint4 chunks[AHEAD];
   UNROLL for (int i = 0; i < AHEAD; ++i) chunks[i] = load(i);
@@ -142,17 +143,18 @@ DEVICE void widen_slots(const TileParams& p, SharedStorage<T>& shared, int half)
     const Job& job = shared.jobs[jobs.stage];
     if (!job.tokens) break;
     if (half) load_q(p, shared, job, q);
-    const KeyRange keys = job.keys;
+    const KeyRange range = job.keys;
     int key = job.first_key;
     NO_UNROLL for (int remaining = job.kv_tiles; remaining; --remaining, kv.advance()) {
       const u32 values = Slot<T>::at(shared, slot.stage) + rows;
       slot.wait_full(shared.slot_pipeline);
       if (T::WIDENS_KEYS) {
-        widen_rows<T, T::K_PANELS>(smem_address(shared.k[kv.stage]) + rows, values + Slot<T>::V_BYTES,
+        const u32 keys = values + Slot<T>::V_BYTES;
+        widen_rows<T, T::K_PANELS>(smem_address(shared.k[kv.stage]) + rows, keys,
                                    shared.k_pipeline.empty[kv.stage], kv.phase ^ 1);
         shared.k_pipeline.full[kv.stage].arrive_as_warp();
       }
-      clear_values_outside<T>(keys, values, key + 32 * half);
+      clear_values_outside<T>(range, values, key + 32 * half);
       widen_rows<T, T::V_PANELS>(smem_address(shared.v[kv.stage]) + rows, values,
                                  shared.v_pipeline.empty[kv.stage], kv.phase ^ 1);
       shared.v_pipeline.full[kv.stage].arrive_as_warp();
@@ -160,4 +162,10 @@ DEVICE void widen_slots(const TileParams& p, SharedStorage<T>& shared, int half)
       key = next_kv_tile(shared, job, key);
     }
   }
+}
+
+template <class T>
+DEVICE void produce_widened(const TileParams& p, SharedStorage<T>& shared, int warp) {
+  if (warp == 1) load_slots(p, shared);
+  else widen_slots(p, shared, warp - 2);
 }
