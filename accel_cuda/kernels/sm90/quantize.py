@@ -17,8 +17,8 @@ THREADS, CTAS_PER_SM = 256, 3
 MAX_PARTS = 64  # of one head's keys; each CTA reads the statistics of all
 STATISTICS_BYTES = 2064  # of `HeadStatistics`; `PartStatistics` is smaller
 # Below these, quantising and the shorter jobs' rescales cost more than the products save.
-MIN_ROWS = 12_288  # of queries that see a key, on average
-MIN_KEYS = 8192  # that a query sees, on average
+MIN_ROWS = 16_384  # of queries that see a key, on average
+MIN_KEYS = 12_288  # that a query sees, on average
 MIN_HEAD_SIZE = 104
 
 

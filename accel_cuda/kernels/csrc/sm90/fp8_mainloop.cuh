@@ -38,56 +38,50 @@ struct Fp8Consumer : Consumer<T> {
   // tile's Q K^T together with the previous tile's P V.
   DEVICE void accumulate(Output& out, Softmax& softmax, const Queries& queries, const Job& job,
                          int begin, int end) {
+    const float* key_scales = p.quantized.key_scales + head_of(job) * p.quantized.kv_tiles;
     int products[Softmax::SCORES], key = job.first_key + begin * T::TILE_KEYS;
     typename Softmax::Scores scores;
     typename Softmax::Probabilities probs;
-    const float* key_scales =
-        p.quantized.key_scales + head_of(job) * p.quantized.kv_tiles + (u32)key / T::TILE_KEYS;
-    float key_scale = *key_scales;
-    auto convert = [&] {
+    float key_scale = key_scales[(u32)key / T::TILE_KEYS];
+    auto end_qk = [&] {
       fence_operand(products);
+      k.release(shared.k_pipeline);
       UNROLL for (int r = 0; r < 2; ++r) softmax.scale[r] = queries.scale[r] * key_scale;
       UNROLL for (int i = 0; i < Softmax::SCORES; ++i) scores[i] = products[i];
     };
+    auto end_pv = [&] { fence_operand(out), v.release(shared.v_pipeline); };
     k.wait_full(shared.k_pipeline);
     wgmma_fence();
     issue_qk(products, queries);
     wgmma_commit();
     wgmma_wait();
-    k.release(shared.k_pipeline);
-    convert();
+    end_qk();
     softmax.template update<true>(scores, probs, out, p, job, key);
     UNROLL for (float& x : out) x = 0.f;
-    bool is_ready = false;  // whether the last iteration saw that this one's tiles had come
+    if (begin + 1 < end) k.wait_full(shared.k_pipeline);
+    v.wait_full(shared.v_pipeline);
     NO_UNROLL for (int kv_tile = begin + 1; kv_tile < end; ++kv_tile) {
-      if (!is_ready) k.wait_full(shared.k_pipeline), v.wait_full(shared.v_pipeline);
       fence_operand(out);
       wgmma_fence();
       issue_qk(products, queries);
       issue_pv(out, probs);
       wgmma_commit();
-      Barrier& k_empty = shared.k_pipeline.empty[k.stage];
-      Barrier& v_empty = shared.v_pipeline.empty[v.stage];
-      v = k, k.advance();  // the values follow one tile behind
-      is_ready = k.is_full(shared.k_pipeline) & v.is_full(shared.v_pipeline);
-      key += T::TILE_KEYS, key_scale = *++key_scales;
+      key += T::TILE_KEYS, key_scale = key_scales[(u32)key / T::TILE_KEYS];
+      if (kv_tile + 1 < end) k.wait_next_full(shared.k_pipeline);  // while the products run
+      v.wait_next_full(shared.v_pipeline);
       wgmma_wait();
-      fence_operand(out);
-      k_empty.arrive_as_warp(), v_empty.arrive_as_warp();
-      convert();
+      end_qk(), end_pv();
       const bool is_unmasked = softmax.is_unmasked(key, T::TILE_KEYS);
       if (__builtin_expect(!softmax.try_fast_update(scores, probs, is_unmasked), 0)) {
         softmax.template update<false>(scores, probs, out, p, job, key);
       }
     }
-    v.wait_full(shared.v_pipeline);
     fence_operand(out);
     wgmma_fence();
     issue_pv(out, probs);
     wgmma_commit();
     wgmma_wait();
-    fence_operand(out);
-    v.release(shared.v_pipeline);
+    end_pv();
   }
 
   DEVICE int head_of(const Job& job) const { return job.kv_offset * p.kv_heads + job.kv_head; }

@@ -37,8 +37,10 @@ struct Consumer {
     const u32 keys = smem_address(shared.k[k.stage]);
     const u64 a = smem_descriptor(queries, i / 4 * T::Q_PANEL_BYTES + i % 4 * 32);
     const u64 b = smem_descriptor(keys, i / 4 * T::KV_PANEL_BYTES + i % 4 * 32);
-    if (T::QK_8_BIT) wgmma_fp8_ss<ACCUMULATE>(scores, a, b);
-    else if (i < T::HELD_STEPS) wgmma_rs_transposed<Operand, ACCUMULATE>(scores, held[i], b);
+    const bool is_held = i < T::HELD_STEPS;
+    if (T::QK_8_BIT && is_held) wgmma_fp8_rs<ACCUMULATE>(scores, held[i], b);
+    else if (T::QK_8_BIT) wgmma_fp8_ss<ACCUMULATE>(scores, a, b);
+    else if (is_held) wgmma_rs_transposed<Operand, ACCUMULATE>(scores, held[i], b);
     else wgmma_ss<Operand, ACCUMULATE>(scores, a, b);
   }
 

@@ -38,12 +38,13 @@ struct TileTraits : AttentionTraits<Config> {
   using Operand = Element<Config::BF16 && !QUANTIZED>;
   static constexpr int RESCALE_THRESHOLD = Config::FP8_PV ? 3 : Operand::BF16 ? 24 : 14;
   // Of Q K^T, each for 32 bytes of a row. The first few may take Q from registers, which relieves
-  // shared memory. That pays with two warpgroups' registers to spare, or beside a gather.
+  // shared memory. That pays with two warpgroups' registers to spare, or beside a gather or a
+  // widener.
   static constexpr int QK_STEPS = Config::QK_8_BIT ? (Base::QK_MMAS + 1) / 2 : Base::QK_MMAS;
   static constexpr bool HOLDS_ALL_STEPS =
       Config::SPARSE_BLOCK && Base::K_PANELS <= 2 && Base::V_PANELS <= 2;
   static constexpr bool HOLDS_TWO_STEPS =
-      Config::SMALL_BLOCKS && Config::WARPGROUPS == 3 && !QUANTIZED && QK_STEPS >= 2;
+      (Config::SMALL_BLOCKS || QUANTIZED) && Config::WARPGROUPS == 3 && QK_STEPS >= 2;
   static constexpr int HELD_STEPS = HOLDS_ALL_STEPS ? QK_STEPS : HOLDS_TWO_STEPS ? 2 : 0;
   // In KV tiles: enough to hide the latency of claiming a job, and of reading its block mask.
   static constexpr int CLAIM_AHEAD = Config::SPARSE_BLOCK ? 4 : 2;

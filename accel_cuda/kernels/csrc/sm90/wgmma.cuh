@@ -112,6 +112,12 @@ DEVICE void wgmma_fp8_rs(float (&d)[64], const u32* a, u64 b) {
 }
 
 template <bool ACCUMULATE>
+DEVICE void wgmma_fp8_rs(float (&d)[32], uint4 a, u64 b) {
+  WGMMA_8_BIT("f", "m64n64k32.f32.e4m3.e4m3", 32, "{%32, %33, %34, %35}, %36, %37, 1, 1", "r"(a.x),
+              "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+}
+
+template <bool ACCUMULATE>
 DEVICE void wgmma_int8_rs(int (&d)[32], const u32* a, u64 b) {
   WGMMA_8_BIT("r", "m64n64k32.s32.s8.s8", 32, "{%32, %33, %34, %35}, %36, %37", "r"(a[0]),
               "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
