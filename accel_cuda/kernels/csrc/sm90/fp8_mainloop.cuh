@@ -115,9 +115,10 @@ struct Fp8Consumer : Consumer<T> {
       }
       const float value_scale = statistics.value_scale;
       const float sums[] = {row_reduce_sum(softmax.row_sum[0]), row_reduce_sum(softmax.row_sum[1])};
-      const float* value_mean = statistics.value_mean + (u32)lane_id() % 4 * 2;
       UNROLL for (int i = 0; i < T::OUT_REGISTERS; ++i) {
-        out[i] = out[i] * value_scale + sums[row_of(i)] * value_mean[column_of(i)];
+        const u32 column = (u32)lane_id() % 4 * 2 + column_of(i);
+        const float residue = statistics.value_residue[column] * (RESIDUE_STEP * value_scale);
+        out[i] = out[i] * value_scale + sums[row_of(i)] * (statistics.value_mean[column] + residue);
       }
       UNROLL for (int r = 0; r < 2; ++r) softmax.row_max[r] += row_reduce_sum(offset[r]) * p.scale;
     }
