@@ -177,3 +177,10 @@ def test_a_list_with_a_capacity_forgets_the_sequences_that_left(window, has_tile
     rows = work.buffer[work.sequences_at : work.slots_at].view(-1, 4)
     assert rows[:, :3].tolist() == [[0, 0, 90]] + [[1, 1, 0]] * 4
     assert bool(work.max_tiles) == has_tiles
+
+
+@pytest.mark.parametrize(("sequences", "combined_tokens"), [(4, 512), (3, 0)])
+def test_an_8_bit_prefill_splits_a_last_wave_that_is_not_full(sequences, combined_tokens):
+    spec = llama(kv_dtype=torch.int8)
+    planned = checked(spec, [512] * sequences, [8192] * sequences, H100).schedule
+    assert len(planned.combines) == combined_tokens

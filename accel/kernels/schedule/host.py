@@ -12,6 +12,7 @@ from accel.kernels.schedule.split_kv import (
     cheaper_splits,
     count_splits,
     split_tiles,
+    tail_splits,
 )
 from accel.kernels.schedule.tiles import (
     COMBINE,
@@ -100,6 +101,9 @@ def _new_schedule(
     splits, combines, partials = count_splits(kv_tiles, heads, ctas), NO_COMBINES, 0
     if splits is not None and geometry.partial_cost and metadata.max_query_len > 1:
         splits = cheaper_splits(splits, kv_tiles, tiles[TOKENS], heads, geometry)
+    is_prefill, tail = metadata.max_query_len > tile_tokens, None
+    if is_prefill and splits is None and spec.kv_dtype and not cascade:
+        splits = tail = tail_splits(kv_tiles, tiles[TOKENS], heads, geometry)
     if splits is not None:
         combines, partials = _assign_partials(tiles, splits, cascade, metadata.max_query_len)
         tiles, kv_tiles = split_tiles(tiles, kv_tiles, splits, tile_keys)
@@ -116,7 +120,9 @@ def _new_schedule(
         tiles[KEY_BEGIN, tiles[SPLIT] <= 0] = 0
 
     swizzle = heads
-    if metadata.max_query_len > tile_tokens:
+    if tail is not None:  # the split tiles must stay last, for all heads
+        return Schedule(tiles, combines, partials, swizzle)
+    if is_prefill:
         order, is_mixed = _prefill_order(metadata, tiles[SEQUENCE], kv_tiles, tile_tokens)
         tiles = tiles.take(order, 1)
         if not is_mixed:
@@ -228,6 +234,8 @@ def _prefill_order(
     all_prefill, all_decode = int(prefill[-1]), int(decode[-1])
     if not all_prefill or all_decode * 16 < all_prefill:
         return order, False
+    if metadata.spec.kv_dtype:  # at half the bytes, memory keeps up with decodes that end the step
+        return order, True
     pace = PREFILL_ENDS_AT * all_decode / all_prefill
     due = np.where(is_prefill, (prefill - kv_tiles) * pace, decode - kv_tiles)
     return order[due.argsort(kind="stable")], True

@@ -66,6 +66,25 @@ def cheaper_splits(
     return best if np.count_nonzero(best > 1) else None
 
 
+def tail_splits(kv_tiles: Ints, tokens: Ints, heads: int, geometry: Geometry) -> Ints | None:
+    """Of tiles of about one length, splits those of a last wave that would leave CTAs idle."""
+    longest, jobs = int(kv_tiles.max()), len(kv_tiles) * heads
+    last = cdiv(jobs % geometry.ctas, heads)
+    if not last or jobs < geometry.ctas or kv_tiles.min() * ONE_WAVE_IMBALANCE < longest:
+        return None
+    partials = int(tokens[-last:].sum()) * geometry.partial_cost
+
+    def time(count: int) -> float:
+        waves = cdiv(last * count * heads, geometry.ctas)
+        overhead = count * partials + COMBINE_COST if count > 1 else 0
+        return waves * (longest / count + JOB_COST) + overhead
+
+    most = min(SPLITS_PER_CTA * geometry.ctas // (last * heads), longest // MIN_SPLIT_TILES, 8)
+    splits = np.ones_like(kv_tiles)
+    splits[-last:] = min(range(1, max(most, 1) + 1), key=time)
+    return splits if splits[-1] > 1 else None
+
+
 def _makespan(longest_first: list[int], heads: int, ctas: int) -> int:
     """A lower bound on the time: of the `w * ctas + 1` longest jobs, some CTA must run `w + 1`."""
     firsts = range(0, len(longest_first) * heads, ctas)
