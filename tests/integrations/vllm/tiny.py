@@ -42,7 +42,11 @@ LLAMA4 = {
     "use_qk_norm": False,
 }
 DEEPSEEK = {"num_key_value_heads": 8, "q_lora_rank": 128, "first_k_dense_replace": 2}
-INDEXER = {"index_topk": 512, "indexer_types": ["full", "shared"]}
+INDEXER = {
+    "index_topk": 512,
+    "indexer_types": ["full", "shared"],
+    "indexer_rope_interleave": True,  # which transformers takes for granted, and vLLM does not
+}
 GEMMA = DECODER | MIXED | {"head_dim": 64}
 MODELS = CONFIGS | {
     "fp8": CONFIGS["llama"],
