@@ -30,7 +30,7 @@ from accel.kernels.schedule.tiles import (
     Schedule,
     swizzle_heads,
 )
-from accel.utils.index import Ints, ragged_arange
+from accel.utils.index import Ints, largest, ragged_arange
 
 PREFILL_ENDS_AT = 0.75  # of a mixed step, so that its long work tiles are not the last
 REMEMBERED_DECODES = 16
@@ -129,7 +129,7 @@ def _new_schedule(
             keys = min(metadata.max_kv_len, 2 * (spec.window or spec.chunk or MAX_TOKENS))
             swizzle = swizzle_heads(spec, heads, keys)
             # The last heads' longest tiles must not outlast the rest of those heads' work.
-            if swizzle < heads and swizzle * kv_tiles.sum() < ctas * kv_tiles.max():
+            if swizzle < heads and swizzle * np.add.reduce(kv_tiles) < ctas * largest(kv_tiles):
                 swizzle = heads
     elif len(kv_tiles) * heads > ctas:  # else all start at once
         tiles = tiles.take((-kv_tiles).argsort(kind="stable"), 1)
@@ -227,6 +227,8 @@ def _prefill_order(
     longest = np.zeros(len(metadata.query_lens) + 1, np.int64)
     np.minimum.at(longest, sequences, -kv_tiles)
     order = longest[sequences].argsort(kind="stable")
+    if metadata.query_lens.item(metadata.query_lens.argmin()) > tile_tokens:
+        return order, False
     is_prefill = metadata.query_lens.take(sequences[order], mode="clip") > tile_tokens
     kv_tiles = kv_tiles[order]
     prefill = (kv_tiles * is_prefill).cumsum()

@@ -168,9 +168,10 @@ class HostWorkList(WorkList):
         tiles, combines, sequences = planned.tiles, planned.combines, planned.sequences
         count = tiles.shape[1]
         end_token = metadata.num_tokens if sequences is None else metadata.total_queries
-        swizzle = planned.swizzle_heads
-        host[: END_TOKEN + 1] = count, len(combines), swizzle, planned.range_tiles, 0, end_token
-        host[MAX_QUERIES] = metadata.max_query_len
+        host[: MAX_QUERIES + 1] = (
+            count, len(combines), planned.swizzle_heads, planned.range_tiles,
+            0, end_token, metadata.max_query_len,
+        )  # fmt: skip
         if count:
             listed = host[HEADER_INTS : HEADER_INTS + count * TILE_INTS]
             listed.reshape(-1, TILE_INTS)[:] = tiles[:TILE_INTS].T
