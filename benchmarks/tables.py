@@ -1,6 +1,7 @@
 """Fills the tables and draws the chart of docs/performance.md from docs/performance.json."""
 
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,11 +53,12 @@ def summary(groups: dict[str, list[Row]]) -> str:
         return [
             f"`{name}`",
             len(led),
+            f"{statistics.median(row['lead'] for row in led):.2f}",
             f"{mean_lead(led):.2f}",
             f"{least['lead']:.2f} {least['name']}",
         ]
 
-    header = "Workloads", "With a peer", "Lead (geometric mean)", "Least"
+    header = "Workloads", "With a peer", "Median lead", "Geometric mean", "Least"
     return markdown(header, map(cells, ("core", "features")))
 
 
@@ -87,5 +89,5 @@ def up_to_date(page: str, results: dict[str, Any]) -> str:
 if __name__ == "__main__":
     stored, path = read_results(DOCS / "performance.json"), DOCS / "performance.md"
     path.write_text(up_to_date(path.read_text(), stored))
-    rows = [row for row in stored["rows"] if row["group"] != "costs"]
+    rows = by_group(stored["rows"])["core"]
     chart.draw(stored | {"rows": rows}, DOCS / "performance.svg")

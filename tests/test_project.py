@@ -2,11 +2,14 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from accel.bench.results import read_results
 
 ROOT = Path(__file__).parents[1]
 STAND_INS = {"ascend.md": "npu", "gaudi.md": "hpu"}
@@ -31,3 +34,10 @@ def test_a_pages_examples_run_in_order(page):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_figures_are_those_of_the_stored_run():
+    up_to_date = runpy.run_path(str(ROOT / "benchmarks/tables.py"))["up_to_date"]
+    page = (ROOT / "docs/performance.md").read_text()
+    assert page.count("<!-- generated") == 5
+    assert page == up_to_date(page, read_results(ROOT / "docs/performance.json"))

@@ -56,7 +56,7 @@ def graphs(mode):
 
 
 class Engines:
-    """Jobs by name. `own-MODEL` is vLLM's own backend, and the yardstick for that model."""
+    """Jobs by name. `own-MODEL` is vLLM's own backend, and the baseline for that model."""
 
     def __init__(self, folder, device, prefix, options):
         self.folder, self.device, self.options = folder, device, OPTIONS | options
@@ -203,10 +203,10 @@ class Engines:
         return self.folder / f"job-{name}"
 
 
-def error_ratios(error, yardstick):
+def error_ratios(error, baseline):
     """The root mean square, and the largest."""
     return [
-        float(measure(error) / max(measure(yardstick), FLOAT32_ERROR))
+        float(measure(error) / max(measure(baseline), FLOAT32_ERROR))
         for measure in (lambda x: x.square().mean().sqrt(), lambda x: x.abs().max())
     ]
 
