@@ -35,9 +35,25 @@ class MultiArchBackend(AttentionBackend):
         rows = tuple(row for row in cls.support if spec and spec.layout in row.layouts)
         able = (row for row in rows if spec and not unsupported_reasons(row, machine, spec))
         best = next(able, None) or _best_row(rows or cls.support, machine)
+        if spec and best.packages and not machine.package(best.packages[0]):
+            best = _best_row(
+                _rows_if_installed(rows, machine, spec) or rows or cls.support, machine
+            )
         if machine.package(cls.part):
             return dataclasses.replace(best, packages=(*best.packages, cls.part))
         return best
+
+
+def _rows_if_installed(
+    rows: tuple[Capabilities, ...], machine: Machine, spec: AttentionSpec
+) -> tuple[Capabilities, ...]:
+    """Those that lack only their package, and none if the first row is among them."""
+    able = tuple(
+        row
+        for row in rows
+        if not unsupported_reasons(dataclasses.replace(row, packages=()), machine, spec)
+    )
+    return () if rows[:1] == able[:1] else able
 
 
 @cache

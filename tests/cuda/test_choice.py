@@ -364,3 +364,10 @@ def test_an_unbuildable_backend_is_skipped_with_its_reason(
         check_paged(platform.get_attn_backend(PAGED, name), [5], [21])
     check_paged(platform.get_attn_backend(PAGED), [5], [21])
     assert any(f"skips {name}" in text and "no nvcc" in text for text in caplog.messages)
+
+
+def test_an_absent_package_is_not_said_to_lack_what_it_has():
+    spec = spec_of("paged", "decoder", kv_dtype=torch.float8_e4m3fn)
+    order = CudaPlatform.attention_order(MACHINES["a100"], spec)
+    reasons = {c.name: c.reasons for c in choose(spec, MACHINES["a100"], order).candidates}
+    assert reasons["FLASHINFER_ATTN"] == ("flashinfer is absent",)
