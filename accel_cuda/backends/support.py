@@ -35,7 +35,7 @@ class MultiArchBackend(AttentionBackend):
         rows = tuple(row for row in cls.support if spec and spec.layout in row.layouts)
         able = (row for row in rows if spec and not unsupported_reasons(row, machine, spec))
         best = next(able, None) or _best_row(rows or cls.support, machine)
-        if spec and best.packages and not machine.package(best.packages[0]):
+        if spec and not any(machine.package(row.packages[0]) for row in cls.support):
             best = _best_row(
                 _rows_if_installed(rows, machine, spec) or rows or cls.support, machine
             )
@@ -47,13 +47,12 @@ class MultiArchBackend(AttentionBackend):
 def _rows_if_installed(
     rows: tuple[Capabilities, ...], machine: Machine, spec: AttentionSpec
 ) -> tuple[Capabilities, ...]:
-    """Those that lack only their package, and none if the first row is among them."""
-    able = tuple(
+    """Those that lack only their package."""
+    return tuple(
         row
         for row in rows
         if not unsupported_reasons(dataclasses.replace(row, packages=()), machine, spec)
     )
-    return () if rows[:1] == able[:1] else able
 
 
 @cache
