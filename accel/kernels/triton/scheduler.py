@@ -158,7 +158,7 @@ def _shared_keys(scratch: tl.tensor, step: Step, tiling: Tiling, T: tl.constexpr
         shared = tl.load(least, is_member, 0, volatile=True) * step.block_size
         shared = tl.where(shared >= MIN_SHARED_KEYS, shared // PREFIX_UNIT * PREFIX_UNIT, 0)
         saved = tl.sum(tl.where(leader != sequence, shared, 0) / tiling.tile_keys)
-        shared = tl.where(saved * tiling.kv_heads > COMBINE_COST * tiling.ctas, shared, 0)
+        shared = tl.where(saved * tiling.kv_heads > tiling.ctas * COMBINE_COST, shared, 0)
     return shared
 
 
@@ -313,7 +313,7 @@ def _order_jobs(
         decode_costs = tl.where(is_prefill, 0.0, costs)
         decode_cost = tl.sum(decode_costs)
         if decode_cost * 16 >= tl.sum(costs) - decode_cost:
-            is_early = tl.cumsum(decode_costs, 0) - decode_costs < PREFILL_ENDS_AT * decode_cost
+            is_early = tl.cumsum(decode_costs, 0) - decode_costs < decode_cost * PREFILL_ENDS_AT
             among = tl.sum(tl.where(is_early, others, 0))
         else:  # the most heads that divide them all, and whose keys stay in the L2 cache together
             most = tiling.l2_keys // tl.maximum(tl.max(keys), 1)

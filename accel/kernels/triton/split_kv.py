@@ -50,7 +50,7 @@ def cheaper_splits(
     wave: tl.tensor,
 ) -> tl.tensor:
     """Fewer splits where partials would cost more than they save. `costs` are of one split."""
-    is_large = costs * wave > COSTLY_SPLIT * tiles
+    is_large = costs * wave > tiles * COSTLY_SPLIT
     is_costly = (splits > 1) & is_large
     if tl.max(is_costly.to(tl.int32)) > 0:
         large_tiles = tl.where(is_large, tiles, 0)
