@@ -71,7 +71,9 @@ def _attend_inner(
 ) -> Partial:
     offsets, exists = tl.arange(0, T.keys), tl.full((T.keys,), True, tl.int1)
     found = _look_up(keys, inner.begin, inner.begin < inner.end, T)
-    for start in range(inner.begin, inner.end, T.keys):
+    # Counted, as Triton 3.8 does not pipeline a stepped range that follows a key mask.
+    for i in range((inner.end - inner.begin) // T.keys):
+        start = inner.begin + i * T.keys
         # Read a tile ahead, block ids stay in registers and take no stage of the pipeline.
         ahead = _look_up(keys, start + T.keys, start + T.keys < inner.end, T)
         if T.block_size:
