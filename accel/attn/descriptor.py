@@ -25,13 +25,7 @@ class BatchDescriptor(NamedTuple):
     @property
     def dispatch_key(self) -> tuple[MaskKind, bool, bool, bool, bool]:
         """All but the sizes."""
-        return (
-            self.mask,
-            self.has_device_values,
-            self.has_capacity,
-            self.is_on_device,
-            self.has_only_device_tables,
-        )
+        return self[3:]
 
     def rounded(self) -> "BatchDescriptor":
         """With sizes rounded up to powers of two. Batches that round alike get the same choice."""
@@ -39,7 +33,7 @@ class BatchDescriptor(NamedTuple):
             1 << ((self.sequences or 1) - 1).bit_length(),
             1 << ((self.max_query_len or 1) - 1).bit_length(),
             1 << ((self.max_kv_len or 1) - 1).bit_length(),
-            *self.dispatch_key,
+            *self[3:],
         )
 
 
