@@ -33,7 +33,7 @@ class BatchDescriptor(NamedTuple):
             1 << ((self.sequences or 1) - 1).bit_length(),
             1 << ((self.max_query_len or 1) - 1).bit_length(),
             1 << ((self.max_kv_len or 1) - 1).bit_length(),
-            *self[3:],
+            *self.dispatch_key,
         )
 
 

@@ -31,7 +31,6 @@ class AttentionMetadata:
         device_kv_lens: the exact lengths, if only the device knows them.
         block_bound: an upper bound on `last_block` that is quicker to find.
         spans: the batch's spans, if it has any.
-        descriptor: the sizes that choice goes by, which are the capacity's if there is one.
     """
 
     spans: Spans | None = None
@@ -73,7 +72,7 @@ class AttentionMetadata:
         self.has_device_values = self.device_kv_lens is not None
         if spec.layout is Layout.PAGED:
             self._take_tables(batch.block_tables or BlockTables.of([]))
-        self.descriptor = self._describe()
+        self._descriptor = self._describe()
 
     def _new_keys(self, keys: Counts, given: Counts | None) -> tuple[Ints, int]:
         if self.spec.layout is Layout.PACKED:
@@ -209,6 +208,10 @@ class AttentionMetadata:
     @property
     def cache_format(self) -> CacheFormat:
         return CacheFormat.of(self.spec, self.block_size, self.device)
+
+    @property
+    def descriptor(self) -> BatchDescriptor:
+        return self._descriptor
 
     def _describe(self) -> BatchDescriptor:
         if fixed := self.capacity:
