@@ -68,7 +68,7 @@ def test_random_steps(seed):
     rng = random.Random(seed)
     for _ in range(15):
         layer, query_lens, kv_lens, spans, shared = random_step(rng, rng.choice([1, 4, 100]))
-        spec = make_spec("paged", block_size=16, **layer)
+        spec = make_spec("paged", block_size=16, kv_dtype=rng.choice([None, torch.int8]), **layer)
         sizes = rng.choice([1, 8, 32]), rng.choice([32, 160]), rng.choice([3, 16, 132])
         geometry = Geometry(*sizes, partial_cost=rng.choice([0, 0.02, 0.5]))
         groups = rng.choice([None, CtaGroups(rng.choice([32, 256]), rng.choice([1, 3, 132]))])
@@ -106,6 +106,24 @@ def test_it_divides_a_step_as_the_host_does(query_lens, kv_lens):
     header = slice(worklist.NUM_TILES, worklist.RANGE_TILES + 1)
     fields = [0, 1, 3] if groups or max(query_lens) <= geometry.tile_tokens else [0, 1, 2, 3]
     assert ours.buffer[header][fields].tolist() == theirs.buffer[header][fields].tolist()
+
+
+@pytest.mark.parametrize("query_lens", [[512] * 4, [2048], [1000, 70, 1000], [1024] + [1] * 30])
+@interpreted
+def test_it_orders_and_splits_an_8_bit_step_as_the_host_does(query_lens):
+    spec, kv_lens = llama(kv_dtype=torch.int8), [16384 - 64 * i for i in range(len(query_lens))]
+    ours = checked(spec, query_lens, kv_lens, *H100)
+    theirs = on_the_host(spec, query_lens, kv_lens, H100[0], None)
+    assert ours.buffer[:3].tolist() == theirs.buffer[:3].tolist()
+    assert tiles_of(ours)[:, :2].tolist() == tiles_of(theirs)[:, :2].tolist()
+
+
+@interpreted
+def test_split_tiles_start_longest_first():
+    kv_lens = [4762, 3379, 3005, 2856, 2844, 2683, 2295, 2211, 1882, 1732, 1622, 1518, 1205, 1090]
+    tiles = tiles_of(checked(llama(), [32] * 14, kv_lens, *H100))
+    kv_tiles = -((tiles[:, 3] - tiles[:, 4]) // 64)
+    assert len(tiles) > 14 and (np.diff(kv_tiles) <= 1).all()
 
 
 @interpreted

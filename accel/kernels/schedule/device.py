@@ -70,6 +70,7 @@ class DeviceWorkList(WorkList):
             kv_heads=spec.num_kv_heads,
             ctas=geometry.ctas,
             l2_keys=l2_keys(spec),
+            is_8_bit=int(spec.kv_dtype is not None),
             max_tiles=tiles,
             max_partials=partials,
             combines_at=self.combines_at,

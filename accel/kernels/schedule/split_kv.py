@@ -19,6 +19,7 @@ PARTIAL_BYTES_PER_KV_TILE = 1.2e6  # that the chip writes and then combines in t
 MIN_SPLIT_TILES = 2
 SPLITS_PER_CTA = 2
 MAX_SPLIT_WAVES = 4
+MAX_TAIL_SPLITS = 8
 COSTLY_SPLIT = 3  # a split whose partials cost its CTA less than this is not weighed
 TOLERATED_IMBALANCE = 1.06
 ONE_WAVE_IMBALANCE = 1.15
@@ -79,7 +80,8 @@ def tail_splits(kv_tiles: Ints, tokens: Ints, heads: int, geometry: Geometry) ->
         overhead = count * partials + COMBINE_COST if count > 1 else 0
         return waves * (longest / count + JOB_COST) + overhead
 
-    most = min(SPLITS_PER_CTA * geometry.ctas // (last * heads), longest // MIN_SPLIT_TILES, 8)
+    fitting = SPLITS_PER_CTA * geometry.ctas // (last * heads)
+    most = min(fitting, longest // MIN_SPLIT_TILES, MAX_TAIL_SPLITS)
     splits = np.ones_like(kv_tiles)
     splits[-last:] = min(range(1, max(most, 1) + 1), key=time)
     return splits if splits[-1] > 1 else None

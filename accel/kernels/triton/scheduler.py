@@ -13,7 +13,7 @@ from accel.attn.batch import MAX_TOKENS
 from accel.kernels.schedule import host, stream_k, tiles, worklist
 from accel.kernels.triton import prefixes
 from accel.kernels.triton.prefixes import MIN_SHARED_KEYS, Step, load_lengths
-from accel.kernels.triton.split_kv import COMBINE_COST, cheaper_splits, count_splits
+from accel.kernels.triton.split_kv import COMBINE_COST, cheaper_splits, count_splits, tail_splits
 from accel.kernels.triton.visibility import Rule, first_key, key_end
 
 HEADER_INTS = tl.constexpr(worklist.HEADER_INTS)
@@ -32,13 +32,15 @@ PREFILL_ENDS_AT = tl.constexpr(host.PREFILL_ENDS_AT)
 PREFIX_UNIT = tl.constexpr(64)  # keys: a prefix ends where any kernel can start a KV tile
 PREFIX_POSITION = tl.constexpr(MAX_TOKENS)  # so that no tree begins inside a prefix
 AT_ONCE = tl.constexpr(256)  # work tiles or combines
+MAX_SORTED = tl.constexpr(256)  # sequences; more would be slow to sort, and gain little by it
 
 # Scratch, in units of `T.width` ints, after the first kernel's arrays.
 GROUP_COMBINES = tl.constexpr(prefixes.RANKED_ARRAYS)  # by leader: its group's first combine
 JOB_ENDS = GROUP_COMBINES + 1  # running totals of work tiles: prefixes, prefills, others, padding
 TOKEN_ENDS = JOB_ENDS + 4  # running totals of combined tokens, then each one's first partial
 JOBS = TOKEN_ENDS + 2  # a record for each prefix, then one for each sequence
-JOB_INTS = tl.constexpr(9)
+# The fields of a work tile for the whole job, its splits, and how many work tiles take those.
+JOB_INTS = tl.constexpr(10)
 SCRATCH_ARRAYS = JOBS.value + 2 * JOB_INTS.value
 
 
@@ -50,6 +52,7 @@ class Tiling(NamedTuple):
     kv_heads: tl.tensor
     ctas: tl.tensor
     l2_keys: tl.tensor  # of one KV head, that stay in the L2 cache
+    is_8_bit: tl.tensor  # 1 or 0, of the cache
     max_tiles: tl.tensor
     max_partials: tl.tensor
     combines_at: tl.tensor
@@ -219,18 +222,8 @@ def _list_tiles(
         )
         tl.store(scratch + GROUP_COMBINES * T.width + sequence, group_starts, group_tokens > 0)
         record = scratch + JOBS * T.width + index * JOB_INTS
-        job = (
-            -1,
-            group_tokens,
-            PREFIX_POSITION,
-            0,
-            shared,
-            kv_offset,
-            group_starts,
-            0,
-            prefix_splits,
-        )
-        _store_row(record, job, group_tokens > 0)
+        tile = -1, group_tokens, PREFIX_POSITION, 0, shared, kv_offset, group_starts, 0
+        _store_row(record, tile + (prefix_splits, group_tiles), group_tokens > 0)  # noqa: RUF005
         tl.debug_barrier()
         combine = tl.load(scratch + GROUP_COMBINES * T.width + leader, shared > 0, 0)
         combine += _ranked(scratch, prefixes.GROUP_OFFSET, shared > 0, T)
@@ -244,29 +237,61 @@ def _list_tiles(
     longest, mean = tl.maximum(of_first, of_last), (of_first + of_last) * 0.5
     splits, share = count_splits(own_tiles, longest, mean, wave)
     splits = cheaper_splits(splits, own_tiles, longest, mean, queries * partial_cost, share, wave)
-    fits = _fits(prefix_jobs + own_tiles * splits, queries, prefix_splits + splits, tiling)
-    splits = tl.where(fits > 0, splits, 1)
+    split_tiles = own_tiles
+    if tl.max(splits) > 1:
+        if T.width <= MAX_SORTED:  # splitting upsets the order
+            at = _longest_first(tl.cdiv(longest, splits), T)
+            first, queries, keys, kv_offset = _permuted((first, queries, keys, kv_offset), at)
+            shared, prefix_splits, combine = _permuted((shared, prefix_splits, combine), at)
+            splits, mean = _permuted((splits, mean), at)
+            own_tiles = tl.cdiv(queries, size)
+            split_tiles = own_tiles
+    elif (tiling.is_8_bit > 0) & (shared_tokens == 0) & (tl.max(queries) > size):
+        shortest, cost = tl.minimum(of_first, of_last), size * partial_cost
+        splits, split_tiles = tail_splits(
+            own_tiles, longest, shortest, cost, tiling.kv_heads, tiling.ctas
+        )
+    split_tokens = tl.minimum(queries, split_tiles * size)
+    jobs = own_tiles + split_tiles * (splits - 1)
+    fits = _fits(prefix_jobs + jobs, split_tokens, prefix_splits + splits, tiling)
+    splits, jobs = tl.where(fits > 0, splits, 1), tl.where(fits > 0, jobs, own_tiles)
 
     partials = prefix_splits + splits
-    combined = tl.where(partials > 1, queries, 0)
+    combined = tl.where(partials > 1, split_tokens, 0)
     unshared = tl.where(shared > 0, 0, combined)
     combine = tl.where(shared > 0, combine, shared_tokens + tl.cumsum(unshared, 0) - unshared)
     first_split = tl.where(partials > 1, prefix_splits, -1)
-    job = first, queries, position, shared, keys, kv_offset, combine, first_split, splits
+    tile = first, queries, keys - queries, shared, keys, kv_offset, combine, first_split
+    job = tile + (splits, split_tiles)  # noqa: RUF005
     _store_row(scratch + JOBS * T.width + (T.width + index) * JOB_INTS, job, exists)
     tl.store(scratch + TOKEN_ENDS * T.width + index, tl.cumsum(combined, 0))
     taken = combined * partials
     tl.store(scratch + (TOKEN_ENDS + 1) * T.width + index, tl.cumsum(taken, 0) - taken)
 
     read = tl.minimum(keys, 2 * rule.window_left + 2)
-    order = _order_jobs(
-        work, prefix_jobs, own_tiles * splits, own_tiles * mean, queries, read, step, tiling, T
-    )
+    order = _order_jobs(work, prefix_jobs, jobs, own_tiles * mean, queries, read, step, tiling, T)
+    has_tail = (tl.max(own_tiles - split_tiles) > 0) & (tl.max(splits) > 1)  # it must stay last
+    tl.store(work + SWIZZLE_HEADS, tl.where(has_tail, tiling.kv_heads, order.swizzle_heads))
     combines = tl.sum(combined)
     tl.debug_barrier()
     _expand_tiles(work, order, step, rule, tiling, T)
     _expand_combines(work, combines, step, tiling, T)
     return order.count, combines
+
+
+@triton.jit
+def _longest_first(lengths: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """The indices that sort them. Equals keep their order."""
+    ranks = tl.sort(-tl.minimum(lengths, 1 << 20) * T.width + tl.arange(0, T.width))
+    return ranks & (T.width - 1)
+
+
+@triton.jit
+def _permuted(vectors: tl.tuple, indices: tl.tensor) -> tl.tuple:
+    permuted = ()
+    for i in tl.static_range(len(vectors)):
+        permuted += (tl.gather(vectors[i], indices, 0),)  # type: ignore[assignment]
+    return permuted
 
 
 @triton.jit
@@ -283,6 +308,7 @@ class Order(NamedTuple):
     prefixes: tl.tensor
     prefills: tl.tensor
     among: tl.tensor
+    swizzle_heads: tl.tensor
 
 
 @triton.jit
@@ -314,7 +340,7 @@ def _order_jobs(
         decode_cost = tl.sum(decode_costs)
         if decode_cost * 16 >= tl.sum(costs) - decode_cost:
             is_early = tl.cumsum(decode_costs, 0) - decode_costs < decode_cost * PREFILL_ENDS_AT
-            among = tl.sum(tl.where(is_early, others, 0))
+            among = tl.sum(tl.where(is_early, others, 0)) * (1 - tiling.is_8_bit)
         else:  # the most heads that divide them all, and whose keys stay in the L2 cache together
             most = tiling.l2_keys // tl.maximum(tl.max(keys), 1)
             heads = tl.arange(0, 128) + 1
@@ -324,8 +350,7 @@ def _order_jobs(
             swizzle = tl.where(
                 swizzle * tl.sum(costs) < tiling.ctas * longest, tiling.kv_heads, swizzle
             )
-    tl.store(work + SWIZZLE_HEADS, swizzle)
-    return Order(count, prefix_count, prefill_count, among)
+    return Order(count, prefix_count, prefill_count, among, swizzle)
 
 
 @triton.jit
@@ -342,11 +367,13 @@ def _expand_tiles(
             + JOBS * T.width
             + tl.where(found < T.width, found, T.width + found % T.width) * JOB_INTS
         )
-        first, tokens, position, begin, end, kv_offset, combine, first_split, splits = _load_job(
-            job, exists
-        )
+        first, tokens, position, begin, end, kv_offset, combine, first_split = _load(job, 8, exists)
+        splits, split_tiles = _load(job + TILE_INTS, 2, exists)
 
-        skipped = (tl.cdiv(tokens, tiling.tile_tokens) - 1 - within // splits) * tiling.tile_tokens
+        # A job's last tokens come first, and its last work tiles are the split ones.
+        within -= tl.cdiv(tokens, tiling.tile_tokens) - split_tiles
+        splits, first_split = tl.where(within < 0, 1, splits), tl.where(within < 0, -1, first_split)
+        skipped = (split_tiles - 1 - within // splits) * tiling.tile_tokens
         tokens, position = tl.minimum(tokens - skipped, tiling.tile_tokens), position + skipped
         first = tl.where(exists & (first >= 0), first + skipped, -1)
         begin, end, kv_tiles = _kv_tiles(work, first, position, tokens, begin, end, rule, tiling)
@@ -380,7 +407,7 @@ def _expand_combines(
         exists = item < count
         found, within = _search(scratch + TOKEN_ENDS * T.width, item, T.log_width)
         job = scratch + JOBS * T.width + (T.width + found) * JOB_INTS
-        first, _, _, _, _, _, combine, first_split, splits = _load_job(job, exists)
+        first, _, _, _, _, _, combine, first_split, splits = _load(job, 9, exists)
         first_partial = tl.load(scratch + (TOKEN_ENDS + 1) * T.width + found, exists, 0)
         partials = first_split + splits
         record = first + within, first_partial + within * partials, partials
@@ -404,10 +431,9 @@ def _search(
 
 
 @triton.jit
-def _load_job(job: tl.tensor, exists: tl.tensor) -> tl.tuple:
-    """The fields of a work tile, for the whole job, and then its splits."""
+def _load(job: tl.tensor, COUNT: tl.constexpr, exists: tl.tensor) -> tl.tuple:
     fields = ()
-    for i in tl.static_range(JOB_INTS):
+    for i in tl.static_range(COUNT):
         fields += (tl.load(job + i, exists, 1),)  # type: ignore[assignment]
     return fields
 

@@ -9,6 +9,8 @@ import triton.language as tl
 from accel.kernels.schedule import split_kv as rules
 
 COMBINE_COST = tl.constexpr(rules.COMBINE_COST)
+JOB_COST = tl.constexpr(rules.JOB_COST)
+MAX_TAIL_SPLITS = tl.constexpr(rules.MAX_TAIL_SPLITS)
 MIN_SPLIT_TILES = tl.constexpr(rules.MIN_SPLIT_TILES)
 SPLITS_PER_CTA = tl.constexpr(rules.SPLITS_PER_CTA)
 COSTLY_SPLIT = tl.constexpr(rules.COSTLY_SPLIT)
@@ -66,6 +68,35 @@ def cheaper_splits(
             best, least = tl.where(time < least, option, best), tl.minimum(time, least)
         splits = best
     return splits
+
+
+@triton.jit
+def tail_splits(
+    tiles: tl.tensor,
+    longest: tl.tensor,
+    shortest: tl.tensor,
+    tile_cost: tl.tensor,
+    heads: tl.tensor,
+    ctas: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each sequence's splits, and how many of its last work tiles take them.
+
+    Of tiles of about one length, it splits those of a last wave that would leave CTAs idle.
+    `tile_cost` is that of one split of a work tile.
+    """
+    count, length = tl.sum(tiles), tl.max(longest)
+    last = tl.cdiv(count * heads % ctas, heads)
+    is_level = tl.min(tl.where(tiles > 0, shortest, length)) * ONE_WAVE_IMBALANCE >= length
+    options = tl.arange(0, MAX_TAIL_SPLITS) + 1
+    jobs = last * options * heads
+    time = tl.cdiv(jobs, ctas) * (length / options + JOB_COST)
+    time += tl.where(options > 1, options * last * tile_cost + COMBINE_COST, 0.0)
+    may = (jobs <= SPLITS_PER_CTA * ctas) & (options * MIN_SPLIT_TILES <= length)
+    time = tl.where(may, time, float("inf"))
+    best = tl.min(tl.where(time == tl.min(time), options, MAX_TAIL_SPLITS))
+    best = tl.where(is_level & (count * heads >= ctas), best, 1)
+    in_tail = tl.minimum(tl.maximum(tl.cumsum(tiles, 0) - (count - last), 0), tiles)
+    return tl.where(in_tail > 0, best, 1), in_tail
 
 
 @triton.jit

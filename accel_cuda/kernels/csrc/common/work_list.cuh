@@ -59,6 +59,12 @@ DEVICE const QueryRow* query_rows_of(const Problem& p) {
   return (const QueryRow*)(p.work_list + p.query_rows_at);
 }
 
+// A graph replays a launch even if the list has nothing for it. Then one CTA waits, to keep the
+// kernels in order, and the rest exit at once.
+DEVICE void leave_idle_launch() {
+  if (!blockIdx.x && !blockIdx.y) pdl_wait();
+}
+
 // A CTA reads a record, then block ids, then keys, and each read waits for the one before. With
 // the whole list in L2, only the keys wait for DRAM. One warp of each CTA calls this.
 DEVICE void prefetch_work_list(const Problem& p) {

@@ -27,13 +27,8 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   pdl_launch_dependents();
   if (!T::DENSE && warp == 4) prefetch_work_list(p);
   if (T::PAGED && warp == 5) prefetch_block_table(p);
-  // A graph replays this launch even if the list has no work tiles. Then one CTA waits, to keep the
-  // kernels in order, and the rest exit. The count can be read this early, as the scheduler lets
-  // no kernel start before it has ended.
-  if (T::PAGED && !p.swizzle_heads && !header_of(p).num_work_tiles) {
-    if (!blockIdx.x) pdl_wait();
-    return;
-  }
+  // The count can be read this early, as the scheduler lets no kernel start before it has ended.
+  if (T::PAGED && !p.swizzle_heads && !header_of(p).num_work_tiles) return leave_idle_launch();
   if (lane_id() == 0) {
     if (warp == 0) shared.job_pipeline.init(1, CONSUMER_WARPS + 3), shared.wants_job.init(1);
     if (warp == 1) init_kv<T>(shared.k_pipeline, p.k_map, T::WIDENS_KEYS);
