@@ -2,32 +2,25 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
 
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
+def _private(name: str) -> Any:
+    """Not wrapped, as a launch makes several of these calls. A CPU build of torch has none."""
+    return getattr(torch._C, name, None)
 
 
-def current_stream(index: int) -> int:
-    """The raw handle of that device's current stream."""
-    return torch._C._cuda_getCurrentRawStream(index)
-
-
-def is_capturing() -> bool:
-    """Whether the current stream is being captured into a CUDA graph."""
-    return torch._C._cuda_isCurrentStreamCapturing()
-
-
-def allocate(size: int, stream: int) -> int:
-    """The address of scratch memory from torch's caching allocator, on the current device."""
-    return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
-
-
-def free(address: int) -> None:
-    """Kernels that are already queued on the memory's stream may still use it."""
-    torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+current_device: Callable[[], int] = _private("_cuda_getDevice")
+# The raw handle of a device's current stream.
+current_stream: Callable[[int], int] = _private("_cuda_getCurrentRawStream")
+# Whether the current stream is being captured into a CUDA graph.
+is_capturing: Callable[[], bool] = _private("_cuda_isCurrentStreamCapturing")
+# Takes a size and a stream, and gives an address from the current device's caching allocator.
+allocate: Callable[[int, int], int] = _private("_cuda_cudaCachingAllocator_raw_alloc")
+# Kernels that are already queued on the memory's stream may still use it.
+free: Callable[[int], None] = _private("_cuda_cudaCachingAllocator_raw_delete")
 
 
 @cache

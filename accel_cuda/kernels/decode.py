@@ -76,7 +76,10 @@ class DecodeTraits(AttentionTraits):
 class DecodeModule:
     """A decode kernel on the current device. Making one compiles it."""
 
-    def __init__(self, traits: DecodeTraits, program: nvrtc.Program, *, pdl: bool) -> None:
+    def __init__(
+        self, traits: DecodeTraits, program: nvrtc.Program, params: abi.Struct, *, pdl: bool
+    ) -> None:
+        self._pack = params.pack
         module, threads = driver.load_module(nvrtc.cached_cubin(program)), 32 * traits.decode_warps
         self._kernels = {
             n: driver.Kernel(module, "decode", threads // n, traits.shared_bytes(n), pdl=pdl)
@@ -84,12 +87,14 @@ class DecodeModule:
         }
         self._arrivals, self._set_bytes = driver.address_of(module, "arrivals"), 4 * traits.counters
 
-    def arrivals(self, stream: int) -> int:
-        """The address of this stream's counters. Looking it up would make the kernel wait."""
-        return self._arrivals + counter_set(stream) * self._set_bytes
-
-    def launch(self, work: Work, stream: int, params: bytes) -> None:
-        kernel = self._kernels[work.ctas_per_sm]
+    def launch(self, work: Work, stream: int, common: bytes, scratch: int, *own: Any) -> None:
+        """Its parameters are `Params`, two addresses, and those of its architecture."""
+        # This stream's counters. Looking their address up would make the kernel wait.
+        arrivals = self._arrivals + counter_set(stream) * self._set_bytes
+        kernel, params = (
+            self._kernels[work.ctas_per_sm],
+            self._pack(common, scratch, arrivals, *own),
+        )
         kernel.launch(work.kv_heads * work.row_tiles, work.cta_groups, stream, params)
 
 

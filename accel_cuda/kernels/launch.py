@@ -62,10 +62,7 @@ class BaseLauncher(ABC):
         lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if spec.return_lse else None
         if sinks is not None:
             sinks = (sinks if sinks.dtype is spec.dtype else sinks.float()).contiguous()
-        optional = b""
-        if self._has_optional:
-            inputs = optional_inputs.with_unit_strides(inputs)
-            optional = optional_inputs.pack(inputs)
+        optional, _copies = optional_inputs.pack(inputs) if self._has_optional else (b"", ())
         stream = runtime.current_stream(self._index)
         if work.work_list is not None:
             work.work_list.use_on(stream)

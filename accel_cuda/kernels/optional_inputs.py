@@ -1,39 +1,36 @@
 """Packs a call's mask and slopes, and its cache's scales, for any of the attention kernels."""
 
-from dataclasses import replace
-
 import torch
 
 from accel.plugin import AttentionInputs
 from accel_cuda.kernels.params import OPTIONAL_INPUTS
 
 
-def with_unit_strides(inputs: AttentionInputs) -> AttentionInputs:
-    """With a mask of whole, contiguous rows, and contiguous slopes. Keep it until the launch."""
-    mask, slopes = inputs.mask, inputs.alibi_slopes
-    if mask is not None:
-        keys = inputs.k.shape[1] if mask.ndim == 4 else mask.shape[1]
-        if mask.shape[-1] != keys or mask.stride(-1) != 1:
-            inputs = replace(inputs, mask=mask.expand(*mask.shape[:-1], keys).contiguous())
-    if slopes is not None and not slopes.is_contiguous():
-        inputs = replace(inputs, alibi_slopes=slopes.contiguous())
-    return inputs
-
-
-def pack(inputs: AttentionInputs) -> bytes:
-    """`OptionalInputs`, for the result of `with_unit_strides`."""
-    mask, cache = inputs.mask, inputs.cache
-    scales = (None, None) if cache is None else (cache.key_scale, cache.value_scale)
-    return OPTIONAL_INPUTS.pack(
-        _address(mask), _first_stride(mask), 0 if mask is None else mask.shape[-1],
-        _address(inputs.alibi_slopes), *map(_address, scales), *map(_first_stride, scales),
+def pack(inputs: AttentionInputs) -> tuple[bytes, tuple[torch.Tensor | None, ...]]:
+    """`OptionalInputs`, and any copies that it points to. Keep those until the launch."""
+    mask, slopes, cache = inputs.mask, inputs.alibi_slopes, inputs.cache
+    mask_at = mask_stride = width = key_at = value_at = key_stride = value_stride = 0
+    if mask is not None:  # its rows must be whole and contiguous
+        shape, strides = mask.shape, mask.stride()
+        width = inputs.k.shape[1] if len(shape) == 4 else shape[1]
+        if shape[-1] != width or strides[-1] != 1:
+            mask = mask.expand(*shape[:-1], width).contiguous()
+            strides = mask.stride()
+        mask_at, mask_stride = mask.data_ptr(), strides[0] * (shape[0] > 1)
+    if slopes is not None:
+        slopes = slopes.contiguous()
+    if cache is not None:
+        key_at, key_stride = _scale(cache.key_scale)
+        value_at, value_stride = _scale(cache.value_scale)
+    packed = OPTIONAL_INPUTS.pack(
+        mask_at, mask_stride, width, 0 if slopes is None else slopes.data_ptr(),
+        key_at, value_at, key_stride, value_stride,
     )  # fmt: skip
+    return packed, (mask, slopes)
 
 
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _first_stride(tensor: torch.Tensor | None) -> int:
-    """0 where that axis broadcasts."""
-    return tensor.stride(0) if tensor is not None and tensor.ndim and tensor.shape[0] > 1 else 0
+def _scale(scale: torch.Tensor | None) -> tuple[int, int]:
+    """Its address, and its stride, which is 0 if the KV heads share it."""
+    if scale is None:
+        return 0, 0
+    return scale.data_ptr(), scale.stride()[0] if scale.numel() > 1 else 0

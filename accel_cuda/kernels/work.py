@@ -27,6 +27,7 @@ class Work:
     cta_groups: int = 0  # of the decode kernel, which then does any combines too
     ctas_per_sm: int = 0  # of the decode kernel
     kv_heads: int = 0
+    expects_decodes: bool = True  # whether the decode kernel is likely to take the steps
     row_tiles: int = 1  # a CTA group has so many CTAs for each KV head
 
 

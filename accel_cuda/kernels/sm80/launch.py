@@ -17,7 +17,7 @@ from accel_cuda.kernels.work import Work
 @cache
 def _load(traits: AmpereTraits, device: torch.device) -> DecodeModule:
     with compiling(f"AMPERE_ATTN for head size {traits.head_size}"), torch.cuda.device(device):
-        return DecodeModule(traits, traits.program(), pdl=traits.architecture >= 90)
+        return DecodeModule(traits, traits.program(), DECODE_PARAMS, pdl=traits.architecture >= 90)
 
 
 class AmpereLauncher(BaseLauncher):
@@ -39,5 +39,4 @@ class AmpereLauncher(BaseLauncher):
         inputs: AttentionInputs,
     ) -> None:
         caches = paged_cache(k, self._itemsize), paged_cache(v, self._itemsize)
-        packed = DECODE_PARAMS.pack(params, scratch, self._module.arrivals(stream), *caches)
-        self._module.launch(work, stream, packed)
+        self._module.launch(work, stream, params, scratch, *caches)

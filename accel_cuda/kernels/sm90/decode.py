@@ -1,18 +1,15 @@
-"""Hopper's decode kernel: its sizes, its program and its launch."""
+"""Hopper's decode kernel: its sizes, its parameters and its program."""
 
 import math
 from dataclasses import dataclass
 
 from accel import AttentionSpec
 from accel_cuda.jit import abi, nvrtc
-from accel_cuda.kernels.decode import DecodeModule, DecodeTraits
+from accel_cuda.kernels.decode import DecodeTraits
 from accel_cuda.kernels.params import PARAMS
 from accel_cuda.kernels.sm90 import params
-from accel_cuda.kernels.sm90.tma import kv_sources
 from accel_cuda.kernels.sm90.traits import SHARED_LIMIT
 from accel_cuda.kernels.sources import read_sources
-from accel_cuda.kernels.strides import View
-from accel_cuda.kernels.work import Work
 
 SHORT_WINDOW = 256
 
@@ -53,26 +50,3 @@ class HopperDecodeTraits(DecodeTraits):
     def program(self) -> nvrtc.Program:
         headers = read_sources("common") | read_sources("sm90") | HEADERS
         return nvrtc.Program(self.config() + '#include "sm90/decode.cu"\n', headers, "sm_90a")
-
-
-class DecodeKernel:
-    """Making one compiles it, for the current device."""
-
-    def __init__(self, traits: HopperDecodeTraits) -> None:
-        self._module = DecodeModule(traits, traits.program(), pdl=True)
-        self._box_keys, self._itemsize = traits.box_keys, traits.cache_bytes
-
-    def launch(
-        self,
-        work: Work,
-        stream: int,
-        common: bytes,
-        k: View,
-        v: View,
-        scratch: int,
-        is_first: bool = False,
-    ) -> None:
-        sources = kv_sources(k, v, self._box_keys, self._itemsize)
-        arrivals = self._module.arrivals(stream)
-        packed = DECODE_PARAMS.pack(common, scratch, arrivals, is_first, *sources)
-        self._module.launch(work, stream, packed)

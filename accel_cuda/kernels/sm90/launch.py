@@ -9,8 +9,9 @@ from accel import AttentionSpec
 from accel.plugin import AttentionInputs, compiling
 from accel_cuda.jit import driver, nvrtc, runtime
 from accel_cuda.kernels.counters import counter_set
+from accel_cuda.kernels.decode import DecodeModule
 from accel_cuda.kernels.launch import BaseLauncher
-from accel_cuda.kernels.sm90.decode import DecodeKernel, HopperDecodeTraits
+from accel_cuda.kernels.sm90.decode import DECODE_PARAMS, HopperDecodeTraits
 from accel_cuda.kernels.sm90.params import BLOCK_MASK, TILE_PARAMS
 from accel_cuda.kernels.sm90.quantize import Quantizer
 from accel_cuda.kernels.sm90.tma import kv_sources, tensor_map
@@ -28,7 +29,7 @@ RESIDENT_COMBINE_CTAS = 4  # on each SM at once
 class _Kernels:
     tile: driver.Kernel
     combine: driver.Kernel
-    decode: DecodeKernel | None
+    decode: DecodeModule | None
     quantizer: Quantizer | None
 
 
@@ -42,7 +43,7 @@ def _load(
         return _Kernels(
             tile=driver.Kernel(module, "attend", threads, traits.shared_bytes, pdl=True),
             combine=driver.Kernel(module, "combine", COMBINE_THREADS, pdl=True),
-            decode=DecodeKernel(decode) if decode else None,
+            decode=decode and DecodeModule(decode, decode.program(), DECODE_PARAMS, pdl=True),
             quantizer=Quantizer(module) if traits.fp8_pv else None,
         )
 
@@ -55,6 +56,7 @@ class Launcher(BaseLauncher):
         self._kernels = _load(traits, decode, device)
         self._q_box = traits.box_tokens, traits.group
         self._kv_box = traits.box_keys, traits.cache_bytes
+        self._decode_box = decode.box_keys if decode else 0, traits.cache_bytes
         self._cta_group_bytes = spec.num_kv_heads * decode.cta_scratch_bytes if decode else 0
         self._ctas_per_combine = -(-spec.num_heads * spec.value_head_size // (4 * COMBINE_THREADS))
 
@@ -71,11 +73,11 @@ class Launcher(BaseLauncher):
     ) -> None:
         decode = self._kernels.decode if work.cta_groups else None
         combine_ctas = COMBINE_CTAS_PER_SM
-        # Given a capacity, one of the two kernels finds nothing to do. An idle kernel costs less
-        # after the busy one than before it, and most steps are decodes. That order takes a third
-        # launch, which in a graph costs the host nothing.
-        if decode and work.num_jobs and runtime.is_capturing():
-            decode.launch(work, stream, params, k, v, scratch, is_first=True)
+        # Given a capacity, one of the two kernels finds nothing to do, which costs less after the
+        # busy one than before it. To put the decode kernel first takes a third launch, which in a
+        # graph costs the host nothing.
+        if decode and work.num_jobs and work.expects_decodes and runtime.is_capturing():
+            decode.launch(work, stream, params, scratch, True, *kv_sources(k, v, *self._decode_box))
             decode, combine_ctas = None, RESIDENT_COMBINE_CTAS
         if work.num_jobs and (quantizer := self._kernels.quantizer):
             with quantizer.quantize(k, v, self.sms, stream) as sources:
@@ -84,7 +86,8 @@ class Launcher(BaseLauncher):
             sources = *kv_sources(k, v, *self._kv_box), b""
             self._launch_tile(work, stream, params, q, v, sources, inputs.block_mask)
         if decode:
-            decode.launch(work, stream, params, k, v, scratch)
+            sources = kv_sources(k, v, *self._decode_box)
+            decode.launch(work, stream, params, scratch, False, *sources)
         elif work.num_combines:
             wanted = work.num_combines * self._ctas_per_combine
             ctas = min(wanted, combine_ctas * self.sms)

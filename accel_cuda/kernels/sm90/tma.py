@@ -28,6 +28,7 @@ def tensor_map(
     )
 
 
+@lru_cache(4096)
 def kv_sources(
     k: View, v: View, box_keys: int, itemsize: int, box_bytes: int = 128
 ) -> tuple[bytes, bytes, bytes, bytes]:

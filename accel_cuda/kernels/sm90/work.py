@@ -72,7 +72,9 @@ class WorkPlanner(Planner):
             self._decode.choose(metadata.descriptor) if self._decode else (0, None)
         )
         listed = DeviceWorkList(self._runtime, metadata, self._geometry, groups, queries)
-        return self._listed_on_device(listed, metadata, groups.most if groups else 0, ctas_per_sm)
+        work = self._listed_on_device(listed, metadata, groups.most if groups else 0, ctas_per_sm)
+        work.expects_decodes = metadata.capacity.tokens <= metadata.capacity.sequences * queries
+        return work
 
     def _fitted_geometry(self, metadata: AttentionMetadata) -> Geometry:
         """A short prefill of about equal lengths gets smaller tiles, to fill the chip."""

@@ -58,6 +58,7 @@ def mock_driver(monkeypatch):
     monkeypatch.setattr(runtime, "tensor_factory", lambda: None)
     yield launched
     tma.tensor_map.cache_clear()
+    tma.kv_sources.cache_clear()
 
 
 def test_each_value_reaches_the_field_of_its_name(mock_driver):
@@ -110,19 +111,26 @@ def test_the_decode_kernel_gets_the_maps_and_scales_of_an_8_bit_cache(mock_drive
 
 
 @pytest.mark.parametrize(
-    ("is_capturing", "order"),
-    [(False, ["attend", "decode"]), (True, ["decode", "attend", "combine"])],
+    ("is_capturing", "expects_decodes", "order"),
+    [
+        (False, True, ["attend", "decode"]),
+        (True, False, ["attend", "decode"]),
+        (True, True, ["decode", "attend", "combine"]),
+    ],
 )
-def test_in_a_graph_the_decode_kernel_goes_first(mock_driver, monkeypatch, is_capturing, order):
+def test_in_a_graph_the_likelier_kernel_goes_first(
+    mock_driver, monkeypatch, is_capturing, expects_decodes, order
+):
     monkeypatch.setattr(runtime, "is_capturing", lambda: is_capturing)
     spec = make_spec("paged", dtype=torch.float16)
     launcher = launch.Launcher(spec, KernelTraits.of(spec, 16), torch.device("cuda", 0))
     q, (k, v) = torch.zeros(1, 4, 64).half(), torch.zeros(2, 5, 16, 2, 64).half()
     counts = {"num_jobs": 9, "num_combines": 1, "num_partials": 2, "cta_groups": 1}
     work = Work(problem=b"", out_sizes=(), out_strides=(), ctas_per_sm=1, **counts)
+    work.expects_decodes = expects_decodes
     launcher.attend(work, AttentionInputs(q, k, v, None, None, q))
     assert list(mock_driver) == order
-    assert fields(DECODE_PARAMS, mock_driver["decode"])["is_first"] == is_capturing
+    assert fields(DECODE_PARAMS, mock_driver["decode"])["is_first"] == (order[0] == "decode")
 
 
 def test_both_kernels_get_the_strides_of_a_cache_of_small_blocks(mock_driver):
