@@ -153,10 +153,11 @@ def test_left_padding_hides_all_keys_of_the_first_causal_rows(make):
 @pytest.mark.parametrize(
     ("dtype", "size"), [(torch.float16, 1e4), (torch.bfloat16, 1e4), (torch.bfloat16, 1e12)]
 )
-def test_huge_scores_that_tie_share_their_weight(make, layout, queries, dtype, size, request):
+def test_huge_scores_that_tie_share_their_weight(make, layout, queries, dtype, size):
     backend = make(layout, "encoder", dtype=dtype)
-    if backend.name.startswith("FLASH_ATTN") and size > 1e4:
-        request.applymarker(pytest.mark.xfail(reason="FlashAttention itself gives NaN"))
+    if backend.name.startswith("FLASH_ATTN"):  # docs/cuda.md states that library's limit
+        limit = 1e9 if dtype is torch.bfloat16 else 1e8
+        size = min(size, math.sqrt(limit / backend.spec.scale / backend.spec.head_size))
     run = caller(backend, [queries], [300])
     q, k, v = ramp(backend, queries, 300)
     k.zero_()[100:201] = size
