@@ -73,8 +73,10 @@ class KernelTraits(AttentionTraits):
 
     @property
     def kv_stages(self) -> int:
-        """They leave room for two slots, if two stages remain."""
-        return max(2, min(4, (self._room - 2 * self._slot_bytes) // self._stage_bytes))
+        """They leave room for two slots, if two stages remain. Narrow heads' jobs are often
+        short, and further stages let the next one's keys load meanwhile."""
+        most = 6 if self.warpgroups == 4 else 4
+        return max(2, min(most, (self._room - 2 * self._slot_bytes) // self._stage_bytes))
 
     @property
     def slots(self) -> int:

@@ -17,8 +17,8 @@ struct Consumer {
   using Operand = typename T::Operand;
   using Output = float[T::OUT_REGISTERS];
   // Named barriers make three or more warpgroups issue their WGMMAs in turn (ping-pong). Two fall
-  // into turns by themselves. Beside a gather, or with P V in fp8, turns gain nothing.
-  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2 && !T::SMALL_BLOCKS && !T::FP8_PV;
+  // into turns by themselves. Beside a gather, or with products in 8 bits, turns gain nothing.
+  static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2 && !T::SMALL_BLOCKS && !T::QK_8_BIT;
 
   const TileParams& p;
   SharedStorage<T>& shared;

@@ -79,7 +79,8 @@ struct PipelineState {
   }
   DEVICE void wait_empty(Pipeline<STAGES>& pipeline) { pipeline.empty[stage].wait(phase ^ 1); }
   DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, phase ^= 1;
+    if constexpr (STAGES == 4) phase ^= (stage + 1u) / STAGES, stage = (stage + 1u) % STAGES;
+    else if (++stage == STAGES) stage = 0, phase ^= 1;
   }
   DEVICE void release(Pipeline<STAGES>& pipeline) {
     pipeline.empty[stage].arrive_as_warp();

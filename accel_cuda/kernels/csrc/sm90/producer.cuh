@@ -87,16 +87,21 @@ DEVICE bool is_decode_job(const Job& job) {
 template <class T>
 DEVICE void load_edge_box(const TileParams& p, const Job& job, u32 to, int key, int token,
                           int outer) {
-  constexpr int CHUNKS = T::V_PANELS * 8;
-  bool exists = (u32)outer < (u32)p.v_outer_size;
-  const u16* first =
-      p.v + outer * p.v_outer_stride + token * p.v_token_stride + job.kv_head * p.v_head_stride;
-  int begin = job.keys.begin - key, end = exists ? job.keys.end - key : 0;
-  NO_UNROLL for (int i = lane_id(); i < T::BOX_KEYS * CHUNKS; i += 32) {
-    int row = (u32)i / CHUNKS, chunk = (u32)i % CHUNKS;
-    bool is_valid = row >= begin && row < end && chunk * 8 < T::VALUE_HEAD_SIZE;
-    const u16* from = is_valid ? first + row * p.v_token_stride + chunk * 8 : p.v;
-    cp_async(swizzled(to, T::KV_PANEL_BYTES, row, chunk), from, is_valid);
+  const u32 quarter = (u32)lane_id() / 8, chunk = (u32)lane_id() % 8;  // a quarter warp has a row
+  const u32 begin = max(job.keys.begin - key, 0);
+  const u32 rows = (u32)outer < (u32)p.v_outer_size ? job.keys.end - key - begin : 0;
+  const u16* from = p.v + outer * p.v_outer_stride + (token + (int)quarter) * p.v_token_stride +
+                    job.kv_head * p.v_head_stride + chunk * 8;
+  to = swizzled(to, 0, quarter, chunk);
+  NO_UNROLL for (u32 row = quarter; row < T::BOX_KEYS; row += 4, to = (to + 512) ^ 64) {
+    UNROLL for (int panel = 0; panel < T::V_PANELS; ++panel) {
+      const int column = 64 * panel;
+      const bool has_column =
+          column + 64 <= T::VALUE_HEAD_SIZE || column + 8 * chunk < T::VALUE_HEAD_SIZE;
+      cp_async_line<false>(to + panel * T::KV_PANEL_BYTES, from + column,
+                           has_column && row - begin < rows);
+    }
+    from += 4 * p.v_token_stride;
   }
 }
 
