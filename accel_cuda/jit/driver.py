@@ -6,7 +6,8 @@ encoding of a tensor map, whose result cuda-bindings does not align as the drive
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import byref, c_char, c_char_p, c_size_t, c_void_p
 from functools import cache
 from typing import Any
@@ -78,6 +79,17 @@ def capture_id(stream: int) -> int:
     """The id of the graph that the stream is being captured into, unique in this process."""
     _, number, *_ = _call(_cuda().cuStreamGetCaptureInfo, stream)
     return int(number)
+
+
+@contextmanager
+def keeping_dependencies(stream: int) -> Iterator[None]:
+    """What a graph captures after this block also waits directly for what it captured before."""
+    _, _, _, nodes, *_ = _call(_cuda().cuStreamGetCaptureInfo, stream)
+    handles = struct.pack(f"{len(nodes)}P", *map(int, nodes))
+    yield
+    # cuda-bindings 12 and 13 differ in this function's arguments. The driver's own does not.
+    add = _through_ctypes("cuStreamUpdateCaptureDependencies")
+    _call(add, c_void_p(stream), handles, c_size_t(len(nodes)), 0)
 
 
 @cache

@@ -105,6 +105,7 @@ class DecodeGrid:
         self.max_queries = traits.decode_rows // traits.group  # of one row tile
         self._kv_heads, self._sms = spec.num_kv_heads, min(sms, MAX_SMS)
         self._tile_keys, self._most_ctas = traits.decode_warps * traits.warp_keys, traits.most_ctas
+        self._box_keys = traits.box_keys
 
     def choose(self, sizes: BatchDescriptor, row_tiles: int = 1) -> tuple[int, CtaGroups | None]:
         """The CTAs per SM and the CTA groups, unless the kernel's counts would overflow."""
@@ -114,4 +115,5 @@ class DecodeGrid:
         tile_keys = self._tile_keys // ctas_per_sm
         if sizes.sequences * (sizes.max_kv_len // tile_keys + 1) > MAX_KV_TILES:
             return 0, None
-        return ctas_per_sm, CtaGroups(tile_keys, ctas_per_sm * self._sms // group_ctas or 1)
+        most = ctas_per_sm * self._sms // group_ctas or 1
+        return ctas_per_sm, CtaGroups(tile_keys, most, self._box_keys)

@@ -16,7 +16,7 @@ LLAMA = {"num_heads": 32, "num_kv_heads": 8, "head_size": 128}
 CARDS = {
     "h100": (Geometry(48, 64, 132, partial_cost(make_spec("paged", **LLAMA))), CtaGroups(64, 33)),
     "h100-triton": (Geometry(4, 64, 3 * 132), None),
-    "a100": (Geometry(16, 64, 2 * 108), CtaGroups(128, 13)),
+    "a100": (Geometry(16, 64, 2 * 108), CtaGroups(128, 13, 1)),
     "l4": (Geometry(32, 64, 58), None),
 }
 
@@ -102,7 +102,7 @@ def _stream_k_parts(work, ints, visibility, query_rows, groups):
     assert groups.most * ints[worklist.RANGE_TILES] >= rows[-1, 0]
     assert rows[-1, 1] == ints[worklist.END_TOKEN]
     span_starts = np.append(query_rows[:, 0], 0)[rows[:-1, 1]]
-    begin = visibility.first_key(keys - tokens, span_starts) // 32 * 32  # at the widest box
+    begin = visibility.first_key(keys - tokens, span_starts) // groups.box_keys * groups.box_keys
     end = np.minimum(begin + kv_tiles * groups.tile_keys, keys)
     return (
         ragged_arange(rows[:-1, 1], tokens),

@@ -71,7 +71,8 @@ def test_random_steps(seed):
         spec = make_spec("paged", block_size=16, kv_dtype=rng.choice([None, torch.int8]), **layer)
         sizes = rng.choice([1, 8, 32]), rng.choice([32, 160]), rng.choice([3, 16, 132])
         geometry = Geometry(*sizes, partial_cost=rng.choice([0, 0.02, 0.5]))
-        groups = rng.choice([None, CtaGroups(rng.choice([32, 256]), rng.choice([1, 3, 132]))])
+        groups = CtaGroups(rng.choice([32, 256]), rng.choice([1, 3, 132]), rng.choice([1, 16, 32]))
+        groups = rng.choice([None, groups])
         checked(spec, query_lens, kv_lens, geometry, groups, shared, rng.randint(1, 3), spans)
 
 
@@ -131,6 +132,12 @@ def test_a_chunked_decode_reads_one_chunk_or_its_span():
     spec, spans = llama(chunk=1024, has_spans=True), [[], [(19 * 1024, 21 * 1024)]]
     work = checked(spec, [1, 1], [20 * 1024 + 600] * 2, *H100, spans=spans)
     assert work.buffer[work.sequences_at :][4:12:4].tolist() == [10, 10 + 26]
+
+
+@interpreted
+def test_a_gathered_window_takes_no_further_kv_tile():
+    work = checked(llama(window=128), [1] * 3, [128, 160, 999], H100[0], CtaGroups(128, 33, 1))
+    assert work.buffer[work.sequences_at :][:16:4].tolist() == [0, 1, 2, 3]
 
 
 @interpreted

@@ -78,6 +78,7 @@ class DeviceWorkList(WorkList):
         decode = scheduler.StreamK(
             max_queries=decode_queries if groups else 0,
             tile_keys=groups.tile_keys if groups else 1,
+            box_keys=groups.box_keys if groups else 1,
             groups=groups.most if groups else 1,
             sequences_at=self.sequences_at,
         )

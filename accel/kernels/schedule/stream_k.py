@@ -18,7 +18,6 @@ from accel.utils.index import Ints, cdiv, largest
 FIRST_KV_TILE, FIRST_TOKEN, KV_LEN, KV_OFFSET = range(4)
 SEQUENCE_INTS = 4
 MAX_KV_TILES = 1 << 30
-MAX_BOX_KEYS = 32  # a first KV tile begins at the box of the first key seen; boxes divide this
 TOLERATED_SURPLUS = 0.04
 COMBINES_PER_KV_TILE = 8  # one CTA combines this many groups' partials in the time of a KV tile
 
@@ -26,6 +25,7 @@ COMBINES_PER_KV_TILE = 8  # one CTA combines this many groups' partials in the t
 class CtaGroups(NamedTuple):
     tile_keys: int
     most: int  # that run at once
+    box_keys: int = 32  # a first KV tile begins at the box of the first key seen
 
 
 def schedule(metadata: AttentionMetadata, groups: CtaGroups, kv_offsets: Ints) -> Schedule:
@@ -35,10 +35,10 @@ def schedule(metadata: AttentionMetadata, groups: CtaGroups, kv_offsets: Ints) -
     rows[:-1, KV_OFFSET] = kv_offsets
     window = metadata.spec.window
     if metadata.spec.chunk or (window and metadata.spans):
-        keys = _keys_read(metadata)
+        keys = _keys_read(metadata, groups.box_keys)
         longest = largest(keys) if len(keys) else 0
     elif window:
-        longest = min(longest, window + metadata.max_query_len + MAX_BOX_KEYS - 2)
+        longest = min(longest, window + metadata.max_query_len + groups.box_keys - 2)
         keys = np.minimum(keys, longest)
     kv_tiles = cdiv(keys, groups.tile_keys)
     if np.count_nonzero(kv_tiles) + np.count_nonzero(queries) < 2 * len(kv_tiles):
@@ -53,10 +53,10 @@ def schedule(metadata: AttentionMetadata, groups: CtaGroups, kv_offsets: Ints) -
     return Schedule(NO_TILES, NO_COMBINES, 0, heads, rows, size, cdiv(total, size))
 
 
-def _keys_read(metadata: AttentionMetadata) -> Ints:
+def _keys_read(metadata: AttentionMetadata, box_keys: int) -> Ints:
     """For each sequence; or a bound on them, if only the device knows where its queries stand."""
     if metadata.device_kv_lens is None:
-        return metadata.kv_lens - metadata.first_keys // MAX_BOX_KEYS * MAX_BOX_KEYS
+        return metadata.kv_lens - metadata.first_keys // box_keys * box_keys
     visibility, spans = metadata.visibility, metadata.spans
     reach: Ints | int = min(visibility.window_left + 1, visibility.chunk or UNBOUNDED)
     if spans is not None:
@@ -64,4 +64,4 @@ def _keys_read(metadata: AttentionMetadata) -> Ints:
         reach = np.maximum(reach, longest)
         if visibility.window_in_spans:
             reach = np.minimum(reach, visibility.window_left + 1)
-    return np.minimum(metadata.kv_lens, reach + metadata.query_lens + (MAX_BOX_KEYS - 2))
+    return np.minimum(metadata.kv_lens, reach + metadata.query_lens + (box_keys - 2))

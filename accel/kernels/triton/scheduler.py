@@ -25,7 +25,6 @@ FIRST_TOKEN = tl.constexpr(worklist.FIRST_TOKEN)
 END_TOKEN = tl.constexpr(worklist.END_TOKEN)
 MAX_QUERIES = tl.constexpr(worklist.MAX_QUERIES)
 TILE_INTS = tl.constexpr(tiles.TILE_INTS)
-MAX_BOX_KEYS = tl.constexpr(stream_k.MAX_BOX_KEYS)
 TOLERATED_SURPLUS = tl.constexpr(stream_k.TOLERATED_SURPLUS)
 COMBINES_PER_KV_TILE = tl.constexpr(stream_k.COMBINES_PER_KV_TILE)
 PREFILL_ENDS_AT = tl.constexpr(host.PREFILL_ENDS_AT)
@@ -63,6 +62,7 @@ class StreamK(NamedTuple):
 
     max_queries: tl.tensor
     tile_keys: tl.tensor
+    box_keys: tl.tensor
     groups: tl.tensor
     sequences_at: tl.tensor
 
@@ -99,7 +99,7 @@ def schedule(
         count, combines = _list_tiles(work, shared, step, rule, tiling, partial_cost, T)
     elif decode.max_queries > 0:
         first_seen = first_key(rule, work, tl.where(queries > 0, rows, -1), keys - queries)
-        read = keys - first_seen // MAX_BOX_KEYS * MAX_BOX_KEYS
+        read = keys - first_seen // decode.box_keys * decode.box_keys
         range_tiles = _list_sequences(work, first_token, queries, keys, read, step, decode, T)
     tl.store(work + NUM_COMBINES, combines)
     tl.store(work + RANGE_TILES, range_tiles)

@@ -72,16 +72,11 @@ class Launcher(BaseLauncher):
         inputs: AttentionInputs,
     ) -> None:
         decode = self._kernels.decode if work.cta_groups else None
-        combine_ctas = COMBINE_CTAS_PER_SM
-        # Given a capacity, one of the two kernels finds nothing to do, which costs less after the
-        # busy one than before it. To put the decode kernel first takes a third launch, which in a
-        # graph costs the host nothing.
         if decode and work.num_jobs and work.expects_decodes and runtime.is_capturing():
-            decode.launch(work, stream, params, scratch, True, *kv_sources(k, v, *self._decode_box))
-            decode, combine_ctas = None, RESIDENT_COMBINE_CTAS
+            return self._capture_decode_first(decode, work, stream, params, q, k, v, scratch)
         if work.num_jobs and (quantizer := self._kernels.quantizer):
             with quantizer.quantize(k, v, self.sms, stream) as sources:
-                self._launch_tile(work, stream, params, q, v, sources, None)
+                self._launch_tile(work, stream, params, q, v, sources)
         elif work.num_jobs:
             sources = *kv_sources(k, v, *self._kv_box), b""
             self._launch_tile(work, stream, params, q, v, sources, inputs.block_mask)
@@ -89,9 +84,30 @@ class Launcher(BaseLauncher):
             sources = kv_sources(k, v, *self._decode_box)
             decode.launch(work, stream, params, scratch, False, *sources)
         elif work.num_combines:
-            wanted = work.num_combines * self._ctas_per_combine
-            ctas = min(wanted, combine_ctas * self.sms)
-            self._kernels.combine.launch(ctas, 1, stream, params)
+            self._launch_combine(work, stream, params, COMBINE_CTAS_PER_SM)
+
+    def _capture_decode_first(
+        self,
+        decode: DecodeModule,
+        work: Work,
+        stream: int,
+        params: bytes,
+        q: View,
+        k: View,
+        v: View,
+        scratch: int,
+    ) -> None:
+        """Given a capacity, one of the two kernels finds nothing to do. In this order a decode
+        step waits for no idle kernel. It takes a third launch, which costs a graph nothing."""
+        decode.launch(work, stream, params, scratch, True, *kv_sources(k, v, *self._decode_box))
+        with driver.keeping_dependencies(stream):
+            sources = *kv_sources(k, v, *self._kv_box), b""
+            self._launch_tile(work, stream, params, q, v, sources, follows_decode=True)
+            self._launch_combine(work, stream, params, RESIDENT_COMBINE_CTAS)
+
+    def _launch_combine(self, work: Work, stream: int, params: bytes, ctas_per_sm: int) -> None:
+        ctas = min(work.num_combines * self._ctas_per_combine, ctas_per_sm * self.sms)
+        self._kernels.combine.launch(max(ctas, 1), 1, stream, params)
 
     def _launch_tile(
         self,
@@ -101,13 +117,14 @@ class Launcher(BaseLauncher):
         q: View,
         v: View,
         sources: tuple[bytes, ...],
-        block_mask: torch.Tensor | None,
+        block_mask: torch.Tensor | None = None,
+        follows_decode: bool = False,
     ) -> None:
         v_at, v_shape, v_strides = v
         params = TILE_PARAMS.pack(
             common,
             v_at, v_strides[0], v_strides[-3], v_strides[-2], v_shape[0],
-            counter_set(stream) if work.num_jobs > self.sms else 0,
+            counter_set(stream) if work.num_jobs > self.sms else 0, follows_decode,
             b"" if block_mask is None else _pack_block_mask(block_mask),
             tensor_map(q, *self._q_box), *sources,
         )  # fmt: skip

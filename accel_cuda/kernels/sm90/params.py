@@ -48,6 +48,7 @@ TILE_PARAMS = abi.Struct(
     v_head_stride="i64",
     v_outer_size="int",
     counter_set="int",
+    follows_decode="int",  # and whatever comes next waits for the decode kernel itself
     block_mask=BLOCK_MASK,
     q_map="TensorMap",
     **KV_SOURCES,

@@ -196,6 +196,30 @@ def test_a_graph_follows_a_prefix_that_comes_and_goes(paged):
         assert not out[rows:].any()
 
 
+@pytest.mark.parametrize("shared_blocks", [0, 1000])
+def test_in_a_graph_each_run_waits_for_the_one_before(paged, shared_blocks):
+    """A few SMs stay free, so an idle kernel ends long before the busy one does."""
+    backend, kv_lens = paged(num_heads=32, num_kv_heads=8), [20_000] * 4
+    tables, blocks = shuffled_tables(kv_lens, 16, shared_blocks)
+    room = accel.Capacity(sequences=4, tokens=4, max_query_len=1, max_kv_len=20_000)
+    plan = backend.plan(accel.Batch(query_lens=[1] * 4, kv_lens=kv_lens, block_tables=tables), room)
+    cache, (q, *_) = random_cache(backend, blocks), random_inputs(backend, (4,), (0,))
+    rows = torch.stack([q] * 5)
+
+    def layers():
+        for before, after in zip(rows, rows[1:], strict=False):
+            plan.run(before, None, None, cache, out=after)
+        return rows.clone()
+
+    expected = layers()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = layers()
+    for _ in range(20):
+        rows[1:] = math.nan
+        graph.replay()
+        assert torch.equal(result, expected)
+
+
 def test_graphs_of_one_plan_may_be_replayed_at_once(paged):
     """Their CTAs fit the chip side by side, and each sequence is split among many CTAs."""
     backend, kv_lens = paged(num_kv_heads=1), [3000, 2000]

@@ -46,6 +46,7 @@ def mock_driver(monkeypatch):
     monkeypatch.setattr(driver, "load_module", nullcontext)
     monkeypatch.setattr(driver, "address_of", lambda *_: 0)
     monkeypatch.setattr(driver, "Kernel", kernel)
+    monkeypatch.setattr(driver, "keeping_dependencies", nullcontext)
     monkeypatch.setattr(decode, "counter_set", lambda _: 7)
     monkeypatch.setattr(launch, "counter_set", lambda _: 7)
     monkeypatch.setattr(base_launch, "runtime_for", lambda _: card)
@@ -131,6 +132,7 @@ def test_in_a_graph_the_likelier_kernel_goes_first(
     launcher.attend(work, AttentionInputs(q, k, v, None, None, q))
     assert list(mock_driver) == order
     assert fields(DECODE_PARAMS, mock_driver["decode"])["is_first"] == (order[0] == "decode")
+    assert fields(TILE_PARAMS, mock_driver["attend"])["follows_decode"] == (order[0] == "decode")
 
 
 def test_both_kernels_get_the_strides_of_a_cache_of_small_blocks(mock_driver):

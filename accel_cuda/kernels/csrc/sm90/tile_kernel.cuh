@@ -28,7 +28,10 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   if (!T::DENSE && warp == 4) prefetch_work_list(p);
   if (T::PAGED && warp == 5) prefetch_block_table(p);
   // The count can be read this early, as the scheduler lets no kernel start before it has ended.
-  if (T::PAGED && !p.swizzle_heads && !header_of(p).num_work_tiles) return leave_idle_launch();
+  if (T::PAGED && !p.swizzle_heads && !header_of(p).num_work_tiles) {
+    if (!p.follows_decode) leave_idle_launch();
+    return;
+  }
   if (lane_id() == 0) {
     if (warp == 0) shared.job_pipeline.init(1, CONSUMER_WARPS + 3), shared.wants_job.init(1);
     if (warp == 1) init_kv<T>(shared.k_pipeline, p.k_map, T::WIDENS_KEYS);
