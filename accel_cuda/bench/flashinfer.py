@@ -11,7 +11,7 @@ from accel.plugin import Contender, Problem
 from accel_cuda.bench.common import fits_flash, int32, used_keys
 
 XQA_SCRATCH_BYTES = 256 << 20
-MAX_HEAD_SIZE = 256
+HEAD_SIZES = 64, 128, 192, 256  # those that its kernels are built for
 
 
 @cache
@@ -38,8 +38,8 @@ def _planned(wrapper: Any, problem: Problem, *arguments: Any, **options: Any) ->
 
 
 def _is_decode(problem: Problem) -> bool:
-    is_narrow = problem.spec.head_size <= MAX_HEAD_SIZE
-    return bool(problem.tables) and problem.workload.descriptor.max_query_len == 1 and is_narrow
+    has_size = problem.spec.head_size in HEAD_SIZES
+    return bool(problem.tables) and problem.workload.descriptor.max_query_len == 1 and has_size
 
 
 def _heads(problem: Problem) -> tuple[int, int, int]:
@@ -50,7 +50,7 @@ def prefill(kernels: str, problem: Problem) -> Contender | None:
     import flashinfer
 
     spec = problem.spec
-    if problem.mask is not None or not fits_flash(problem):
+    if problem.mask is not None or not fits_flash(problem) or spec.head_size not in HEAD_SIZES:
         return None
     if problem.tables:
         kind = flashinfer.BatchPrefillWithPagedKVCacheWrapper
@@ -89,7 +89,7 @@ def mixed(problem: Problem) -> Contender | None:
     import flashinfer
 
     spec, device = problem.spec, problem.device
-    if not problem.tables or spec.window or spec.head_size > MAX_HEAD_SIZE:
+    if not problem.tables or spec.window or spec.head_size not in HEAD_SIZES:
         return None
     starts, blocks, _ = _pages(problem)
     lists = int32(problem.cu_seqlens_q), starts, blocks, int32(problem.workload.kv_lens)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -207,7 +208,7 @@ def test_in_a_graph_each_run_waits_for_the_one_before(paged, shared_blocks):
     rows = torch.stack([q] * 5)
 
     def layers():
-        for before, after in zip(rows, rows[1:], strict=False):
+        for before, after in pairwise(rows):
             plan.run(before, None, None, cache, out=after)
         return rows.clone()
 

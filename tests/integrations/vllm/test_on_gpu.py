@@ -11,7 +11,8 @@ if not find_spec("vllm"):
 from tests.integrations.vllm import harness, tiny
 
 pytestmark = pytest.mark.gpu
-DECODERS = ["llama", "softcap", "sinks", "preempted", "piecewise", "ngram", "draft", "eagle"]
+SETTINGS = ["preempted", "piecewise", "self-sized", "ngram", "draft", "eagle"]
+DECODERS = ["llama", "softcap", "sinks", *SETTINGS]
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,9 @@ def engines(tmp_path_factory):
         start(model, model)
         start(f"own-{model}", model)
     engines.wait(360)
+    # vLLM sizes this cache from the free memory, and from 0.35 maps it as it grows. It runs alone.
+    start("self-sized", "llama", kv_cache_memory_bytes=None, gpu_memory_utilization=0.1)
+    engines.wait(180)
     return engines
 
 
