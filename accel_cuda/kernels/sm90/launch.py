@@ -40,10 +40,13 @@ def _load(
     with compiling(f"HOPPER_ATTN for head size {traits.head_size}"), torch.cuda.device(device):
         module = driver.load_module(nvrtc.cached_cubin(traits.program()))
         threads = 128 * (traits.warpgroups + 1)
+        decoder = None
+        if decode:
+            decoder = DecodeModule(decode, decode.program(), DECODE_PARAMS, pdl=True)
         return _Kernels(
             tile=driver.Kernel(module, "attend", threads, traits.shared_bytes, pdl=True),
             combine=driver.Kernel(module, "combine", COMBINE_THREADS, pdl=True),
-            decode=decode and DecodeModule(decode, decode.program(), DECODE_PARAMS, pdl=True),
+            decode=decoder,
             quantizer=Quantizer(module) if traits.fp8_pv else None,
         )
 
