@@ -91,7 +91,7 @@ def tail_splits(
     jobs = last * options * heads
     time = tl.cdiv(jobs, ctas) * (length / options + JOB_COST)
     time += tl.where(options > 1, options * last * tile_cost + COMBINE_COST, 0.0)
-    may = (jobs <= SPLITS_PER_CTA * ctas) & (options * MIN_SPLIT_TILES <= length)
+    may = (jobs <= ctas * SPLITS_PER_CTA) & (options * MIN_SPLIT_TILES <= length)
     time = tl.where(may, time, float("inf"))
     best = tl.min(tl.where(time == tl.min(time), options, MAX_TAIL_SPLITS))
     best = tl.where(is_level & (count * heads >= ctas), best, 1)
