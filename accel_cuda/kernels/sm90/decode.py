@@ -18,7 +18,8 @@ DECODE_PARAMS = abi.Struct(
     PARAMS,
     cta_partials="void*",
     arrivals="u32*",
-    is_first="int",  # else it follows any tile kernel, and combines its partials
+    combines="int",  # whether it follows the tile kernel, and combines any partials of that
+    is_bypassed="int",  # see `leave_idle_launch`
     **params.KV_SOURCES,
 )
 HEADERS = params.HEADERS | {"generated/sm90_decode_params.cuh": abi.header(DECODE_PARAMS)}

@@ -12,7 +12,7 @@ from accel_cuda.kernels.counters import counter_set
 from accel_cuda.kernels.decode import DecodeModule
 from accel_cuda.kernels.launch import BaseLauncher
 from accel_cuda.kernels.sm90.decode import DECODE_PARAMS, HopperDecodeTraits
-from accel_cuda.kernels.sm90.params import BLOCK_MASK, TILE_PARAMS
+from accel_cuda.kernels.sm90.params import BLOCK_MASK, COMBINE_PARAMS, TILE_PARAMS
 from accel_cuda.kernels.sm90.quantize import Quantizer
 from accel_cuda.kernels.sm90.tma import kv_sources, tensor_map
 from accel_cuda.kernels.sm90.traits import KernelTraits
@@ -75,8 +75,8 @@ class Launcher(BaseLauncher):
         inputs: AttentionInputs,
     ) -> None:
         decode = self._kernels.decode if work.cta_groups else None
-        if decode and work.num_jobs and work.expects_decodes and runtime.is_capturing():
-            return self._capture_decode_first(decode, work, stream, params, q, k, v, scratch)
+        if decode and work.num_jobs and runtime.is_capturing():
+            return self._capture_both(decode, work, stream, params, q, k, v, scratch)
         if work.num_jobs and (quantizer := self._kernels.quantizer):
             with quantizer.quantize(k, v, self.sms, stream) as sources:
                 self._launch_tile(work, stream, params, q, v, sources)
@@ -85,11 +85,11 @@ class Launcher(BaseLauncher):
             self._launch_tile(work, stream, params, q, v, sources, inputs.block_mask)
         if decode:
             sources = kv_sources(k, v, *self._decode_box)
-            decode.launch(work, stream, params, scratch, False, *sources)
+            decode.launch(work, stream, params, scratch, True, False, *sources)
         elif work.num_combines:
             self._launch_combine(work, stream, params, COMBINE_CTAS_PER_SM)
 
-    def _capture_decode_first(
+    def _capture_both(
         self,
         decode: DecodeModule,
         work: Work,
@@ -100,17 +100,28 @@ class Launcher(BaseLauncher):
         v: View,
         scratch: int,
     ) -> None:
-        """Given a capacity, one of the two kernels finds nothing to do. In this order a decode
-        step waits for no idle kernel. It takes a third launch, which costs a graph nothing."""
-        decode.launch(work, stream, params, scratch, True, *kv_sources(k, v, *self._decode_box))
-        with driver.keeping_dependencies(stream):
-            sources = *kv_sources(k, v, *self._kv_box), b""
-            self._launch_tile(work, stream, params, q, v, sources, follows_decode=True)
-            self._launch_combine(work, stream, params, RESIDENT_COMBINE_CTAS)
+        """Given a capacity, one of the two kernels finds nothing to do. The likelier goes first,
+        and an edge of the graph bypasses the other, so that most steps wait for no idle launch."""
 
-    def _launch_combine(self, work: Work, stream: int, params: bytes, ctas_per_sm: int) -> None:
-        ctas = min(work.num_combines * self._ctas_per_combine, ctas_per_sm * self.sms)
-        self._kernels.combine.launch(max(ctas, 1), 1, stream, params)
+        def decodes(is_bypassed: bool) -> None:
+            sources = kv_sources(k, v, *self._decode_box)
+            decode.launch(work, stream, params, scratch, False, is_bypassed, *sources)
+
+        def tiles(is_bypassed: bool) -> None:
+            sources = *kv_sources(k, v, *self._kv_box), b""
+            self._launch_tile(work, stream, params, q, v, sources, None, is_bypassed)
+            self._launch_combine(work, stream, params, RESIDENT_COMBINE_CTAS, is_bypassed)
+
+        likely, other = (decodes, tiles) if work.expects_decodes else (tiles, decodes)
+        likely(False)
+        with driver.keeping_dependencies(stream):
+            other(True)
+
+    def _launch_combine(
+        self, work: Work, stream: int, common: bytes, ctas_per_sm: int, is_bypassed: bool = False
+    ) -> None:
+        ctas = min(work.num_combines * self._ctas_per_combine, ctas_per_sm * self.sms) or 1
+        self._kernels.combine.launch(ctas, 1, stream, COMBINE_PARAMS.pack(common, is_bypassed))
 
     def _launch_tile(
         self,
@@ -121,13 +132,13 @@ class Launcher(BaseLauncher):
         v: View,
         sources: tuple[bytes, ...],
         block_mask: torch.Tensor | None = None,
-        follows_decode: bool = False,
+        is_bypassed: bool = False,
     ) -> None:
         v_at, v_shape, v_strides = v
         params = TILE_PARAMS.pack(
             common,
             v_at, v_strides[0], v_strides[-3], v_strides[-2], v_shape[0],
-            counter_set(stream) if work.num_jobs > self.sms else 0, follows_decode,
+            counter_set(stream) if work.num_jobs > self.sms else 0, is_bypassed,
             b"" if block_mask is None else _pack_block_mask(block_mask),
             tensor_map(q, *self._q_box), *sources,
         )  # fmt: skip

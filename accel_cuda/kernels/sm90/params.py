@@ -48,12 +48,14 @@ TILE_PARAMS = abi.Struct(
     v_head_stride="i64",
     v_outer_size="int",
     counter_set="int",
-    follows_decode="int",  # and whatever comes next waits for the decode kernel itself
+    is_bypassed="int",  # see `leave_idle_launch`
     block_mask=BLOCK_MASK,
     q_map="TensorMap",
     **KV_SOURCES,
     quantized=QUANTIZED,
 )
 
-_STRUCTS = BLOCK_MASK, QUANTIZED, QUANTIZE_PARAMS, TILE_PARAMS
+COMBINE_PARAMS = abi.Struct("CombineParams", params.PARAMS, is_bypassed="int")
+
+_STRUCTS = BLOCK_MASK, QUANTIZED, QUANTIZE_PARAMS, TILE_PARAMS, COMBINE_PARAMS
 HEADERS = params.HEADERS | {"generated/sm90_params.cuh": abi.header(*_STRUCTS)}

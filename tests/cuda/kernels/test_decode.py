@@ -198,13 +198,16 @@ def test_a_graph_follows_a_prefix_that_comes_and_goes(paged):
 
 
 @pytest.mark.parametrize("shared_blocks", [0, 1000])
-def test_in_a_graph_each_run_waits_for_the_one_before(paged, shared_blocks):
+@pytest.mark.parametrize("tokens", [4, 64], ids=["decode_first", "tiles_first"])
+def test_in_a_graph_each_run_waits_for_the_one_before(paged, shared_blocks, tokens):
     """A few SMs stay free, so an idle kernel ends long before the busy one does."""
     backend, kv_lens = paged(num_heads=32, num_kv_heads=8), [20_000] * 4
     tables, blocks = shuffled_tables(kv_lens, 16, shared_blocks)
-    room = accel.Capacity(sequences=4, tokens=4, max_query_len=1, max_kv_len=20_000)
-    plan = backend.plan(accel.Batch(query_lens=[1] * 4, kv_lens=kv_lens, block_tables=tables), room)
-    cache, (q, *_) = random_cache(backend, blocks), random_inputs(backend, (4,), (0,))
+    room = accel.Capacity(sequences=4, tokens=tokens, max_query_len=tokens, max_kv_len=20_000)
+    starts, lens, tables = (torch.tensor(x).int().cuda() for x in (range(5), kv_lens, tables))
+    plan = backend.plan_on_device(room, query_start_loc=starts, kv_lens=lens, block_tables=tables)
+    plan.refresh()
+    cache, (q, *_) = random_cache(backend, blocks), random_inputs(backend, (tokens,), (0,))
     rows = torch.stack([q] * 5)
 
     def layers():

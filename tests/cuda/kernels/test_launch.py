@@ -14,7 +14,7 @@ from accel_cuda.kernels import launch as base_launch
 from accel_cuda.kernels.params import DENSE_SHAPE, LAYER, OPTIONAL_INPUTS, PAGED_CACHE, PROBLEM
 from accel_cuda.kernels.sm90 import launch, tma
 from accel_cuda.kernels.sm90.decode import DECODE_PARAMS
-from accel_cuda.kernels.sm90.params import TILE_PARAMS
+from accel_cuda.kernels.sm90.params import COMBINE_PARAMS, TILE_PARAMS
 from accel_cuda.kernels.sm90.traits import KernelTraits
 from accel_cuda.kernels.sm90.work import WorkPlanner
 from accel_cuda.kernels.work import Work
@@ -115,7 +115,7 @@ def test_the_decode_kernel_gets_the_maps_and_scales_of_an_8_bit_cache(mock_drive
     ("is_capturing", "expects_decodes", "order"),
     [
         (False, True, ["attend", "decode"]),
-        (True, False, ["attend", "decode"]),
+        (True, False, ["attend", "combine", "decode"]),
         (True, True, ["decode", "attend", "combine"]),
     ],
 )
@@ -131,8 +131,11 @@ def test_in_a_graph_the_likelier_kernel_goes_first(
     work.expects_decodes = expects_decodes
     launcher.attend(work, AttentionInputs(q, k, v, None, None, q))
     assert list(mock_driver) == order
-    assert fields(DECODE_PARAMS, mock_driver["decode"])["is_first"] == (order[0] == "decode")
-    assert fields(TILE_PARAMS, mock_driver["attend"])["follows_decode"] == (order[0] == "decode")
+    assert fields(DECODE_PARAMS, mock_driver["decode"])["combines"] != is_capturing
+    structs = {"decode": DECODE_PARAMS, "attend": TILE_PARAMS, "combine": COMBINE_PARAMS}
+    for name, packed in mock_driver.items():
+        is_unlikely = is_capturing and (name == "decode") != expects_decodes
+        assert fields(structs[name], packed)["is_bypassed"] == is_unlikely
 
 
 def test_both_kernels_get_the_strides_of_a_cache_of_small_blocks(mock_driver):

@@ -61,7 +61,7 @@ DEVICE void run_decode_kernel(const P& p) {
   const int range_tiles = header_of(p).range_tiles;
   const int first_token = header_of(p).first_token, end_token = header_of(p).end_token;
   if constexpr (!T::ROW_TILES) {
-    if (p.is_first && !range_tiles) return leave_idle_launch();  // the tile kernel follows
+    if (!p.combines && !range_tiles) return leave_idle_launch(p.is_bypassed);
   }
   find_range(p, range_tiles, control.range);
   const int end = range_tiles ? control.range.end : 0;

@@ -59,10 +59,10 @@ DEVICE const QueryRow* query_rows_of(const Problem& p) {
   return (const QueryRow*)(p.work_list + p.query_rows_at);
 }
 
-// A graph replays a launch even if the list has nothing for it. Then one CTA waits, to keep the
-// kernels in order, and the rest exit at once.
-DEVICE void leave_idle_launch() {
-  if (!blockIdx.x && !blockIdx.y) pdl_wait();
+// A graph replays a launch even if the list has nothing for it. Its CTAs then exit at once, but one
+// waits, to keep the kernels in order. None need wait if an edge of the graph bypasses this launch.
+DEVICE void leave_idle_launch(bool is_bypassed) {
+  if (!is_bypassed && !blockIdx.x && !blockIdx.y) pdl_wait();
 }
 
 // A CTA reads a record, then block ids, then keys, and each read waits for the one before. With

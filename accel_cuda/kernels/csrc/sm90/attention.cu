@@ -17,10 +17,11 @@ constexpr int SIZE = Traits::VALUE_HEAD_SIZE;
 constexpr int COMBINE_CTAS = SIZE == 64 || SIZE == 128 || SIZE == 256 ? 5 : 4;
 
 extern "C" __global__ void __launch_bounds__(128, COMBINE_CTAS)
-    combine(const __grid_constant__ Params p) {
+    combine(const __grid_constant__ CombineParams p) {
   pdl_launch_dependents();
-  // The decode kernel took this step, and whatever comes next waits for that kernel itself.
-  if (Traits::PAGED && !p.swizzle_heads && header_of(p).range_tiles) return;
+  if (Traits::PAGED && !p.swizzle_heads && header_of(p).range_tiles) {
+    return leave_idle_launch(p.is_bypassed);  // the decode kernel takes this step
+  }
   pdl_wait();
   combine_splits<Traits>(p);
   if (Traits::PAGED) clear_padding<Traits>(p, header_of(p).first_token, header_of(p).end_token);

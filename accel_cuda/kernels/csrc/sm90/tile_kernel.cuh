@@ -29,8 +29,7 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   if (T::PAGED && warp == 5) prefetch_block_table(p);
   // The count can be read this early, as the scheduler lets no kernel start before it has ended.
   if (T::PAGED && !p.swizzle_heads && !header_of(p).num_work_tiles) {
-    if (!p.follows_decode) leave_idle_launch();
-    return;
+    return leave_idle_launch(p.is_bypassed);
   }
   if (lane_id() == 0) {
     if (warp == 0) shared.job_pipeline.init(1, CONSUMER_WARPS + 3), shared.wants_job.init(1);
