@@ -11,6 +11,7 @@ from accel.plugin import Contender, Problem
 from accel_cuda.bench.common import fits_flash, int32, used_keys
 
 XQA_SCRATCH_BYTES = 256 << 20
+XQA_BLOCK_SIZES = 16, 32, 64, 128
 HEAD_SIZES = 64, 128, 192, 256  # those that its kernels are built for
 
 
@@ -121,7 +122,7 @@ def xqa(problem: Problem) -> Contender | None:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
     spec, device = problem.spec, problem.device
-    if not _is_decode(problem) or spec.window:
+    if not _is_decode(problem) or spec.window or problem.block_size not in XQA_BLOCK_SIZES:
         return None
     scale = float(problem.scale) if spec.kv_dtype else 1.0
     scratch = torch.zeros(XQA_SCRATCH_BYTES, dtype=torch.uint8, device=device)

@@ -60,7 +60,7 @@ class Call:
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             raise WrongResultError(f"{name} is not {expected.dtype} shaped {list(expected.shape)}")
         if name not in ("the output", "the lse"):
-            return actual != expected
+            return (actual != expected) & ~(self._is_tail & (actual == 0))  # it may be cleared
         spec, actual, expected = self.spec, actual.float(), expected.float()
         limit = FP8_MATMUL_ERROR if spec.matmul_dtype else MAX_ERRORS[spec.dtype.itemsize]
         if name == "the lse" and not spec.matmul_dtype:
@@ -126,6 +126,11 @@ class Call:
         self._slots = [
             t[j // size] * size + j % size for t, n, m in places for j in range(m - n, m)
         ]
+        is_tail = torch.zeros(len(ids) + 2, size, 1, 1, dtype=torch.bool)
+        for table, keys in zip(tables, step.kv_lens, strict=True):
+            if keys % size:
+                is_tail[table[-1], keys % size :] = True
+        self._is_tail = is_tail.to(self.device, non_blocking=True)
         self._stores, self._scales = [], []
         for width in [spec.head_size] + [spec.value_head_size] * (not spec.latent):
             store = self._normal(len(ids) + 2, size, spec.num_kv_heads, width)

@@ -47,6 +47,21 @@ def test_a_scale_that_is_a_little_off_is_caught_and_can_be_run_again(monkeypatch
         main(again.split())
 
 
+@pytest.mark.parametrize(("offset", "status"), [(0, 0), (-1, 1)], ids=["tail", "last_key"])
+def test_only_a_blocks_tail_may_be_cleared(monkeypatch, offset, status):
+    def clearing(plan, q, k, v, cache, **given):
+        result, metadata = run(plan, q, k, v, cache, **given), plan.metadata
+        if plan.backend_name != "REFERENCE" and k is not None:
+            for i, keys in enumerate(metadata.kv_lens):
+                if used := keys % cache.block_size:
+                    cache.key[metadata.tables[i][keys // cache.block_size], used + offset :] = 0
+        return result
+
+    run = accel.Plan.run
+    monkeypatch.setattr(accel.Plan, "run", clearing)
+    assert main([*SHORT, "--calls", "24"]) == status
+
+
 def test_a_leak_is_caught(monkeypatch):
     def leaking(plan):
         kept.append(pages := mmap.mmap(-1, 64 << 20))  # malloc could reuse what is resident
