@@ -34,7 +34,7 @@ class DeviceWorkList(WorkList):
         groups: CtaGroups | None = None,
         decode_queries: int = 0,
     ) -> None:
-        from accel.kernels.triton import prefixes, query_rows, scheduler
+        from accel.kernels.triton import jobs, prefixes, query_rows, scheduler
         from accel.kernels.triton.traits import SchedulerTraits
         from accel.kernels.triton.visibility import rule_of
 
@@ -49,7 +49,7 @@ class DeviceWorkList(WorkList):
         sequences, rows = room.sequences if groups else None, room.tokens * has_query_rows(spec)
         scratch_at = self._lay_out(tiles, combines, partials, sequences, rows)
         traits = SchedulerTraits.holding(room.sequences)
-        self._allocate(scratch_at + scheduler.SCRATCH_ARRAYS * traits.width * bool(tiles))
+        self._allocate(scratch_at + jobs.SCRATCH_ARRAYS * traits.width * bool(tiles))
         self.size = scratch_at  # what attention reads
         self._filled_on = runtime.current_stream()
 
@@ -64,7 +64,7 @@ class DeviceWorkList(WorkList):
             scratch_at=scratch_at,
         )
         rule = rule_of(metadata.visibility, self.query_rows_at)
-        tiling = scheduler.Tiling(
+        tiling = jobs.Tiling(
             tile_tokens=geometry.tile_tokens,
             tile_keys=geometry.tile_keys,
             kv_heads=spec.num_kv_heads,
