@@ -1,11 +1,11 @@
 """CPU_ATTN beside vLLM's CPU kernel, if that is installed, and beside the SDPA fallback.
 
-They take turns, and each one's best run counts. On one thread the clock is the thread's own, so
-other programs on the machine matter little. A ratio above 1 is a lead.
+They take turns, and the median of the rounds' ratios counts, so a slow spell hits all alike. On one
+thread the clock is the thread's own. A ratio above 1 is a lead.
 """
 
 import argparse
-import math
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -49,22 +49,24 @@ def through(name: str, problem: Problem) -> Contender:
     return problem.through(CPU.get_attn_backend(problem.spec, name))
 
 
-def best_us(problem: Problem, contenders: dict[str, Contender], seconds: float) -> dict[str, float]:
+def rounds_us(
+    problem: Problem, contenders: dict[str, Contender], seconds: float
+) -> list[dict[str, float]]:
+    """The time of each contender in each round. An untimed run warms the caches."""
     clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
-    best = dict.fromkeys(contenders, math.inf)
-    deadline, rounds = clock() + seconds, 0
-    while rounds < MIN_ROUNDS or clock() < deadline:
+    deadline, rounds = clock() + seconds, []
+    while len(rounds) < MIN_ROUNDS or clock() < deadline:
+        rounds.append(times := {})
         for name, contender in contenders.items():
             if contender.plan:
                 contender.plan()
             if (error := problem.error(contender.run())) > MAX_ERRORS[problem.spec.dtype.itemsize]:
                 raise SystemExit(f"{name} is wrong: relative error {error:.2g}")
-            for _ in range(2):
-                start = clock()
-                contender.run()
-                best[name] = min(best[name], (clock() - start) * 1e6)
-        rounds += 1
-    return best
+            contender.run()
+            start = clock()
+            contender.run()
+            times[name] = (clock() - start) * 1e6
+    return rounds
 
 
 @torch.inference_mode()
@@ -96,9 +98,10 @@ def main() -> None:
             )
             problem = Problem(Workload(name, spec, [queries] * count, [keys] * count), CPU)
             contenders = {key: made for key, make in makers.items() if (made := make(problem))}
-            times = best_us(problem, contenders, args.seconds)
-            ours = times.pop("CPU_ATTN")
-            ratios = "  ".join(f"{key} {us / ours:5.2f}" for key, us in times.items())
+            rounds = rounds_us(problem, contenders, args.seconds)
+            ours = statistics.median(times["CPU_ATTN"] for times in rounds)
+            leads = {key: [t[key] / t["CPU_ATTN"] for t in rounds] for key in list(contenders)[1:]}
+            ratios = "  ".join(f"{key} {statistics.median(x):5.2f}" for key, x in leads.items())
             print(f"{dtype} {name:30} {ours:8.0f} us   {ratios}", flush=True)
 
 

@@ -16,7 +16,7 @@ struct Prefetch {
   INLINE void one() {
     if (next == end) return;
     const char* row = *next++;
-    for (int at = 0; at < bytes; at += 64) __builtin_prefetch(row + at, 0, 2);
+    for (int at = 0; at < bytes; at += 64) __builtin_prefetch(row + at);
   }
 };
 
@@ -55,7 +55,7 @@ template <class T, int VECTORS> void score_along_rows(const float* q, Rows keys,
   for (int j = 0; j < count; j += KEYS) {
     Floats sums[KEYS * VECTORS];
     UNROLL for (int i = 0; i < KEYS * VECTORS; i++) sums[i] = Floats{};
-    for (int64_t d = 0; d < size; d++) {
+    UNROLL_TWICE for (int64_t d = 0; d < size; d++) {
       if (d % 16 == 0) prefetch.one();
       UNROLL for (int key = 0; key < KEYS; key++) {
         Floats k = broadcast((const T*)keys[j + key] + d);
@@ -100,7 +100,7 @@ INLINE void accumulate_columns(const Update& update, int64_t column, Prefetch& p
     Floats sums[ROWS * VECTORS];
     UNROLL for (int i = 0; i < ROWS * VECTORS; i++) sums[i] = Floats{};
     const float* weights = update.weights + first;
-    for (int j = 0; j < update.count; j++, weights += update.width) {
+    UNROLL_TWICE for (int j = 0; j < update.count; j++, weights += update.width) {
       if (j % 2 == 0) prefetch.one();
       const T* values = (const T*)update.values[j] + column;
       Floats v[VECTORS];

@@ -10,6 +10,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_TWICE _Pragma("GCC unroll 2")
 
 #if defined(__AVX512F__)
 constexpr int LANES = 16, REGISTERS = 32;
@@ -199,10 +200,11 @@ template <int STEP = LANES / 2> INLINE Floats max_across(Floats x, int period) {
 
 // exp(x) = power * (1 + rest). It is 0 before it gets near the subnormals, which are slow.
 struct Exponential {
+  static constexpr float LEAST = -80;
   Floats power, rest;
 
   INLINE explicit Exponential(Floats x) {
-    constexpr float LEAST = -80, ROUNDER = 0x1.8p23f + 127;
+    constexpr float ROUNDER = 0x1.8p23f + 127;
     Ints is_zero = x < LEAST;
     x = max(splat(LEAST), x);  // which keeps a NaN
     Floats biased = x * 1.44269504f + ROUNDER, n = biased - ROUNDER;
@@ -218,8 +220,15 @@ struct Exponential {
 };
 
 INLINE Floats exp(Floats x) {
+#ifdef __AVX512F__  // one instruction applies the power and the zeros
+  const Floats n = (x * 1.44269504f + 0x1.8p23f) - 0x1.8p23f, r = x - n * 0.69314718f;
+  const Floats high = ((r * (1.f / 720) + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6;
+  const auto is_kept = _mm512_cmp_ps_mask(x, splat(Exponential::LEAST), _CMP_NLT_UQ);
+  return _mm512_maskz_scalef_ps(is_kept, ((high * r + 0.5f) * r + 1.f) * r + 1.f, n);
+#else
   Exponential e(x);
   return e.power * e.rest + e.power;
+#endif
 }
 
 // For any x. It goes through exp(x) - 1, so that a large cap leaves small scores their digits.
