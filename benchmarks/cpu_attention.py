@@ -54,7 +54,7 @@ def rounds_us(
 ) -> list[dict[str, float]]:
     """The time of each contender in each round. An untimed run warms the caches."""
     clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
-    deadline, rounds = clock() + seconds, []
+    deadline, rounds = clock() + seconds, list[dict[str, float]]()
     while len(rounds) < MIN_ROUNDS or clock() < deadline:
         rounds.append(times := {})
         for name, contender in contenders.items():
