@@ -91,10 +91,8 @@ class DecodeModule:
         """Its parameters are `Params`, two addresses, and those of its architecture."""
         # This stream's counters. Looking their address up would make the kernel wait.
         arrivals = self._arrivals + counter_set(stream) * self._set_bytes
-        kernel, params = (
-            self._kernels[work.ctas_per_sm],
-            self._pack(common, scratch, arrivals, *own),
-        )
+        params = self._pack(common, scratch, arrivals, *own)
+        kernel = self._kernels[work.ctas_per_sm]
         kernel.launch(work.kv_heads * work.row_tiles, work.cta_groups, stream, params)
 
 
