@@ -2,9 +2,9 @@
 
 from accel.kernels.runtime import DeviceRuntime, InterpreterRuntime, Target
 from accel.kernels.schedule.device import MAX_DEVICE_SEQUENCES, DeviceWorkList
-from accel.kernels.schedule.split_kv import best_tiling, partial_cost
+from accel.kernels.schedule.split_kv import best_tiling, partial_cost, should_stagger
 from accel.kernels.schedule.stream_k import MAX_KV_TILES, CtaGroups
-from accel.kernels.schedule.tiles import Geometry, swizzle_heads
+from accel.kernels.schedule.tiles import Geometry, staggered_tiles, swizzle_heads
 from accel.kernels.schedule.worklist import HostWorkList, WorkList
 from accel.kernels.triton.backend import TritonBackend, probe_triton
 
@@ -23,5 +23,7 @@ __all__ = [
     "best_tiling",
     "partial_cost",
     "probe_triton",
+    "should_stagger",
+    "staggered_tiles",
     "swizzle_heads",
 ]

@@ -8,8 +8,8 @@ from accel.kernels import MAX_KV_TILES, CtaGroups
 from accel.plugin import BatchDescriptor
 from accel_cuda.jit import abi, driver, nvrtc
 from accel_cuda.kernels.counters import COUNTER_SETS, counter_set
+from accel_cuda.kernels.launch import Call
 from accel_cuda.kernels.traits import AttentionTraits
-from accel_cuda.kernels.work import Work
 
 MAX_SMS = 192  # that it uses
 CONTROL_BYTES = 512  # of shared memory, for a CTA's range and any barriers
@@ -87,11 +87,12 @@ class DecodeModule:
         }
         self._arrivals, self._set_bytes = driver.address_of(module, "arrivals"), 4 * traits.counters
 
-    def launch(self, work: Work, stream: int, common: bytes, scratch: int, *own: Any) -> None:
+    def launch(self, call: Call, *own: Any) -> None:
         """Its parameters are `Params`, two addresses, and those of its architecture."""
+        work, stream = call.work, call.stream
         # This stream's counters. Looking their address up would make the kernel wait.
         arrivals = self._arrivals + counter_set(stream) * self._set_bytes
-        params = self._pack(common, scratch, arrivals, *own)
+        params = self._pack(call.params, call.scratch + work.state_bytes, arrivals, *own)
         kernel = self._kernels[work.ctas_per_sm]
         kernel.launch(work.kv_heads * work.row_tiles, work.cta_groups, stream, params)
 

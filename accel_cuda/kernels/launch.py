@@ -1,7 +1,7 @@
 """What a call does before any attention kernel is launched: its outputs, scratch and `Params`."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,6 +18,19 @@ from accel_cuda.kernels.work import Work
 STATS_BYTES = 8  # a partial's row_max and row_sum
 
 
+@dataclass(slots=True)
+class Call:
+    work: Work
+    stream: int
+    params: bytes  # a packed `Params`
+    q: View
+    k: View
+    v: View
+    out: int  # the address
+    scratch: int  # it begins with any saved states, and then has the decode kernel's partials
+    inputs: AttentionInputs
+
+
 class BaseLauncher(ABC):
     """Making one compiles the kernels. Calls may come from several threads."""
 
@@ -29,18 +42,8 @@ class BaseLauncher(ABC):
         self._cta_group_bytes = 0  # of scratch, for each CTA group of a decode kernel
 
     @abstractmethod
-    def _launch(
-        self,
-        work: Work,
-        stream: int,
-        params: bytes,
-        q: View,
-        k: View,
-        v: View,
-        scratch: int,
-        inputs: AttentionInputs,
-    ) -> None:
-        """Takes a packed `Params`. The decode kernel's partials lie at `scratch`."""
+    def _launch(self, call: Call) -> None:
+        """Launches the kernels of its architecture."""
 
     def attend(self, work: Work, inputs: AttentionInputs) -> Result:
         if runtime.current_device() != self._index:
@@ -59,6 +62,7 @@ class BaseLauncher(ABC):
         spec, q_shape = self._spec, q.shape
         if out is None:
             out = self._empty((q_shape[0], *work.out_sizes), work.out_strides, spec.dtype)
+        out_at = out.data_ptr()
         lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if spec.return_lse else None
         if sinks is not None:
             sinks = (sinks if sinks.dtype is spec.dtype else sinks.float()).contiguous()
@@ -67,23 +71,26 @@ class BaseLauncher(ABC):
         if work.work_list is not None:
             work.work_list.use_on(stream)
 
-        # Scratch holds the decode kernel's partials, then the tile kernel's, then their stats.
+        # The tile kernel's partials and their stats end the scratch memory.
         rows = work.num_partials * spec.num_heads
         groups = work.cta_groups
-        partials_at = groups * work.row_tiles * self._cta_group_bytes if groups > 1 else 0
+        partials_at = work.state_bytes
+        if groups > 1:
+            partials_at += groups * work.row_tiles * self._cta_group_bytes
         stats_at = partials_at + 4 * rows * spec.value_head_size
         scratch = stats_at and runtime.allocate(stats_at + STATS_BYTES * rows, stream)
         try:
             params = PARAMS.pack(
                 work.problem,
                 q_at, q_strides[0], q_strides[-3], q_strides[-2],
-                out.data_ptr(), 0 if lse is None else lse.data_ptr(),
+                out_at, 0 if lse is None else lse.data_ptr(),
                 scratch + partials_at, scratch + stats_at,
                 0 if sinks is None else sinks.data_ptr(),
                 sinks is not None and sinks.dtype is torch.float32, q_shape[0], optional,
             )  # fmt: skip
             q_view = q_at, q_shape, q_strides
-            self._launch(work, stream, params, q_view, k_view, v_view, scratch, inputs)
+            call = Call(work, stream, params, q_view, k_view, v_view, out_at, scratch, inputs)
+            self._launch(call)
         finally:
             if scratch:
                 runtime.free(scratch)

@@ -19,12 +19,13 @@ DENSE_SHAPE = abi.Struct(
     "DenseShape", LAYER, batch="int", queries="int", keys="int", tile_tokens="int", num_splits="int"
 )
 
-# What a plan fixes too. A dense call has only the first two.
+# What a plan fixes too. A dense call has only the first three.
 PROBLEM = abi.Struct(
     "Problem",
     DENSE_SHAPE,
     num_work_tiles="int",
-    swizzle_heads="int",  # 0 if the work list's header gives this and num_work_tiles
+    swizzle_heads="int",  # 0 if the work list's header gives these three
+    staggered_jobs="int",
     work_list="const int*",  # its parts are counted in ints from its start
     work_list_ints="int",
     combines_at="int",

@@ -29,6 +29,9 @@ class Work:
     kv_heads: int = 0
     expects_decodes: bool = True  # whether the decode kernel is likely to take the steps
     row_tiles: int = 1  # a CTA group has so many CTAs for each KV head
+    may_run_both: bool = False  # whether the decode kernel may run beside the tile kernel
+    tile_ctas: int = 0  # if the host knows that it will
+    state_bytes: int = 0  # of scratch, for the staggered jobs
 
 
 class Planner:
@@ -72,14 +75,18 @@ class Planner:
         block_table: int,
         work_tiles: int = 0,
         swizzle: int = 0,
+        staggered: int = 0,
+        tile_ctas: int = 0,
         table_stride: int = 0,
         prefetched_lines: int = 0,
     ) -> Work:
+        # The tile kernel lets a decode kernel beside it start only when the list is there.
+        is_published = isinstance(listed, DeviceWorkList) or tile_ctas > 0
         problem = PROBLEM.pack(
-            self._not_dense, work_tiles, swizzle,
+            self._not_dense, work_tiles, swizzle, staggered,
             listed.address, listed.size, listed.combines_at, listed.sequences_at,
             listed.query_rows_at,
-            listed.max_combines, listed.max_sequences, isinstance(listed, DeviceWorkList),
+            listed.max_combines, listed.max_sequences, is_published,
             block_table, table_stride, prefetched_lines,
         )  # fmt: skip
         return Work(
@@ -93,4 +100,6 @@ class Planner:
             cta_groups=cta_groups,
             ctas_per_sm=ctas_per_sm,
             kv_heads=self._spec.num_kv_heads,
+            may_run_both=tile_ctas > 0,
+            tile_ctas=tile_ctas,
         )

@@ -12,9 +12,10 @@ from tests.support import make_spec
 
 RUNTIME = InterpreterRuntime(torch.device("cpu"), described_target((9, 0)))
 LLAMA = {"num_heads": 32, "num_kv_heads": 8, "head_size": 128}
+PARTIAL_COST = partial_cost(make_spec("paged", **LLAMA))
 # Each card's geometry, and its CTA groups if it has a stream-K kernel for up to 4 queries.
 CARDS = {
-    "h100": (Geometry(48, 64, 132, partial_cost(make_spec("paged", **LLAMA))), CtaGroups(64, 33)),
+    "h100": (Geometry(48, 64, 132, PARTIAL_COST, staggered_tiles=512), CtaGroups(64, 33)),
     "h100-triton": (Geometry(4, 64, 3 * 132), None),
     "a100": (Geometry(16, 64, 2 * 108), CtaGroups(128, 13, 1)),
     "l4": (Geometry(32, 64, 58), None),
@@ -37,10 +38,15 @@ def check_coverage(work, spec, query_lens, kv_lens, tables, table, groups=None, 
         assert work.query_rows_at % 4 == 0
         rows[: len(owners)] = ints[work.query_rows_at :][: 4 * len(owners)].reshape(-1, 4)
         assert (rows[: len(owners), 2] == ragged_arange(0, query_lens)).all()
+    parts, outputs = _tile_parts(work, ints)
     if ints[worklist.RANGE_TILES]:
-        parts = _stream_k_parts(work, ints, visibility, rows, groups)
-    else:
-        parts = _tile_parts(work, ints)
+        ranges = _stream_k_parts(work, ints, visibility, rows, groups)
+        parts = [np.concatenate(pair) for pair in zip(parts, ranges, strict=True)]
+        outputs = np.concatenate([outputs, ranges[0]])
+    assert np.sort(outputs).tolist() == list(range(ints[worklist.END_TOKEN]))
+    runs_both = ints[worklist.RANGE_TILES] and ints[worklist.NUM_TILES]
+    assert bool(ints[worklist.TILE_CTAS]) == bool(runs_both)
+    assert 0 <= ints[worklist.STAGGERED_JOBS] <= ints[worklist.NUM_TILES] * spec.num_kv_heads
     token, position, begin, end, offset = parts
     first, end = visibility.key_range(position, end, rows[token, 0], rows[token, 1])
     begin = np.maximum(begin, first)
@@ -85,20 +91,20 @@ def _tile_parts(work, ints):
     assert ((first[is_split] < 0) | (token[is_split] == records[:, 0])).all()
     assert (split[is_split] < records[:, 2]).all()
     token[is_split] = records[:, 0]
-    # Every partial that is combined is written once, and every row of the output once.
+    # Every partial that is combined is written once.
     written = np.sort(records[:, 1] + split[is_split])
     assert written.tolist() == np.sort(ragged_arange(combines[:, 1], combines[:, 2])).tolist()
     assert written.tolist() == list(range(len(written))) and len(written) <= work.max_partials
-    outputs = np.sort(np.concatenate([token[~is_split], combines[:, 0]]))
-    assert outputs.tolist() == list(range(ints[worklist.END_TOKEN]))
-    return token, position + within, begin, end, offset
+    outputs = np.concatenate([token[~is_split], combines[:, 0]])
+    return (token, position + within, begin, end, offset), outputs
 
 
 def _stream_k_parts(work, ints, visibility, query_rows, groups):
     rows = ints[work.sequences_at :][: 4 * (work.max_sequences + 1)].reshape(-1, 4)
     kv_tiles, tokens = np.diff(rows[:, 0]), np.diff(rows[:, 1])
     keys, offset = rows[:-1, 2], rows[:-1, 3]
-    assert ((kv_tiles > 0) == (tokens > 0)).all() and not ints[worklist.NUM_TILES]
+    assert tokens[kv_tiles > 0].all()
+    tokens = tokens * (kv_tiles > 0)
     assert groups.most * ints[worklist.RANGE_TILES] >= rows[-1, 0]
     assert rows[-1, 1] == ints[worklist.END_TOKEN]
     span_starts = np.append(query_rows[:, 0], 0)[rows[:-1, 1]]
@@ -138,6 +144,11 @@ def random_step(rng, most_queries):
             fields |= {"has_spans": True, "window_in_spans": rng.random() < 0.5}
             spans = [_random_spans(rng, keys) for keys in kv_lens]
     return fields, query_lens, kv_lens, spans, shared
+
+
+def random_geometry(rng):
+    sizes = rng.choice([1, 8, 32]), rng.choice([32, 160]), rng.choice([3, 16, 132])
+    return Geometry(*sizes, rng.choice([0, 0.02, 0.5]), rng.choice([0, 99]), rng.choice([0, 0.4]))
 
 
 def _random_spans(rng, keys):

@@ -11,9 +11,16 @@ import torch
 
 import accel
 from accel.attn.device_metadata import DeviceMetadata
-from accel.kernels import CtaGroups, DeviceWorkList, Geometry
+from accel.kernels import CtaGroups, DeviceWorkList
 from accel.kernels.schedule import worklist
-from tests.kernels.coverage import CARDS, RUNTIME, check_coverage, padded_tables, random_step
+from tests.kernels.coverage import (
+    CARDS,
+    RUNTIME,
+    check_coverage,
+    padded_tables,
+    random_geometry,
+    random_step,
+)
 from tests.kernels.interpreter import interpreted, stop_child  # noqa: F401
 from tests.kernels.test_schedule import checked as on_the_host
 from tests.kernels.test_schedule import llama
@@ -69,8 +76,7 @@ def test_random_steps(seed):
     for _ in range(15):
         layer, query_lens, kv_lens, spans, shared = random_step(rng, rng.choice([1, 4, 100]))
         spec = make_spec("paged", block_size=16, kv_dtype=rng.choice([None, torch.int8]), **layer)
-        sizes = rng.choice([1, 8, 32]), rng.choice([32, 160]), rng.choice([3, 16, 132])
-        geometry = Geometry(*sizes, partial_cost=rng.choice([0, 0.02, 0.5]))
+        geometry = random_geometry(rng)
         groups = CtaGroups(rng.choice([32, 256]), rng.choice([1, 3, 132]), rng.choice([1, 16, 32]))
         groups = rng.choice([None, groups])
         checked(spec, query_lens, kv_lens, geometry, groups, shared, rng.randint(1, 3), spans)
@@ -111,11 +117,12 @@ def test_it_divides_a_step_as_the_host_does(query_lens, kv_lens):
 
 @pytest.mark.parametrize("query_lens", [[512] * 4, [2048], [1000, 70, 1000], [1024] + [1] * 30])
 @interpreted
-def test_it_orders_and_splits_an_8_bit_step_as_the_host_does(query_lens):
+def test_it_orders_and_divides_an_8_bit_step_as_the_host_does(query_lens):
     spec, kv_lens = llama(kv_dtype=torch.int8), [16384 - 64 * i for i in range(len(query_lens))]
-    ours = checked(spec, query_lens, kv_lens, *H100)
-    theirs = on_the_host(spec, query_lens, kv_lens, H100[0], None)
-    assert ours.buffer[:3].tolist() == theirs.buffer[:3].tolist()
+    card = H100[0]._replace(decode_cost=0.38), H100[1]
+    ours, theirs = (each(spec, query_lens, kv_lens, *card) for each in (checked, on_the_host))
+    header = slice(worklist.TILE_CTAS + 1)
+    assert ours.buffer[header].tolist() == theirs.buffer[header].tolist()
     assert tiles_of(ours)[:, :2].tolist() == tiles_of(theirs)[:, :2].tolist()
 
 

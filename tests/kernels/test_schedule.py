@@ -12,7 +12,15 @@ from accel.attn.metadata import AttentionMetadata
 from accel.kernels import CtaGroups, Geometry, HostWorkList
 from accel.kernels.schedule import tiles as fields
 from accel.kernels.schedule.split_kv import count_splits
-from tests.kernels.coverage import CARDS, LLAMA, RUNTIME, check_coverage, padded_tables, random_step
+from tests.kernels.coverage import (
+    CARDS,
+    LLAMA,
+    RUNTIME,
+    check_coverage,
+    padded_tables,
+    random_geometry,
+    random_step,
+)
 from tests.support import make_spec
 
 H100, _ = CARDS["h100"]
@@ -37,7 +45,7 @@ def checked(
 ):
     tables = padded_tables([n + (slack or 0) for n in kv_lens], spec.block_size, shared)
     metadata = metadata_of(spec, query_lens, kv_lens, tables, room, slack, spans)
-    work = HostWorkList(RUNTIME, metadata, geometry, groups)
+    work = HostWorkList(RUNTIME, metadata, geometry, groups, decode_queries=4)
     table = work.buffer[work.block_table_at :].numpy()
     check_coverage(work, spec, query_lens, kv_lens, tables, table, groups, spans)
     return work
@@ -74,8 +82,7 @@ def test_random_steps(seed):
         most = rng.choice([1, 4, 100])
         layer, query_lens, kv_lens, spans, shared = random_step(rng, most)
         spec = make_spec("paged", block_size=16, **layer)
-        sizes = rng.choice([1, 8, 32]), rng.choice([32, 160]), rng.choice([3, 16, 132])
-        geometry = Geometry(*sizes, partial_cost=rng.choice([0, 0.02, 0.5]))
+        geometry = random_geometry(rng)
         groups = CtaGroups(rng.choice([32, 256]), rng.choice([1, 3, 132]))
         tokens = sum(query_lens) + rng.randint(1, 20)
         room = accel.Capacity(sequences=41, tokens=tokens, max_query_len=most, max_kv_len=13000)
@@ -87,6 +94,19 @@ def test_random_steps(seed):
         checked(
             spec, query_lens, kv_lens, geometry, *options, rng.choice([None, None, 0, 40]), spans
         )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_mixed_steps(seed):
+    rng, on_both = random.Random(seed), 0
+    for _ in range(80):
+        layer, query_lens, kv_lens, spans, shared = random_step(rng, 100)
+        spec = make_spec("paged", block_size=16, kv_dtype=torch.int8, **layer)
+        geometry = random_geometry(rng)._replace(decode_cost=0.4)
+        groups = CtaGroups(rng.choice([32, 256]), rng.choice([1, 3, 132]))
+        work = checked(spec, query_lens, kv_lens, geometry, groups, shared, spans=spans)
+        on_both += work.schedule.tile_ctas > 0
+    assert on_both >= 10
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -179,8 +199,25 @@ def test_a_list_with_a_capacity_forgets_the_sequences_that_left(window, has_tile
     assert bool(work.max_tiles) == has_tiles
 
 
-@pytest.mark.parametrize(("sequences", "combined_tokens"), [(4, 512), (3, 0)])
-def test_an_8_bit_prefill_splits_a_last_wave_that_is_not_full(sequences, combined_tokens):
-    spec = llama(kv_dtype=torch.int8)
-    planned = checked(spec, [512] * sequences, [8192] * sequences, H100).schedule
-    assert len(planned.combines) == combined_tokens
+@pytest.mark.parametrize(
+    ("query_lens", "keys", "staggered"),
+    [
+        ([512] * 4, 8192, 132),
+        ([512] * 3, 8192, 0),  # two full waves
+        ([512] * 4, 600, 0),  # too short to repay it
+        ([4096], 4096, 0),  # the short tiles of a triangle fill its last wave
+        ([512], 8192, 0),  # less than a wave
+        ([512] * 4, 40_000, 0),  # more keys than L2 holds
+    ],
+)
+def test_a_prefill_is_staggered_if_its_last_wave_is_not_full(query_lens, keys, staggered):
+    planned = checked(llama(), query_lens, [keys] * len(query_lens), H100).schedule
+    assert planned.staggered_jobs == staggered and not (staggered and len(planned.combines))
+
+
+@pytest.mark.parametrize(("decodes", "tile_ctas"), [(1, 0), (60, 100), (1000, 24)])
+def test_a_mixed_step_gives_its_decodes_their_share_of_the_chip(decodes, tile_ctas):
+    lengths = [1024] + [1] * decodes, [8192] + [2000] * decodes
+    geometry = H100._replace(decode_cost=0.38)
+    planned = checked(llama(), *lengths, geometry, CtaGroups(128, 33)).schedule
+    assert planned.tile_ctas == tile_ctas

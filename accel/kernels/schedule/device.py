@@ -7,6 +7,7 @@ from accel.attn.device_metadata import DeviceMetadata
 from accel.errors import InvalidInputError
 from accel.kernels.runtime import DeviceRuntime
 from accel.kernels.schedule.cascade import may_share
+from accel.kernels.schedule.mixed import fixed_tokens
 from accel.kernels.schedule.query_rows import has_query_rows, span_table
 from accel.kernels.schedule.split_kv import SPLITS_PER_CTA
 from accel.kernels.schedule.stream_k import CtaGroups
@@ -35,6 +36,7 @@ class DeviceWorkList(WorkList):
         decode_queries: int = 0,
     ) -> None:
         from accel.kernels.triton import jobs, prefixes, query_rows, scheduler
+        from accel.kernels.triton.arguments import Costs
         from accel.kernels.triton.traits import SchedulerTraits
         from accel.kernels.triton.visibility import rule_of
 
@@ -71,6 +73,7 @@ class DeviceWorkList(WorkList):
             ctas=geometry.ctas,
             l2_keys=l2_keys(spec),
             is_8_bit=int(spec.kv_dtype is not None),
+            staggered_tiles=geometry.staggered_tiles,
             max_tiles=tiles,
             max_partials=partials,
             combines_at=self.combines_at,
@@ -91,7 +94,12 @@ class DeviceWorkList(WorkList):
             rank = self._build(prefixes.rank_sequences, traits, traits.ranking_warps)
             tensors = *lengths, metadata.block_tables, self.buffer
             self._launches.append((rank, room.sequences, tensors, (step,)))
-        others = step, rule, tiling, decode, float(geometry.partial_cost)
+        costs = Costs(
+            partial=float(geometry.partial_cost),
+            decode=float(geometry.decode_cost if groups else 0),
+            fixed_tokens=fixed_tokens(spec),
+        )
+        others = step, rule, tiling, decode, costs
         divide = self._build(scheduler.schedule, traits, traits.warps)
         self._launches.append((divide, 1, self._tensors, others))
 

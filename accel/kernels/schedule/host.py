@@ -11,8 +11,8 @@ from accel.kernels.schedule.split_kv import (
     SPLITS_PER_CTA,
     cheaper_splits,
     count_splits,
+    should_stagger,
     split_tiles,
-    tail_splits,
 )
 from accel.kernels.schedule.tiles import (
     COMBINE,
@@ -89,21 +89,36 @@ def schedule(
 def _new_schedule(
     metadata: AttentionMetadata, geometry: Geometry, kv_offsets: Ints, cascade: Cascade | None
 ) -> Schedule:
+    tiles = work_tiles(metadata, geometry.tile_tokens, kv_offsets)
+    return balance(metadata, geometry, tiles, kv_offsets, cascade)
+
+
+def balance(
+    metadata: AttentionMetadata,
+    geometry: Geometry,
+    tiles: Ints,
+    kv_offsets: Ints,
+    cascade: Cascade | None = None,
+) -> Schedule:
+    """Splits, staggers and orders these work tiles."""
     spec, heads = metadata.spec, metadata.spec.num_kv_heads
     tile_tokens, tile_keys, ctas = geometry.tile_tokens, geometry.tile_keys, geometry.ctas
-    tiles = _tiles(metadata, tile_tokens, kv_offsets)
     if not tiles.shape[1]:
         return Schedule(tiles, NO_COMBINES, 0, heads)
     if cascade:
         tiles = _members_first(tiles, cascade)
 
     kv_tiles = (tiles[KEY_END] - tiles[KEY_BEGIN] + (tile_keys - 1)) // tile_keys
-    splits, combines, partials = count_splits(kv_tiles, heads, ctas), NO_COMBINES, 0
+    is_prefill, count = metadata.max_query_len > tile_tokens, len(kv_tiles)
+    is_staggered = (
+        is_prefill
+        and not cascade
+        and should_stagger(count * heads, int(kv_tiles.sum()) / count, largest(kv_tiles), geometry)
+    )
+    splits = None if is_staggered else count_splits(kv_tiles, heads, ctas)
+    combines, partials = NO_COMBINES, 0
     if splits is not None and geometry.partial_cost and metadata.max_query_len > 1:
         splits = cheaper_splits(splits, kv_tiles, tiles[TOKENS], heads, geometry)
-    is_prefill, tail = metadata.max_query_len > tile_tokens, None
-    if is_prefill and splits is None and spec.kv_dtype and not cascade:
-        splits = tail = tail_splits(kv_tiles, tiles[TOKENS], heads, geometry)
     if splits is not None:
         combines, partials = _assign_partials(tiles, splits, cascade, metadata.max_query_len)
         tiles, kv_tiles = split_tiles(tiles, kv_tiles, splits, tile_keys)
@@ -120,8 +135,8 @@ def _new_schedule(
         tiles[KEY_BEGIN, tiles[SPLIT] <= 0] = 0
 
     swizzle = heads
-    if tail is not None:  # the split tiles must stay last, for all heads
-        return Schedule(tiles, combines, partials, swizzle)
+    if is_staggered:  # jobs that read the same keys must start close together, to share L2
+        return Schedule(tiles, combines, partials, swizzle_heads=1, staggered_jobs=ctas)
     if is_prefill:
         order, is_mixed = _prefill_order(metadata, tiles[SEQUENCE], kv_tiles, tile_tokens)
         tiles = tiles.take(order, 1)
@@ -145,7 +160,7 @@ def bounds(capacity: Capacity, heads: int, geometry: Geometry) -> tuple[int, int
     return tiles + extra, 2 * (split_tokens + min(most_sharing, capacity.tokens))
 
 
-def _tiles(metadata: AttentionMetadata, tile_tokens: int, kv_offsets: Ints) -> Ints:
+def work_tiles(metadata: AttentionMetadata, tile_tokens: int, kv_offsets: Ints) -> Ints:
     """One column per tile; a sequence's last comes first. Padding is a sequence with no keys."""
     queries, keys = metadata.query_lens, metadata.kv_lens
     count, padding = len(queries), metadata.num_tokens - metadata.total_queries

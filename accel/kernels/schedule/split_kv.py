@@ -1,4 +1,4 @@
-"""Split-KV: into how many ranges to divide a work tile's keys, so that the chip is filled.
+"""How to fill the chip: into how many ranges to split a work tile's keys, or whether to stagger.
 
 Costs are in KV tiles, each about a microsecond on an H100.
 """
@@ -19,7 +19,8 @@ PARTIAL_BYTES_PER_KV_TILE = 1.2e6  # that the chip writes and then combines in t
 MIN_SPLIT_TILES = 2
 SPLITS_PER_CTA = 2
 MAX_SPLIT_WAVES = 4
-MAX_TAIL_SPLITS = 8
+STAGGER_COST = 5  # of one more job for each CTA, and of saving and loading its state
+STAGGER_IMBALANCE = 1.3  # of the longest job over the mean
 COSTLY_SPLIT = 3  # a split whose partials cost its CTA less than this is not weighed
 TOLERATED_IMBALANCE = 1.06
 ONE_WAVE_IMBALANCE = 1.15
@@ -67,24 +68,11 @@ def cheaper_splits(
     return best if np.count_nonzero(best > 1) else None
 
 
-def tail_splits(kv_tiles: Ints, tokens: Ints, heads: int, geometry: Geometry) -> Ints | None:
-    """Of tiles of about one length, splits those of a last wave that would leave CTAs idle."""
-    longest, jobs = int(kv_tiles.max()), len(kv_tiles) * heads
-    last = cdiv(jobs % geometry.ctas, heads)
-    if not last or jobs < geometry.ctas or kv_tiles.min() * ONE_WAVE_IMBALANCE < longest:
-        return None
-    partials = int(tokens[-last:].sum()) * geometry.partial_cost
-
-    def time(count: int) -> float:
-        waves = cdiv(last * count * heads, geometry.ctas)
-        overhead = count * partials + COMBINE_COST if count > 1 else 0
-        return waves * (longest / count + JOB_COST) + overhead
-
-    fitting = SPLITS_PER_CTA * geometry.ctas // (last * heads)
-    most = min(fitting, longest // MIN_SPLIT_TILES, MAX_TAIL_SPLITS)
-    splits = np.ones_like(kv_tiles)
-    splits[-last:] = min(range(1, max(most, 1) + 1), key=time)
-    return splits if splits[-1] > 1 else None
+def should_stagger(jobs: int, mean: float, longest: int, geometry: Geometry) -> bool:
+    """Whether jobs of about one length have a last wave that would leave CTAs idle for long."""
+    is_level = longest <= min(mean * STAGGER_IMBALANCE, geometry.staggered_tiles)
+    idle = -jobs % geometry.ctas
+    return jobs > geometry.ctas and is_level and idle * mean > STAGGER_COST * geometry.ctas
 
 
 def _makespan(longest_first: list[int], heads: int, ctas: int) -> int:
@@ -132,11 +120,14 @@ def best_tiling(
         tokens = rows // group
         jobs = batch * spec.num_kv_heads * cdiv(queries, tokens)
         pace = (FIXED_ROWS + min(rows, queries * group)) / (FIXED_ROWS + max_rows)
+        staggers = span == keys and should_stagger(jobs, kv_tiles, kv_tiles, geometry)
         filling = (min(n * ctas // jobs, kv_tiles) or 1 for n in range(1, MAX_SPLIT_WAVES + 1))
         for splits in {1, *filling}:
             waves, longest = jobs * splits / ctas, cdiv(kv_tiles, splits) + JOB_COST
             if is_triangle:
                 cost = pace * max(longest, waves * (mean_kv_tiles / splits + JOB_COST))
+            elif splits == 1 and staggers:
+                cost = pace * (waves * longest + STAGGER_COST)
             else:
                 cost = pace * math.ceil(waves) * longest
             if splits > 1:

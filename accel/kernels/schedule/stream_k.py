@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from accel.attn.mask import UNBOUNDED
 from accel.attn.metadata import AttentionMetadata
@@ -28,7 +29,13 @@ class CtaGroups(NamedTuple):
     box_keys: int = 32  # a first KV tile begins at the box of the first key seen
 
 
-def schedule(metadata: AttentionMetadata, groups: CtaGroups, kv_offsets: Ints) -> Schedule:
+def schedule(
+    metadata: AttentionMetadata,
+    groups: CtaGroups,
+    kv_offsets: Ints,
+    taken: NDArray[np.bool_] | None = None,
+) -> Schedule:
+    """Of all sequences, or of those that `taken` marks."""
     queries, keys, longest = metadata.query_lens, metadata.kv_lens, metadata.max_kv_len
     rows = np.zeros((len(keys) + 1, SEQUENCE_INTS), np.int64)
     rows[:, FIRST_TOKEN], rows[:-1, KV_LEN] = metadata.cu_seqlens_q, keys
@@ -43,6 +50,9 @@ def schedule(metadata: AttentionMetadata, groups: CtaGroups, kv_offsets: Ints) -
     kv_tiles = cdiv(keys, groups.tile_keys)
     if np.count_nonzero(kv_tiles) + np.count_nonzero(queries) < 2 * len(kv_tiles):
         kv_tiles = np.maximum(kv_tiles, 1) * (queries > 0)  # queries with no keys need an output
+    if taken is not None:
+        kv_tiles *= taken
+        longest = largest(keys * taken)
     np.add.accumulate(kv_tiles, out=rows[1:, FIRST_KV_TILE])
 
     total, most_tiles = rows.item(-1, FIRST_KV_TILE), cdiv(longest, groups.tile_keys) or 1
@@ -50,7 +60,7 @@ def schedule(metadata: AttentionMetadata, groups: CtaGroups, kv_offsets: Ints) -
     if (surplus := -size % most_tiles) <= size * TOLERATED_SURPLUS:
         size += surplus  # then sequences of equal length are not split
     heads = metadata.spec.num_kv_heads
-    return Schedule(NO_TILES, NO_COMBINES, 0, heads, rows, size, cdiv(total, size))
+    return Schedule(NO_TILES, NO_COMBINES, 0, heads, 0, 0, rows, size, cdiv(total, size))
 
 
 def _keys_read(metadata: AttentionMetadata, box_keys: int) -> Ints:

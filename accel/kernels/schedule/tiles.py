@@ -42,6 +42,8 @@ class Geometry(NamedTuple):
     tile_keys: int  # a multiple of 16
     ctas: int  # that run at once
     partial_cost: float = 0  # what one token's partial adds to the whole launch
+    staggered_tiles: int = 0  # the most KV tiles of a staggered job; 0 if the kernel has none
+    decode_cost: float = 0  # of a KV tile to an SM of the decode kernel; 0 if none runs beside
 
 
 class Schedule(NamedTuple):
@@ -49,17 +51,25 @@ class Schedule(NamedTuple):
     combines: Ints  # [combines, COMBINE_INTS]
     num_partials: int
     swizzle_heads: int  # run all work tiles for this many KV heads before the next heads
+    staggered_jobs: int = 0  # the first so many are each run in two parts, at the start and the end
+    tile_ctas: int = 0  # that take the work tiles, if the decode kernel runs beside them
     sequences: Ints | None = None  # this and the rest are for stream-K
     range_tiles: int = 0
     cta_groups: int = 0
 
     def with_tiles(self, tiles: Ints) -> "Schedule":
-        return Schedule(tiles, self.combines, self.num_partials, self.swizzle_heads)
+        return Schedule(tiles, *self[1:])
 
 
 def l2_keys(spec: AttentionSpec) -> int:
     """How many keys and values of one head stay in the L2 cache."""
     return L2_BYTES // ((spec.head_size + spec.value_head_size) * spec.dtype.itemsize)
+
+
+def staggered_tiles(spec: AttentionSpec, tile_keys: int) -> int:
+    """Staggered jobs do not read their keys in step, so they share only what L2 holds whole."""
+    keys = l2_keys(spec) * (2 if spec.kv_dtype else 1)
+    return keys // tile_keys
 
 
 def swizzle_heads(spec: AttentionSpec, heads: int, keys: int) -> int:

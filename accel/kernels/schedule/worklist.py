@@ -5,12 +5,13 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 
+from accel.attn.batch import MAX_TOKENS
 from accel.attn.metadata import AttentionMetadata
 from accel.attn.spec import Layout
 from accel.errors import InvalidInputError
 from accel.kernels.runtime import DeviceRuntime
-from accel.kernels.schedule import query_rows, stream_k
-from accel.kernels.schedule.cascade import find_cascade, may_share
+from accel.kernels.schedule import mixed, query_rows, stream_k
+from accel.kernels.schedule.cascade import Cascade, find_cascade, may_share
 from accel.kernels.schedule.host import bounds, schedule
 from accel.kernels.schedule.query_rows import QUERY_INTS, has_query_rows
 from accel.kernels.schedule.stream_k import SEQUENCE_INTS, CtaGroups
@@ -29,7 +30,8 @@ from accel.utils.tensors import to_device
 # The header. Rows of q before FIRST_TOKEN, and from END_TOKEN on, are cleared by the last kernel.
 NUM_TILES, NUM_COMBINES, SWIZZLE_HEADS, RANGE_TILES, FIRST_TOKEN, END_TOKEN = range(6)
 MAX_QUERIES = 6  # of a sequence
-HEADER_INTS = 8
+STAGGERED_JOBS, TILE_CTAS = 7, 8
+HEADER_INTS = 16
 SLICE_INTS = 256  # taking one sequence's blocks apart costs as much as copying this many
 FREE_INTS = 1 << 13  # of padding, which cost less to copy than to leave out
 _captured: set[torch.Tensor] = set()  # a graph may outlive its plan, and nothing tells us its end
@@ -90,8 +92,9 @@ class HostWorkList(WorkList):
     """Scheduled on the host. The new keys' slots and the block table follow in the same buffer.
 
     With a capacity its address and layout never change, and kernels read counts from the header.
-    Given `groups`, a step with no shared prefix is divided by stream-K. With no `geometry` there is
-    no tile kernel, and every step is.
+    Given `groups`, a step of up to `decode_queries` queries a sequence, and no shared prefix, is
+    divided by stream-K. A step of more may have its decodes divided so, if the host knows all of
+    it and it has no capacity. With no `geometry` there is no tile kernel, and every step is.
 
     Attributes:
         schedule, cascade: the latest step's.
@@ -104,9 +107,10 @@ class HostWorkList(WorkList):
         metadata: AttentionMetadata,
         geometry: Geometry | None,
         groups: CtaGroups | None = None,
+        decode_queries: int = MAX_TOKENS,
     ) -> None:
         super().__init__(runtime)
-        self._geometry, self._groups = geometry, groups
+        self._geometry, self._groups, self._decode_queries = geometry, groups, decode_queries
         self._is_laid_out = False
         self.update(metadata)
 
@@ -126,11 +130,7 @@ class HostWorkList(WorkList):
             )
         ids, offsets = _kv_offsets(metadata)
         cascade = self._geometry and find_cascade(metadata, self._geometry)
-        if self._groups and not cascade:
-            planned = stream_k.schedule(metadata, self._groups, offsets)
-        else:
-            assert self._geometry
-            planned = schedule(metadata, self._geometry, offsets, cascade)
+        planned = self._schedule(metadata, offsets, cascade)
         if not self._is_laid_out:
             self._make_room(metadata, planned, len(ids))
         assert planned.tiles.shape[1] <= self.max_tiles
@@ -145,6 +145,17 @@ class HostWorkList(WorkList):
         self.schedule, self.cascade, self._is_laid_out = planned, cascade, True
         if metadata.has_device_values:
             self._add_device_values(metadata, ids)
+
+    def _schedule(
+        self, metadata: AttentionMetadata, offsets: Ints, cascade: Cascade | None
+    ) -> Schedule:
+        geometry, groups = self._geometry, None if cascade else self._groups
+        if groups and metadata.max_query_len <= self._decode_queries:
+            return stream_k.schedule(metadata, groups, offsets)
+        assert geometry
+        if groups:
+            return mixed.schedule(metadata, geometry, groups, self._decode_queries, offsets)
+        return schedule(metadata, geometry, offsets, cascade)
 
     def _make_room(self, metadata: AttentionMetadata, planned: Schedule, ids: int) -> None:
         spec, room = metadata.spec, metadata.capacity
@@ -168,9 +179,9 @@ class HostWorkList(WorkList):
         tiles, combines, sequences = planned.tiles, planned.combines, planned.sequences
         count = tiles.shape[1]
         end_token = metadata.num_tokens if sequences is None else metadata.total_queries
-        host[: MAX_QUERIES + 1] = (
+        host[: TILE_CTAS + 1] = (
             count, len(combines), planned.swizzle_heads, planned.range_tiles,
-            0, end_token, metadata.max_query_len,
+            0, end_token, metadata.max_query_len, planned.staggered_jobs, planned.tile_ctas,
         )  # fmt: skip
         if count:
             listed = host[HEADER_INTS : HEADER_INTS + count * TILE_INTS]

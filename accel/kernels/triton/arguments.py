@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from accel.attn.cache import KVCache
@@ -18,6 +19,14 @@ class Scales(NamedTuple):
     key_stride: int = 0
     value: Any = 0
     value_stride: int = 0
+
+
+class Costs(NamedTuple):
+    """For the scheduler: two of `Geometry`, and `mixed.fixed_tokens`."""
+
+    partial: tl.tensor
+    decode: tl.tensor
+    fixed_tokens: tl.tensor
 
 
 class Given(NamedTuple):

@@ -23,8 +23,7 @@ GROUP_COMBINES = tl.constexpr(prefixes.RANKED_ARRAYS)  # by leader: its group's 
 JOB_ENDS = GROUP_COMBINES + 1  # running totals of work tiles: prefixes, prefills, others, padding
 TOKEN_ENDS = JOB_ENDS + 4  # running totals of combined tokens, then each one's first partial
 JOBS = TOKEN_ENDS + 2  # a record for each prefix, then one for each sequence
-# The fields of a work tile for the whole job, its splits, and how many work tiles take those.
-JOB_INTS = tl.constexpr(10)
+JOB_INTS = tl.constexpr(9)  # the fields of a work tile for the whole job, and its splits
 SCRATCH_ARRAYS = JOBS.value + 2 * JOB_INTS.value
 
 
@@ -37,6 +36,7 @@ class Tiling(NamedTuple):
     ctas: tl.tensor
     l2_keys: tl.tensor  # of one KV head, that stay in the L2 cache
     is_8_bit: tl.tensor  # 1 or 0, of the cache
+    staggered_tiles: tl.tensor
     max_tiles: tl.tensor
     max_partials: tl.tensor
     combines_at: tl.tensor
@@ -128,12 +128,10 @@ def expand_tiles(
             + tl.where(found < T.width, found, T.width + found % T.width) * JOB_INTS
         )
         first, tokens, position, begin, end, kv_offset, combine, first_split = _load(job, 8, exists)
-        splits, split_tiles = _load(job + TILE_INTS, 2, exists)
+        splits = tl.load(job + TILE_INTS, exists, 1)
 
-        # A job's last tokens come first, and its last work tiles are the split ones.
-        within -= tl.cdiv(tokens, tiling.tile_tokens) - split_tiles
-        splits, first_split = tl.where(within < 0, 1, splits), tl.where(within < 0, -1, first_split)
-        skipped = (split_tiles - 1 - within // splits) * tiling.tile_tokens
+        # A job's last tokens come first.
+        skipped = (tl.cdiv(tokens, tiling.tile_tokens) - 1 - within // splits) * tiling.tile_tokens
         tokens, position = tl.minimum(tokens - skipped, tiling.tile_tokens), position + skipped
         first = tl.where(exists & (first >= 0), first + skipped, -1)
         begin, end, kv_tiles = seen_keys(work, first, position, tokens, begin, end, rule, tiling)

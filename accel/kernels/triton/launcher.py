@@ -17,7 +17,7 @@ from triton.compiler import ASTSource, CompiledKernel, make_backend
 from accel.attn.capabilities import release
 from accel.errors import BuildError
 from accel.kernels.runtime import DeviceRuntime, Target
-from accel.kernels.triton.arguments import Given, Scales
+from accel.kernels.triton.arguments import Costs, Given, Scales
 from accel.kernels.triton.traits import KernelTraits
 from accel.utils.jit import compiling
 from accel.utils.tensors import ALIGNMENT
@@ -102,7 +102,9 @@ def _parameter(name: str, traits: KernelTraits) -> tuple[Any, int]:
             return Given._make((*mask, *picks, *slopes, SCALE_TYPES)), 1
         case "mask_strides":
             return ("i64",) * 4, 1
-        case "scale" | "softcap" | "partial_cost":
+        case "costs":
+            return Costs("fp32", "fp32", "fp32"), 1
+        case "scale" | "softcap":
             return "fp32", 1
         case "T":
             return "constexpr", 1

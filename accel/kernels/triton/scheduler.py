@@ -12,6 +12,7 @@ import triton.language as tl
 from accel.attn.batch import MAX_TOKENS
 from accel.kernels.schedule import stream_k, worklist
 from accel.kernels.triton import prefixes
+from accel.kernels.triton.arguments import Costs
 from accel.kernels.triton.jobs import (
     GROUP_COMBINES,
     JOB_INTS,
@@ -25,7 +26,13 @@ from accel.kernels.triton.jobs import (
     store_row,
 )
 from accel.kernels.triton.prefixes import MIN_SHARED_KEYS, Step, load_lengths
-from accel.kernels.triton.split_kv import COMBINE_COST, cheaper_splits, count_splits, tail_splits
+from accel.kernels.triton.split_kv import (
+    COMBINE_COST,
+    cheaper_splits,
+    count_splits,
+    decode_groups,
+    should_stagger,
+)
 from accel.kernels.triton.visibility import Rule, first_key
 
 NUM_TILES = tl.constexpr(worklist.NUM_TILES)
@@ -35,6 +42,8 @@ RANGE_TILES = tl.constexpr(worklist.RANGE_TILES)
 FIRST_TOKEN = tl.constexpr(worklist.FIRST_TOKEN)
 END_TOKEN = tl.constexpr(worklist.END_TOKEN)
 MAX_QUERIES = tl.constexpr(worklist.MAX_QUERIES)
+STAGGERED_JOBS = tl.constexpr(worklist.STAGGERED_JOBS)
+TILE_CTAS = tl.constexpr(worklist.TILE_CTAS)
 TOLERATED_SURPLUS = tl.constexpr(stream_k.TOLERATED_SURPLUS)
 COMBINES_PER_KV_TILE = tl.constexpr(stream_k.COMBINES_PER_KV_TILE)
 PREFIX_UNIT = tl.constexpr(64)  # keys: a prefix ends where any kernel can start a KV tile
@@ -61,7 +70,7 @@ def schedule(
     rule: Rule,
     tiling: Tiling,
     decode: StreamK,
-    partial_cost: tl.tensor,
+    costs: Costs,
     T: tl.constexpr,
 ) -> None:
     index = tl.arange(0, T.width)
@@ -80,12 +89,19 @@ def schedule(
         shared = _shared_keys(work + step.scratch_at, step, tiling, T)
         needs_tiles = tl.max(tl.maximum(shared, queries - decode.max_queries)) > 0
     count, combines, range_tiles = first_token * 0, first_token * 0, first_token * 0
+    groups = first_token * 0 + tl.where(decode.max_queries > 0, decode.groups, 0)
+    tl.store(work + STAGGERED_JOBS, 0)
+    tl.store(work + TILE_CTAS, 0)
     if needs_tiles:
-        count, combines = _list_tiles(work, shared, step, rule, tiling, partial_cost, T)
-    elif decode.max_queries > 0:
+        tl.debug_barrier()  # it may store those two again
+        count, combines, groups = _list_tiles(work, shared, step, rule, tiling, decode, costs, T)
+    if groups > 0:
         first_seen = first_key(rule, work, tl.where(queries > 0, rows, -1), keys - queries)
         read = keys - first_seen // decode.box_keys * decode.box_keys
-        range_tiles = _list_sequences(work, first_token, queries, keys, read, step, decode, T)
+        is_taken = (queries > 0) & ((queries <= decode.max_queries) | (count == 0))
+        kv_tiles = tl.where(is_taken, tl.maximum(tl.cdiv(read, decode.tile_keys), 1), 0)
+        _list_sequences(work, first_token, queries, keys, kv_tiles, step, decode, T)
+        range_tiles = _range_tiles(kv_tiles, groups)
     tl.store(work + NUM_COMBINES, combines)
     tl.store(work + RANGE_TILES, range_tiles)
     # A kernel that starts early (PDL) reads the list before it waits. This release publishes it.
@@ -99,14 +115,13 @@ def _list_sequences(
     first_token: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
-    read: tl.tensor,
+    kv_tiles: tl.tensor,
     step: Step,
     decode: StreamK,
     T: tl.constexpr,
-) -> tl.tensor:
-    """As `schedule/stream_k.py` does. Gives the KV tiles of a range."""
+) -> None:
+    """As `schedule/stream_k.py` does."""
     index = tl.arange(0, T.width)
-    kv_tiles = tl.where(queries > 0, tl.maximum(tl.cdiv(read, decode.tile_keys), 1), 0)
     tile_ends, token_ends = tl.cumsum(kv_tiles, 0), first_token + tl.cumsum(queries, 0)
     rows, exists = work + decode.sequences_at + 4 * index, index < step.sequences
     tl.store(work + decode.sequences_at, 0)
@@ -116,9 +131,12 @@ def _list_sequences(
     tl.store(rows + 4, tile_ends, exists)  # a sequence's ends are the next one's starts
     tl.store(rows + 5, token_ends, exists)
 
+
+@triton.jit
+def _range_tiles(kv_tiles: tl.tensor, groups: tl.tensor) -> tl.tensor:
     longest = tl.maximum(tl.max(kv_tiles), 1)
     least = tl.sqrt((longest // COMBINES_PER_KV_TILE).to(tl.float32) + 0.5).to(tl.int32)
-    size = tl.maximum(tl.maximum(tl.cdiv(tl.max(tile_ends), decode.groups), least), 1)
+    size = tl.maximum(tl.maximum(tl.cdiv(tl.sum(kv_tiles), groups), least), 1)
     surplus = longest - 1 - (size - 1) % longest
     return size + tl.where(surplus <= size * TOLERATED_SURPLUS, surplus, 0)
 
@@ -157,10 +175,11 @@ def _list_tiles(
     step: Step,
     rule: Rule,
     tiling: Tiling,
-    partial_cost: tl.tensor,
+    decode: StreamK,
+    costs: Costs,
     T: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """As `schedule/host.py` does. Gives the counts of work tiles and of combines."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """As `schedule/host.py` does. Counts the work tiles, combines and CTA groups of decodes."""
     scratch, index = work + step.scratch_at, tl.arange(0, T.width)
     exists, size, wave = index < step.sequences, tiling.tile_tokens, tiling.ctas / tiling.kv_heads
     sequence = _ranked(scratch, prefixes.SEQUENCE, exists, T)
@@ -189,7 +208,7 @@ def _list_tiles(
         tl.store(scratch + GROUP_COMBINES * T.width + sequence, group_starts, group_tokens > 0)
         record = scratch + JOBS * T.width + index * JOB_INTS
         tile = -1, group_tokens, PREFIX_POSITION, 0, shared, kv_offset, group_starts, 0
-        store_row(record, tile + (prefix_splits, group_tiles), group_tokens > 0)  # noqa: RUF005
+        store_row(record, tile + (prefix_splits,), group_tokens > 0)  # noqa: RUF005
         tl.debug_barrier()
         combine = tl.load(scratch + GROUP_COMBINES * T.width + leader, shared > 0, 0)
         combine += _ranked(scratch, prefixes.GROUP_OFFSET, shared > 0, T)
@@ -201,48 +220,55 @@ def _list_tiles(
         work, row + rest, position + rest, tile_tokens, shared, keys, rule, tiling
     )
     longest, mean = tl.maximum(of_first, of_last), (of_first + of_last) * 0.5
-    splits, share = count_splits(own_tiles, longest, mean, wave)
-    splits = cheaper_splits(splits, own_tiles, longest, mean, queries * partial_cost, share, wave)
-    split_tiles = own_tiles
-    if tl.max(splits) > 1:
-        if T.width <= MAX_SORTED:  # splitting upsets the order
+    groups, ctas = size * 0, tiling.ctas
+    if (costs.decode > 0) & (shared_tokens == 0):
+        is_decode = queries <= decode.max_queries
+        groups = decode_groups(is_decode, queries, mean, decode.groups, tiling, costs)
+        if groups > 0:
+            ctas = tl.maximum(ctas * (decode.groups - groups) // decode.groups, 1)
+            tl.store(work + TILE_CTAS, ctas)
+            queries, longest = tl.where(is_decode, 0, queries), tl.where(is_decode, 0, longest)
+            own_tiles, wave = tl.cdiv(queries, size), ctas / tiling.kv_heads
+    is_staggered = (tiling.staggered_tiles > 0) & (shared_tokens == 0) & (tl.max(queries) > size)
+    if is_staggered:
+        is_staggered = should_stagger(own_tiles, longest, mean, ctas, tiling)
+    splits = index * 0 + 1
+    if is_staggered:
+        tl.store(work + STAGGERED_JOBS, ctas)
+    else:
+        splits, share = count_splits(own_tiles, longest, mean, wave)
+        split_costs = queries * costs.partial
+        splits = cheaper_splits(splits, own_tiles, longest, mean, split_costs, share, wave)
+    if T.width <= MAX_SORTED:  # noqa: SIM102
+        if tl.max(splits) > 1:  # splitting upsets the order
             at = _longest_first(tl.cdiv(longest, splits), T)
             first, queries, keys, kv_offset = _permuted((first, queries, keys, kv_offset), at)
             shared, prefix_splits, combine = _permuted((shared, prefix_splits, combine), at)
             splits, mean = _permuted((splits, mean), at)
             own_tiles = tl.cdiv(queries, size)
-            split_tiles = own_tiles
-    elif (tiling.is_8_bit > 0) & (shared_tokens == 0) & (tl.max(queries) > size):
-        shortest, cost = tl.minimum(of_first, of_last), size * partial_cost
-        splits, split_tiles = tail_splits(
-            own_tiles, longest, shortest, cost, tiling.kv_heads, tiling.ctas
-        )
-    split_tokens = tl.minimum(queries, split_tiles * size)
-    jobs = own_tiles + split_tiles * (splits - 1)
-    fits = _fits(prefix_jobs + jobs, split_tokens, prefix_splits + splits, tiling)
-    splits, jobs = tl.where(fits > 0, splits, 1), tl.where(fits > 0, jobs, own_tiles)
+    fits = _fits(prefix_jobs + own_tiles * splits, queries, prefix_splits + splits, tiling)
+    splits = tl.where(fits > 0, splits, 1)
+    jobs = own_tiles * splits
 
     partials = prefix_splits + splits
-    combined = tl.where(partials > 1, split_tokens, 0)
+    combined = tl.where(partials > 1, queries, 0)
     unshared = tl.where(shared > 0, 0, combined)
     combine = tl.where(shared > 0, combine, shared_tokens + tl.cumsum(unshared, 0) - unshared)
     first_split = tl.where(partials > 1, prefix_splits, -1)
-    tile = first, queries, keys - queries, shared, keys, kv_offset, combine, first_split
-    job = tile + (splits, split_tiles)  # noqa: RUF005
-    store_row(scratch + JOBS * T.width + (T.width + index) * JOB_INTS, job, exists)
+    own = first, queries, keys - queries, shared, keys, kv_offset, combine, first_split, splits
+    store_row(scratch + JOBS * T.width + (T.width + index) * JOB_INTS, own, exists)
     tl.store(scratch + TOKEN_ENDS * T.width + index, tl.cumsum(combined, 0))
     taken = combined * partials
     tl.store(scratch + (TOKEN_ENDS + 1) * T.width + index, tl.cumsum(taken, 0) - taken)
 
     read = tl.minimum(keys, 2 * rule.window_left + 2)
     order = order_jobs(work, prefix_jobs, jobs, own_tiles * mean, queries, read, step, tiling, T)
-    has_tail = (tl.max(own_tiles - split_tiles) > 0) & (tl.max(splits) > 1)  # it must stay last
-    tl.store(work + SWIZZLE_HEADS, tl.where(has_tail, tiling.kv_heads, order.swizzle_heads))
+    tl.store(work + SWIZZLE_HEADS, tl.where(is_staggered, 1, order.swizzle_heads))
     combines = tl.sum(combined)
     tl.debug_barrier()
     expand_tiles(work, order, step, rule, tiling, T)
     expand_combines(work, combines, step, tiling, T)
-    return order.count, combines
+    return order.count, combines, groups
 
 
 @triton.jit

@@ -1,16 +1,22 @@
-"""Device code: the rules of `schedule/split_kv.py`, with one count for all tiles of a sequence.
+"""Device code: the rules of `schedule/split_kv.py` and `mixed.py`.
 
-Vectors have an entry for each sequence, longest first. Costs are in KV tiles.
+Vectors have an entry for each sequence, longest first, which holds for all its work tiles. Costs
+are in KV tiles.
 """
 
 import triton
 import triton.language as tl
 
+from accel.kernels.schedule import mixed
 from accel.kernels.schedule import split_kv as rules
+from accel.kernels.triton.arguments import Costs
+from accel.kernels.triton.jobs import Tiling
 
-COMBINE_COST = tl.constexpr(rules.COMBINE_COST)
 JOB_COST = tl.constexpr(rules.JOB_COST)
-MAX_TAIL_SPLITS = tl.constexpr(rules.MAX_TAIL_SPLITS)
+COMBINE_COST = tl.constexpr(rules.COMBINE_COST)
+STAGGER_COST = tl.constexpr(rules.STAGGER_COST)
+STAGGER_IMBALANCE = tl.constexpr(rules.STAGGER_IMBALANCE)
+IN_WORK_TILES = tl.constexpr(mixed.IN_WORK_TILES)
 MIN_SPLIT_TILES = tl.constexpr(rules.MIN_SPLIT_TILES)
 SPLITS_PER_CTA = tl.constexpr(rules.SPLITS_PER_CTA)
 COSTLY_SPLIT = tl.constexpr(rules.COSTLY_SPLIT)
@@ -71,32 +77,38 @@ def cheaper_splits(
 
 
 @triton.jit
-def tail_splits(
-    tiles: tl.tensor,
-    longest: tl.tensor,
-    shortest: tl.tensor,
-    tile_cost: tl.tensor,
-    heads: tl.tensor,
-    ctas: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each sequence's splits, and how many of its last work tiles take them.
+def should_stagger(
+    tiles: tl.tensor, longest: tl.tensor, mean: tl.tensor, ctas: tl.tensor, tiling: Tiling
+) -> tl.tensor:
+    count = tl.sum(tiles)
+    jobs, length = count * tiling.kv_heads, tl.sum(tiles * mean) / tl.maximum(count, 1)
+    most = tl.minimum(length * STAGGER_IMBALANCE, tiling.staggered_tiles * 1.0)
+    is_level = tl.max(tl.where(tiles > 0, longest, 0)) <= most
+    idle = tl.cdiv(jobs, ctas) * ctas - jobs
+    return (jobs > ctas) & is_level & (idle * length > STAGGER_COST * ctas)
 
-    Of tiles of about one length, it splits those of a last wave that would leave CTAs idle.
-    `tile_cost` is that of one split of a work tile.
-    """
-    count, length = tl.sum(tiles), tl.max(longest)
-    last = tl.cdiv(count * heads % ctas, heads)
-    is_level = tl.min(tl.where(tiles > 0, shortest, length)) * ONE_WAVE_IMBALANCE >= length
-    options = tl.arange(0, MAX_TAIL_SPLITS) + 1
-    jobs = last * options * heads
-    time = tl.cdiv(jobs, ctas) * (length / options + JOB_COST)
-    time += tl.where(options > 1, options * last * tile_cost + COMBINE_COST, 0.0)
-    may = (jobs <= ctas * SPLITS_PER_CTA) & (options * MIN_SPLIT_TILES <= length)
-    time = tl.where(may, time, float("inf"))
-    best = tl.min(tl.where(time == tl.min(time), options, MAX_TAIL_SPLITS))
-    best = tl.where(is_level & (count * heads >= ctas), best, 1)
-    in_tail = tl.minimum(tl.maximum(tl.cumsum(tiles, 0) - (count - last), 0), tiles)
-    return tl.where(in_tail > 0, best, 1), in_tail
+
+@triton.jit
+def decode_groups(
+    is_decode: tl.tensor,
+    queries: tl.tensor,
+    mean: tl.tensor,
+    groups: tl.tensor,
+    tiling: Tiling,
+    costs: Costs,
+) -> tl.tensor:
+    """How many CTA groups take a mixed step's decodes. It may be none."""
+    tiles, lengths = tl.cdiv(queries, tiling.tile_tokens), mean + JOB_COST
+    paces = (tiles * costs.fixed_tokens + queries) / (costs.fixed_tokens + tiling.tile_tokens)
+    decodes = tl.sum(tl.where(is_decode, tiles * lengths, 0.0)) * costs.decode
+    others = tl.sum(tl.where(is_decode, 0.0, paces * lengths))
+    share = groups * decodes / tl.maximum(decodes + others, 1.0)
+    fewer = tl.maximum(tl.minimum(share.to(tl.int32), groups - 1), 1)
+    more = tl.maximum(tl.minimum(fewer + 1, groups - 1), 1)
+    count = tl.where(decodes * (groups - more) > others * fewer, more, fewer)
+    time = tl.maximum(decodes / count, others / tl.maximum(groups - count, 1))
+    gains = time * groups < others + decodes * IN_WORK_TILES
+    return tl.where(gains & (groups > 1) & (others > 0), count, 0)
 
 
 @triton.jit

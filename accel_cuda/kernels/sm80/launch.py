@@ -5,13 +5,12 @@ from functools import cache
 import torch
 
 from accel import AttentionSpec
-from accel.plugin import AttentionInputs, compiling
+from accel.plugin import compiling
 from accel_cuda.kernels.decode import DecodeModule
-from accel_cuda.kernels.launch import BaseLauncher
+from accel_cuda.kernels.launch import BaseLauncher, Call
 from accel_cuda.kernels.sm80.traits import DECODE_PARAMS, AmpereTraits
 from accel_cuda.kernels.sm80.work import AmperePlanner
-from accel_cuda.kernels.strides import View, paged_cache
-from accel_cuda.kernels.work import Work
+from accel_cuda.kernels.strides import paged_cache
 
 
 @cache
@@ -27,16 +26,6 @@ class AmpereLauncher(BaseLauncher):
         self._module, self._itemsize = _load(traits, device), traits.cache_bytes
         self._cta_group_bytes = spec.num_kv_heads * traits.cta_scratch_bytes
 
-    def _launch(
-        self,
-        work: Work,
-        stream: int,
-        params: bytes,
-        q: View,
-        k: View,
-        v: View,
-        scratch: int,
-        inputs: AttentionInputs,
-    ) -> None:
-        caches = paged_cache(k, self._itemsize), paged_cache(v, self._itemsize)
-        self._module.launch(work, stream, params, scratch, *caches)
+    def _launch(self, call: Call) -> None:
+        caches = paged_cache(call.k, self._itemsize), paged_cache(call.v, self._itemsize)
+        self._module.launch(call, *caches)

@@ -47,10 +47,12 @@ TILE_PARAMS = abi.Struct(
     v_token_stride="i64",
     v_head_stride="i64",
     v_outer_size="int",
+    saved_states="float4*",  # of the staggered jobs
     counter_set="int",
     is_bypassed="int",  # see `leave_idle_launch`
     block_mask=BLOCK_MASK,
     q_map="TensorMap",
+    out_map="TensorMap",
     **KV_SOURCES,
     quantized=QUANTIZED,
 )

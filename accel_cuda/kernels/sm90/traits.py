@@ -53,6 +53,11 @@ class KernelTraits(AttentionTraits):
         return self.q_stages == 1 and self.cache_bytes == 2 and not self.fp8_pv
 
     @property
+    def producer_stores(self) -> bool:
+        """Whether the output waits in the Q tile for its producer, which has no other work."""
+        return self.q_stages > 1 and self.cache_bytes == 2
+
+    @property
     def tile_tokens(self) -> int:
         return self.sparse_block or 64 * self.warpgroups // self.group
 
@@ -90,10 +95,14 @@ class KernelTraits(AttentionTraits):
         return SHARED_LIMIT - self._room + kv_bytes
 
     @property
+    def state_bytes(self) -> int:
+        """Of a job's output in float32. Each of a row's four lanes has a maximum and a sum."""
+        return 64 * self.warpgroups * 4 * (_padded(self.value_head_size) + 8)
+
+    @property
     def _room(self) -> int:
         """What shared memory has left for keys and values."""
-        # A row's totals are float32, and each of its four lanes adds a maximum and a sum.
-        totals = 64 * self.warpgroups * 4 * (_padded(self.value_head_size) + 8) * self.fp8_pv
+        totals = self.state_bytes * self.fp8_pv
         return SHARED_LIMIT - self._control_bytes - self._q_bytes - totals
 
     @property
@@ -134,11 +143,12 @@ class KernelTraits(AttentionTraits):
             small_blocks=self.small_blocks,
             slots=self.slots,
             has_out_panels=self.has_out_panels,
+            producer_stores=self.producer_stores,
             box_keys=self.box_keys,
             kv_stages=self.kv_stages,
             shared_bytes=self.shared_bytes,
             counter_sets=COUNTER_SETS,
-            counters=1,
+            counters=1 + MAX_SMS,
         )
         source = f'{config}#define FP8_PRODUCTS {self.fp8_pv:d}\n#include "sm90/attention.cu"\n'
         headers = read_sources("common") | read_sources("sm90") | HEADERS

@@ -46,7 +46,7 @@ def test_prefill_and_mixed_steps(way):
     check_steps(hopper("paged", **way))
 
 
-def test_a_last_wave_that_is_split():
+def test_a_staggered_prefill():
     backend = hopper("paged", **PRODUCTS)
     check_paged(backend, [480] * 7, [4000] * 7, new_kv_lens=[0] * 7)
 

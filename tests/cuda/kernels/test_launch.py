@@ -31,6 +31,10 @@ def fields(struct, packed):
     return inherited | dict(zip(struct.fields, values, strict=True))
 
 
+def layout_of(out):
+    return {"out_sizes": out.shape[1:], "out_strides": out.stride()}
+
+
 @pytest.fixture
 def mock_driver(monkeypatch):
     """Gives the parameters of each kernel's latest launch. A tensor map holds its arguments."""
@@ -71,7 +75,7 @@ def test_each_value_reaches_the_field_of_its_name(mock_driver):
     mask, sinks = torch.ones(3, 1, 1, 9, dtype=torch.bool), torch.zeros(4)
     counts = {"num_jobs": 200, "num_combines": 1, "num_partials": 2}
     problem = PROBLEM.pack_named(DENSE_SHAPE.pack_named(LAYER.pack_named(), keys=9))
-    work = Work(problem=problem, out_sizes=(), out_strides=(), **counts)
+    work = Work(problem=problem, **layout_of(out), **counts)
     _, lse = launcher.attend(work, AttentionInputs(q, k, v, mask, sinks, out))
 
     tile = fields(TILE_PARAMS, mock_driver["attend"])
@@ -87,7 +91,7 @@ def test_each_value_reaches_the_field_of_its_name(mock_driver):
     optional = fields(OPTIONAL_INPUTS, tile["optional"])
     given = {"mask": mask.data_ptr(), "mask_stride": 9, "mask_width": 9}
     assert optional == dict.fromkeys(optional, 0) | given
-    for name in "qkv":
+    for name in ("q", "k", "v", "out"):
         assert tile[f"{name}_map"].startswith(b"(%d," % tensors.get(name, k).data_ptr())
 
 
@@ -97,7 +101,7 @@ def test_the_decode_kernel_gets_the_maps_and_scales_of_an_8_bit_cache(mock_drive
     k, v = torch.zeros(2, 5, 16, 2, 64, dtype=torch.int8)
     cache, q = KVCache(k, v, value_scale=torch.ones(2)), torch.zeros(1, 4, 64).half()
     counts = {"num_jobs": 0, "num_combines": 0, "num_partials": 0, "cta_groups": 2}
-    work = Work(problem=b"", out_sizes=(), out_strides=(), ctas_per_sm=1, **counts)
+    work = Work(problem=b"", **layout_of(q), ctas_per_sm=1, **counts)
     launcher.attend(work, AttentionInputs(q, k, v, None, None, q, cache=cache))
 
     params = fields(DECODE_PARAMS, mock_driver["decode"])
@@ -127,7 +131,7 @@ def test_in_a_graph_the_likelier_kernel_goes_first(
     launcher = launch.Launcher(spec, KernelTraits.of(spec, 16), torch.device("cuda", 0))
     q, (k, v) = torch.zeros(1, 4, 64).half(), torch.zeros(2, 5, 16, 2, 64).half()
     counts = {"num_jobs": 9, "num_combines": 1, "num_partials": 2, "cta_groups": 1}
-    work = Work(problem=b"", out_sizes=(), out_strides=(), ctas_per_sm=1, **counts)
+    work = Work(problem=b"", **layout_of(q), ctas_per_sm=1, **counts)
     work.expects_decodes = expects_decodes
     launcher.attend(work, AttentionInputs(q, k, v, None, None, q))
     assert list(mock_driver) == order
@@ -144,7 +148,7 @@ def test_both_kernels_get_the_strides_of_a_cache_of_small_blocks(mock_driver):
     k, v = torch.zeros(5, 2, 3, 96).half().transpose(1, 2).split([64, 32], -1)
     q, out = torch.zeros(1, 4, 64).half(), torch.zeros(1, 4, 32).half()
     counts = {"num_jobs": 1, "num_combines": 0, "num_partials": 0, "cta_groups": 1}
-    work = Work(problem=b"", out_sizes=(), out_strides=(), ctas_per_sm=1, **counts)
+    work = Work(problem=b"", **layout_of(out), ctas_per_sm=1, **counts)
     launcher.attend(work, AttentionInputs(q, k, v, None, None, out))
 
     expected = {"block_bytes": 1152, "token_bytes": 192, "head_bytes": 576, "blocks": 5}

@@ -68,7 +68,9 @@ DEVICE void run_decode_kernel(const P& p) {
   KvIterator<T> next;
   next.index = control.range.sequence - 1, next.kv_tile = range_tiles ? control.range.begin : 0;
   if (next.kv_tile < end) next.find_sequence(p, end), next.find_blocks(p);
-  pdl_wait();
+  // Beside the tile kernel, this one starts only when all that came before both has ended.
+  const bool is_beside = T::QUANTIZED && !T::ROW_TILES && header_of(p).tile_ctas;
+  if (!is_beside) pdl_wait();
   WarpAttention<T> attention;
   const bool has_work = next.kv_tile < end;
   if (has_work) {
@@ -78,13 +80,9 @@ DEVICE void run_decode_kernel(const P& p) {
     attention.load_q(p, next);
   }
   clear_padding<T>(p, first_token, end_token);
-  if (!has_work) {
-    if (!T::ROW_TILES && !range_tiles) combine_splits<T>(p);  // the tile kernel took this step
-    return;
-  }
   PartialRow<T>* own = partials + warp * T::PARTIAL_ROWS;
-  attention.begin_sequence(own);
-  NO_UNROLL for (int phase = 0;; phase ^= 1) {
+  if (has_work) attention.begin_sequence(own);
+  NO_UNROLL for (int phase = 0; has_work; phase ^= 1) {
     const KvIterator<T> at = next;
     next.advance(p, end);
     const bool has_next = next.kv_tile < end;
@@ -106,8 +104,10 @@ DEVICE void run_decode_kernel(const P& p) {
     combine_sequence(p, partials, at, range_tiles, (PartialRow<T>*)p.cta_partials,
                      p.arrivals,
                      [&] { attention.template store<T::PARTIAL_ROWS>(own, at.rows(p)); });
-    if (!has_next) return;
+    if (!has_next) break;
     if (!Q_IS_EARLY) attention.load_q(p, next);
     attention.begin_sequence(own);
   }
+  if (is_beside) pdl_wait();
+  if (!T::ROW_TILES && (is_beside || !range_tiles)) combine_splits<T>(p);  // of the tile kernel
 }

@@ -101,7 +101,7 @@ struct Mask {
 
   // Each lane reads one column, for each of the warp's queries in turn.
   DEVICE void tree_bits(u32 (&bits)[2], u32 column) const {
-    const u32 warp_row = rows.row / 16 * 16;
+    const u32 warp_row = warp_uniform(rows.row / 16 * 16);  // or the mainloop counts as divergent
     const int last = min((int)((warp_row + 15) / T::GROUP), tile.tokens - 1);
     NO_UNROLL for (int query = warp_row / T::GROUP; query <= last; ++query) {
       const int token = min(tile.first_token + query, p.num_tokens - 1);

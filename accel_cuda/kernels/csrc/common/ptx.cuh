@@ -36,6 +36,16 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
+DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Rounds two floats to the kernel's element type.
 template <class T>
 DEVICE u32 pack(float low, float high) {

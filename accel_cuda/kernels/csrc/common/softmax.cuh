@@ -11,7 +11,10 @@ constexpr float NO_SCORE = -3.402823466e38f;
 DEVICE bool is_huge(float row_max) { return fabsf(row_max) > 8192.f && row_max != NO_SCORE; }
 
 // A row that sees no key has a sum of zero, and an output of zeros.
-DEVICE float divide_or_zero(float x, float sum) { return sum == 0.f ? 0.f : __fdividef(x, sum); }
+DEVICE float divide_or_zero(float x, float sum) {
+  const float quotient = x * fast_reciprocal(sum);
+  return sum == 0.f ? 0.f : quotient;
+}
 
 // The head's attention sink in base 2, or -inf if there is none.
 template <class T>
@@ -77,7 +80,7 @@ struct OnlineSoftmax {
       sum = sum * factor + fast_exp2(sink - raised);
       row_max[r] = raised;
     }
-    row_max[r] += __log2f(sum);
+    row_max[r] += fast_log2(sum);
     row_sum[r] = divide_or_zero(factor, sum);
   }
 

@@ -8,7 +8,9 @@ struct WorkListHeader {
   int range_tiles;  // the KV tiles of each stream-K range; 0 if the decode kernel only combines
   int first_token, end_token;  // the rows of q outside these are padding
   int max_queries;             // of a sequence
-  int unused;
+  int staggered_jobs;          // see sm90/stagger.cuh
+  int tile_ctas;               // of the tile kernel, if the decode kernel runs beside it; else 0
+  int unused[7];
 };
 
 // A tile of query tokens and a range of keys. It is run once for each KV head.

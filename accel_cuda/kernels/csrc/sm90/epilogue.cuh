@@ -11,47 +11,72 @@ DEVICE void stmatrix(u32 to, u32 a, u32 b, u32 c, u32 d) {
                : "memory");
 }
 
-// The output passes through the warp's own rows of a tile in shared memory, so that its stores
-// coalesce: all panels at once through the Q tile, or else one at a time.
+// The output's row for a row of the job, counted from `first_out_row`.
+template <class T>
+DEVICE u32 out_row(const Problem& p, u32 row) {
+  return row / T::GROUP * p.kv_heads * T::GROUP + row % T::GROUP;
+}
+
+template <class T>
+DEVICE i64 first_out_row(const Problem& p, const Job& job) {
+  return ((i64)job.first_token * p.kv_heads + job.kv_head) * T::GROUP;
+}
+
+// Rounds PANELS panels of a warp's output, from `first_panel` on, into its rows of shared memory.
+template <class T, int PANELS>
+DEVICE void stage_output(const float (&out)[T::OUT_REGISTERS], const OnlineSoftmax<T>& softmax,
+                         u32 own_rows, int first_panel) {
+  UNROLL for (int i = 0; i < 4 * PANELS && 64 * first_panel + 16 * i < T::VALUE_HEAD_SIZE; ++i) {
+    auto pair = [&](int j) {
+      const float* two = out + 32 * first_panel + 8 * i + 2 * j;
+      return pack<T>(two[0] * softmax.final_scale(j % 2), two[1] * softmax.final_scale(j % 2));
+    };
+    u32 to = swizzled(own_rows, T::Q_PANEL_BYTES, lane_id() % 16, 2 * i + lane_id() / 16);
+    stmatrix(to, pair(0), pair(1), pair(2), pair(3));
+  }
+}
+
+// Copies them from there to the output, with stores that coalesce.
+template <class T, int PANELS>
+DEVICE void copy_staged(const Params& p, const Job& job, u32 own_rows, u32 warp_row,
+                        int first_panel) {
+  constexpr int SIZE = T::VALUE_HEAD_SIZE;
+  const u32 lane = lane_id();
+  uint4 chunks[4][PANELS];
+  UNROLL for (int i = 0; i < 4; ++i) {
+    u32 from = swizzled(own_rows, T::Q_PANEL_BYTES, 4 * i + lane / 8, lane % 8);
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+      chunks[i][panel] = smem_load_16_bytes(from + panel * T::Q_PANEL_BYTES);
+    }
+  }
+  uint4* first = (uint4*)(p.out + first_out_row<T>(p, job) * SIZE);
+  UNROLL for (int i = 0; i < 4; ++i) {
+    u32 row = warp_row + 4 * i + lane / 8;
+    uint4* to = first + (out_row<T>(p, row) * (SIZE / 8) + lane % 8);
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+      const int chunk = 8 * (first_panel + panel);
+      if (row < job.tokens * T::GROUP && chunk + lane % 8 < SIZE / 8) to[chunk] = chunks[i][panel];
+    }
+  }
+}
+
+// The output is staged in the warp's own rows of the Q tile, or else one panel at a time.
 template <class T>
 DEVICE void store_output(const Params& p, const Job& job, const float (&out)[T::OUT_REGISTERS],
                          const OnlineSoftmax<T>& softmax, u32 own_rows, u32 warp_row) {
-  constexpr int GROUP = T::GROUP, SIZE = T::VALUE_HEAD_SIZE;
   constexpr int PANELS = T::HAS_OUT_PANELS ? 1 : T::V_PANELS;
-  const u32 heads = p.kv_heads * GROUP, rows = job.tokens * GROUP, lane = lane_id();
-  const i64 first = (i64)job.first_token * heads + job.kv_head * GROUP;
-  auto out_row = [&](u32 row) { return row / GROUP * heads + row % GROUP; };
   UNROLL for (int done = 0; done < T::V_PANELS; done += PANELS) {
     if (T::HAS_OUT_PANELS) __syncwarp();
-    UNROLL for (int i = 0; i < 4 * PANELS && 64 * done + 16 * i < SIZE; ++i) {
-      auto pair = [&](int j) {
-        const float* two = out + 32 * done + 8 * i + 2 * j;
-        return pack<T>(two[0] * softmax.final_scale(j % 2), two[1] * softmax.final_scale(j % 2));
-      };
-      u32 to = swizzled(own_rows, T::Q_PANEL_BYTES, lane % 16, 2 * i + lane / 16);
-      stmatrix(to, pair(0), pair(1), pair(2), pair(3));
-    }
+    stage_output<T, PANELS>(out, softmax, own_rows, done);
+    if (T::PRODUCER_STORES && job.stored_boxes) break;
     __syncwarp();
-    uint4 chunks[4][PANELS];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      u32 from = swizzled(own_rows, T::Q_PANEL_BYTES, 4 * i + lane / 8, lane % 8);
-      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-        chunks[i][panel] = smem_load_16_bytes(from + panel * T::Q_PANEL_BYTES);
-      }
-    }
-    UNROLL for (int i = 0; i < 4; ++i) {
-      u32 row = warp_row + 4 * i + lane / 8;
-      uint4* to = (uint4*)(p.out + first * SIZE) + (out_row(row) * (SIZE / 8) + lane % 8);
-      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-        const int chunk = 8 * (done + panel);
-        if (row < rows && chunk + lane % 8 < SIZE / 8) to[chunk] = chunks[i][panel];
-      }
-    }
+    copy_staged<T, PANELS>(p, job, own_rows, warp_row, done);
   }
-  if (p.lse && lane % 4 == 0) {
+  if (p.lse && lane_id() % 4 == 0) {
+    float* lse = p.lse + first_out_row<T>(p, job);
     UNROLL for (int r = 0; r < 2; ++r) {
-      u32 row = warp_row + lane / 4 + 8 * r;
-      if (row < rows) p.lse[first + out_row(row)] = softmax.final_lse(r);
+      u32 row = warp_row + lane_id() / 4 + 8 * r;
+      if (row < job.tokens * T::GROUP) lse[out_row<T>(p, row)] = softmax.final_lse(r);
     }
   }
 }

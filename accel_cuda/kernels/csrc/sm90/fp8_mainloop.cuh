@@ -86,11 +86,12 @@ struct Fp8Consumer : Consumer<T> {
 
   DEVICE int head_of(const Job& job) const { return job.kv_offset * p.kv_heads + job.kv_head; }
 
-  DEVICE void attend(const Job& job, int slice, bool) {
+  DEVICE void attend(const Job& job, int slice, int, bool, bool) {
     const u32 warp_row = slice * 64 + this->warp * 16;
     const HeadStatistics& statistics = p.quantized.statistics[head_of(job)];
     const OutputTotal<T> total{spare_memory(shared), 4u * this->warpgroup + this->warp};
-    Softmax softmax(p, job, warp_row);
+    Softmax softmax(p, warp_row);
+    softmax.find_keys(p, job, warp_row);
     Queries queries;
     float offset[2] = {};  // that the scores lost with the keys' mean
     UNROLL for (int r = 0; r < 2; ++r) {
@@ -107,12 +108,19 @@ struct Fp8Consumer : Consumer<T> {
       // The warpgroups move their outputs at different times, so that the tensor cores stay busy.
       int begin = 0, end = total.KV_TILES - slice * (total.KV_TILES / 3);
       if (job.kv_tiles <= total.KV_TILES) end = job.kv_tiles;
+      const bool resumes = job.resumes >= 0;
+      if (resumes) {
+        SavedState<T>::load(p, job.resumes, warp_row, out, softmax);
+        total.store(out, softmax);
+      }
       NO_UNROLL for (;; begin = end, end = min(end + total.KV_TILES, job.kv_tiles)) {
         accumulate(out, softmax, queries, job, begin, end);
-        if (begin) total.add_to(out, softmax);
+        if (begin || resumes) total.add_to(out, softmax);
         if (end == job.kv_tiles) break;
         total.store(out, softmax);
       }
+    }
+    if (job.kv_tiles && job.suspends < 0) {
       const float value_scale = statistics.value_scale;
       const float sums[] = {row_reduce_sum(softmax.row_sum[0]), row_reduce_sum(softmax.row_sum[1])};
       UNROLL for (int i = 0; i < T::OUT_REGISTERS; ++i) {

@@ -6,6 +6,7 @@
 #include "sm90/epilogue.cuh"
 #include "sm90/kv_tiles.cuh"
 #include "sm90/query_part.cuh"
+#include "sm90/stagger.cuh"
 #include "sm90/tile_softmax.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -19,6 +20,8 @@ struct Consumer {
   // Named barriers make three or more warpgroups issue their WGMMAs in turn (ping-pong). Two fall
   // into turns by themselves. Beside a gather, or with products in 8 bits, turns gain nothing.
   static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2 && !T::SMALL_BLOCKS && !T::QK_8_BIT;
+  // Whether a job's first values may have an edge box, which `cp_async` writes.
+  static constexpr bool STARTS_AT_EDGE = IS_DESCENDING<T> ? !T::DENSE : T::PAGED && T::WINDOWED;
 
   const TileParams& p;
   SharedStorage<T>& shared;
@@ -68,38 +71,51 @@ struct Consumer {
   }
 
   DEVICE void finish(Softmax& softmax, const Job& job, int (&first_partial)[2]) const {
-    UNROLL for (int r = 0; r < 2; ++r) {
-      softmax.reduce_sum(r);
-      if (job.split >= 0) first_partial[r] = first_partial_of<T>(p, job, softmax.row + 8 * r);
-      else softmax.finalize(r, sink_of<T>(p, softmax.rows(job).head(r)));
+    if (job.suspends >= 0) return;
+    softmax.reduce_sum(0), softmax.reduce_sum(1);
+    if (job.split >= 0) {
+      UNROLL for (int r = 0; r < 2; ++r) {
+        first_partial[r] = first_partial_of<T>(p, job, softmax.row + 8 * r);
+      }
+    } else {
+      UNROLL for (int r = 0; r < 2; ++r) {
+        softmax.finalize(r, sink_of<T>(p, softmax.rows(job).head(r)));
+      }
     }
   }
 
   DEVICE void store(const Job& job, const Output& out, const Softmax& softmax,
                     const int (&first_partial)[2], u32 own_rows, u32 warp_row) const {
+    if (__builtin_expect(job.suspends >= 0, 0)) {
+      return SavedState<T>::save(p, job.suspends, warp_row, out, softmax);
+    }
     if (warp_row >= job.tokens * T::GROUP) return;
     if (job.split < 0) store_output<T>(p, job, out, softmax, own_rows, warp_row);
     else store_partial<T>(p, job, out, softmax, first_partial, softmax.row);
   }
 
-  // Each iteration issues this KV tile's Q K^T together with the previous tile's P V.
-  DEVICE void attend(const Job& job, int slice, bool takes_turns) {
+  DEVICE u32 staging_rows(u32 warp_row) const {
+    if (T::HAS_OUT_PANELS) return smem_address(shared.out) + (4 * warpgroup + warp) * 2048;
+    return smem_address(shared.q[q.stage]) + warp_row * 128;
+  }
+
+  // Each iteration issues this KV tile's Q K^T together with the previous tile's P V. Reading `job`
+  // is a slow trip to shared memory, so it is read while WGMMAs run, and at the end all at once.
+  DEVICE void attend(const Job& job, int slice, int kv_tiles, bool has_keys, bool takes_turns) {
     const u32 warp_row = slice * 64 + warp * 16, q_tile = smem_address(shared.q[q.stage]);
     const u32 queries = q_tile + slice * 64 * 128;
-    const int kv_tiles = job.kv_tiles;
-    const int key_end = visible_keys<T>(p, job.keys, job, (slice * 64 + 63) / T::GROUP).end;
-    Softmax softmax(p, job, warp_row);
-    Output out = {};
+    Softmax softmax(p, warp_row);
+    Output out;
     int first_partial[2];
+    Job ending;
     if (kv_tiles) {
       Scores scores;
       Probabilities probs;
-      int key = job.first_key;
       // Q K^T times this is q . k. It joins the softmax's scale, unless a hook needs the score.
       constexpr bool HAS_HOOK = T::SOFTCAP || T::ALIBI;
       float unit[2];
       if constexpr (T::QUANTIZED) {
-        unit[0] = unit[1] = key_scale_of(p, job.kv_head);
+        unit[0] = unit[1] = job.key_scale;
         if (T::QK_8_BIT || T::BF16) convert_queries(q_tile, softmax.row, unit);
         if (!HAS_HOOK) softmax.scale[0] *= unit[0], softmax.scale[1] *= unit[1];
       }
@@ -113,23 +129,32 @@ struct Consumer {
         const int row = warp_row + lane_id() % 16, chunk = 2 * i + lane_id() / 16;
         held[i] = ldmatrix<false>(swizzled(q_tile, T::Q_PANEL_BYTES, row, chunk));
       }
-      k.wait_full(shared.k_pipeline);
+      if (!has_keys) k.wait_full(shared.k_pipeline);
       if (T::SMALL_BLOCKS) fence_proxy_async();  // `cp_async` wrote the tile
       wgmma_fence();
       issue_qk(scores, queries, held);
       wgmma_commit();
+      int key = job.first_key;
+      const int key_end = visible_keys<T>(p, job.keys, job, (slice * 64 + 63) / T::GROUP).end;
+      softmax.find_keys(p, job, warp_row);
+      UNROLL for (float& x : out) x = 0.f;
+      if (__builtin_expect(job.resumes >= 0, 0)) {
+        SavedState<T>::load(p, job.resumes, warp_row, out, softmax);
+      }
       wgmma_wait();
       fence_operand(scores);
       k.release(shared.k_pipeline);
+      if (T::HAS_OUT_PANELS && kv_tiles == 1) q.release(shared.q_pipeline);
+      // Whether this KV tile's keys, and the previous one's values, are known to have come.
+      bool is_ready = k.is_full(shared.k_pipeline) & v.is_full(shared.v_pipeline);
+      if (T::SMALL_BLOCKS || STARTS_AT_EDGE) fence_proxy_async();
       scale_for_hook();
       apply_score_mod(p, scores, softmax.rows(job), key);
       softmax.template update<true>(scores, probs, out, p, job, key);
-      bool is_ready = false;  // whether the last iteration saw that this one's tiles had come
       NO_UNROLL for (int kv_tile = 1; kv_tile < kv_tiles; ++kv_tile) {
         if (!is_ready) {
           k.wait_full(shared.k_pipeline);
           v.wait_full(shared.v_pipeline);
-          constexpr bool STARTS_AT_EDGE = IS_DESCENDING<T> ? !T::DENSE : T::PAGED && T::WINDOWED;
           if (T::SMALL_BLOCKS || (STARTS_AT_EDGE && kv_tile == 1)) fence_proxy_async();
         }
         if (takes_turns) take_turn();
@@ -153,6 +178,7 @@ struct Consumer {
         wgmma_wait();
         fence_operand(scores), fence_operand(out);
         k_empty.arrive_as_warp(), v_empty.arrive_as_warp();
+        if (T::HAS_OUT_PANELS && kv_tile + 1 == kv_tiles) q.release(shared.q_pipeline);
         scale_for_hook();
         if (!softmax.is_unmasked(key, T::TILE_KEYS) ||
             !softmax.try_fast_update(scores, probs, hook)) {
@@ -160,9 +186,9 @@ struct Consumer {
           softmax.template update<false>(scores, probs, out, p, job, key);
         }
       }
-      if (T::HAS_OUT_PANELS) q.release(shared.q_pipeline);
-      v.wait_full(shared.v_pipeline);
+      if (!is_ready) v.wait_full(shared.v_pipeline);
       if (!T::DENSE) fence_proxy_async();  // for an edge box or small blocks
+      ending = job;
       fence_operand(out);
       UNROLL for (int strip = 0; strip < Softmax::STRIPS; ++strip) {
         if (strip && key + 32 * strip >= key_end) break;
@@ -170,22 +196,20 @@ struct Consumer {
         issue_pv(out, probs, strip);
         wgmma_commit();
       }
-      const float value_scale = T::QUANTIZED ? value_scale_of(p, job.kv_head) : 1.f;
-      finish(softmax, job, first_partial);
+      finish(softmax, ending, first_partial);
       wgmma_wait();
       fence_operand(out);
       v.release(shared.v_pipeline);
       if constexpr (T::QUANTIZED) {
-        UNROLL for (float& x : out) x *= value_scale;
+        UNROLL for (float& x : out) x *= ending.value_scale;
       }
     } else {
       if (T::HAS_OUT_PANELS) q.release(shared.q_pipeline);
-      finish(softmax, job, first_partial);
+      UNROLL for (float& x : out) x = 0.f;
+      ending = job;
+      finish(softmax, ending, first_partial);
     }
-    const u32 own_rows = T::HAS_OUT_PANELS
-                             ? smem_address(shared.out) + (4 * warpgroup + warp) * 2048
-                             : q_tile + warp_row * 128;
-    store(job, out, softmax, first_partial, own_rows, warp_row);
+    store(ending, out, softmax, first_partial, staging_rows(warp_row), warp_row);
   }
 
   // A warpgroup with no rows must still follow the pipelines, to keep count of their phases.
@@ -207,13 +231,14 @@ DEVICE void consume_jobs(AnyConsumer consumer, SharedStorage<T>& shared) {
   PipelineState<T::JOB_STAGES> jobs;
   // Small jobs go to the warpgroups in rotation, so that one's start overlaps another's end.
   for (int slice = consumer.warpgroup;; jobs.release(shared.job_pipeline)) {
-    jobs.wait_full(shared.job_pipeline);
+    consumer.q.wait_full(shared.q_pipeline);  // and so for the job, which its producer has seen
     const Job& job = shared.jobs[jobs.stage];
-    const int slices = (u32)(job.tokens * T::GROUP + 63) / 64;
+    const int slices = (u32)(job.tokens * T::GROUP + 63) / 64, kv_tiles = job.kv_tiles;
+    const bool has_keys = consumer.k.is_full(shared.k_pipeline);
     if (!slices) break;
-    consumer.q.wait_full(shared.q_pipeline);
-    if (slice < slices) consumer.attend(job, slice, TAKES_TURNS && slices == T::WARPGROUPS);
-    else consumer.skip(job.kv_tiles);
+    const bool takes_turns = TAKES_TURNS && slices == T::WARPGROUPS;
+    if (slice < slices) consumer.attend(job, slice, kv_tiles, has_keys, takes_turns);
+    else consumer.skip(kv_tiles);
     if (!T::FREES_Q_EARLY) consumer.q.release(shared.q_pipeline);
     slice += slice < slices ? T::WARPGROUPS - slices : -slices;
   }

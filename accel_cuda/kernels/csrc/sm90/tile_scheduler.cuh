@@ -1,8 +1,10 @@
 // The warp that claims the CTA's next job and passes it to the other warps.
 #pragma once
 
+#include "common/score_mod.cuh"
 #include "common/work_list.cuh"
 #include "sm90/kv_tiles.cuh"
+#include "sm90/stagger.cuh"
 
 template <class T>
 DEVICE void trim_to_visible_keys(const Problem& p, Job& job) {
@@ -41,6 +43,9 @@ DEVICE Job listed_job(const Params& p, int work_tile, int kv_head) {
   const WorkTile tile = work_tiles_of(p)[work_tile];
   Job job{{tile.first_token, tile.tokens, tile.position}, {tile.key_begin, tile.key_end}};
   job.kv_offset = tile.kv_offset, job.kv_head = kv_head;
+  if (T::QUANTIZED) {
+    job.key_scale = key_scale_of(p, kv_head), job.value_scale = value_scale_of(p, kv_head);
+  }
   if (job.first_token >= 0) job.tokens = min(job.tokens, p.num_tokens - job.first_token);
   job.combine = tile.combine, job.split = tile.split, job.masked_from = NO_KEY;
   if (T::MASKED && p.optional.mask && job.first_token >= 0) {
@@ -50,39 +55,61 @@ DEVICE Job listed_job(const Params& p, int work_tile, int kv_head) {
   return job;
 }
 
+template <class T>
+DEVICE int stored_boxes(const Job& job) {
+  const bool has_output = job.split < 0 && job.suspends < 0;
+  const bool is_whole = (u32)job.tokens % T::BOX_TOKENS == 0;
+  return T::PRODUCER_STORES && has_output && is_whole ? (u32)job.tokens / T::BOX_TOKENS : 0;
+}
+
 // All work tiles run for `swizzle_heads` KV heads before the next heads, whose keys then share L2.
 template <class T>
-DEVICE void schedule_jobs(const TileParams& p, SharedStorage<T>& shared) {
-  int work_tiles = p.num_work_tiles, swizzle = p.swizzle_heads;
-  if (!swizzle) work_tiles = header_of(p).num_work_tiles, swizzle = header_of(p).swizzle_heads;
-  u32 total = work_tiles * p.kv_heads * p.batch, index = blockIdx.x;
+DEVICE void schedule_jobs(const TileParams& p, SharedStorage<T>& shared, u32 ctas) {
+  u32 work_tiles = p.num_work_tiles, swizzle = p.swizzle_heads, staggered = p.staggered_jobs;
+  if (!swizzle) {
+    const WorkListHeader& header = header_of(p);
+    work_tiles = header.num_work_tiles, swizzle = header.swizzle_heads;
+    staggered = header.staggered_jobs;
+  }
+  const u32 jobs = work_tiles * p.kv_heads * p.batch, total = jobs + staggered;
+  // A CTA's first job follows from its number. But one that has not started must hold no job that
+  // another may wait for.
+  const u32 unclaimed = staggered ? 0 : ctas;
+  auto claim = [&] {
+    if (total <= unclaimed) return total;
+    const u32 last = total - unclaimed + ctas - 1;  // each CTA ends with a claim that finds no job
+    const u32 claimed = lane_id() == 0 ? atomicInc(counters<T>[p.counter_set], last) : 0;
+    return warp_uniform(claimed) + unclaimed;
+  };
   PipelineState<T::JOB_STAGES> state;
-  for (int phase = 0;;) {
+  int phase = 0;
+  for (u32 index = staggered ? claim() : blockIdx.x;; index = claim()) {
     Job job{};  // one with no tokens ends the CTA
     if (index < total) {
-      u32 per_swizzle = work_tiles * swizzle, within = index % per_swizzle;
-      int tile = within / swizzle, head = index / per_swizzle * swizzle + within % swizzle;
+      const u32 number = index < jobs ? index : index - jobs;
+      u32 per_swizzle = work_tiles * swizzle, within = number % per_swizzle;
+      int tile = within / swizzle, head = number / per_swizzle * swizzle + within % swizzle;
       job = T::DENSE ? dense_job<T>(p, tile, work_tiles, head) : listed_job<T>(p, tile, head);
+      job.suspends = job.resumes = -1;
+      if (number < staggered) cut_job<T>(job, number, staggered, index >= jobs);
+      if (job.tokens <= 0) continue;
+      if (job.resumes >= 0) wait_until_saved<T>(p, job);
       cover_keys<T>(job);
+      // The last wave ends sooner if its consumers store the output themselves.
+      if (index + ctas < total) job.stored_boxes = stored_boxes<T>(job);
     }
-    if (T::DENSE || index >= total || job.tokens > 0) {
-      state.wait_empty(shared.job_pipeline);
-      if constexpr (T::SPARSE_BLOCK > 0) {
-        cover_shown_blocks<T>(p, job, shared.kv_tile_bits[state.stage]);
-      }
-      if (lane_id() == 0) {
-        shared.jobs[state.stage] = job;
-        shared.job_pipeline.full[state.stage].arrive();
-      }
-      state.advance();
-      if (index >= total) return;
-      // Claiming late leaves the last jobs to the CTAs that are free first.
-      shared.wants_job.wait(phase);
-      phase ^= 1;
+    state.wait_empty(shared.job_pipeline);
+    if constexpr (T::SPARSE_BLOCK > 0) {
+      cover_shown_blocks<T>(p, job, shared.kv_tile_bits[state.stage]);
     }
-    if (total > gridDim.x && lane_id() == 0) {
-      index = atomicInc(counters<T>[p.counter_set], total - 1);
+    if (lane_id() == 0) {
+      shared.jobs[state.stage] = job;
+      shared.job_pipeline.full[state.stage].arrive();
     }
-    index = warp_uniform(index) + gridDim.x;
+    state.advance();
+    if (index >= total) return;
+    // Claiming late leaves the last jobs to the CTAs that are free first.
+    shared.wants_job.wait(phase);
+    phase ^= 1;
   }
 }

@@ -22,8 +22,11 @@ struct TileSoftmax : OnlineSoftmax<T> {
   float scale[2];     // from each row's scores to its logits in base 2
   bool has_second_rows;  // whether the job has any of the warp's last eight
 
-  DEVICE TileSoftmax(const Problem& p, const Job& job, u32 warp_row)
-      : row(warp_row + lane_id() / 4), scale{p.scale, p.scale} {
+  DEVICE TileSoftmax(const Problem& p, u32 warp_row)
+      : row(warp_row + lane_id() / 4), scale{p.scale, p.scale} {}
+
+  // Call it before the first KV tile.
+  DEVICE void find_keys(const Problem& p, const Job& job, u32 warp_row) {
     has_second_rows = warp_row + 8 < job.tokens * T::GROUP;
     const int first = warp_row / T::GROUP, last = (warp_row + 15) / T::GROUP;
     key_end = warp_row < job.tokens * T::GROUP ? visible_keys<T>(p, job.keys, job, last).end : 0;
@@ -91,7 +94,7 @@ struct TileSoftmax : OnlineSoftmax<T> {
     }
     // A row turns huge only when its maximum moves.
     if (IS_FIRST || __any_sync(FULL_WARP, factor[0] != 1.f || factor[1] != 1.f)) {
-      if (!IS_FIRST) this->rescale(out, factor);
+      if (!IS_FIRST || __builtin_expect(job.resumes >= 0, 0)) this->rescale(out, factor);
       if (this->has_huge_rows()) unmasked.end = HUGE_ROWS;
     }
     float scale[2] = {this->scale[0], this->scale[1]};

@@ -19,6 +19,20 @@ DEVICE void tma_load(u32 to, const TensorMap& map, Barrier& full, int column, in
       : "memory");
 }
 
+// What lies outside the tensor is left out.
+DEVICE void tma_store(u32 from, const TensorMap& map, int column, int inner, int middle,
+                      int outer) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+               :
+               : "r"(from), "l"(&map), "r"(column), "r"(inner), "r"(middle), "r"(outer)
+               : "memory");
+}
+
+// Waits until this thread's stores have read their shared memory.
+DEVICE void tma_store_wait() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 // Brings a box into L2.
 DEVICE void tma_prefetch(const TensorMap& map, int column, int inner, int middle, int outer) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),

@@ -58,7 +58,10 @@ struct alignas(16) Job : QueryTile {
   KeyRange keys;            // that any of its queries sees
   int first_key, kv_tiles;  // of the first KV tile to be taken, and how many there are
   int kv_offset, kv_head, combine, split;
-  int masked_from;  // `GivenMask::first_key`
+  int masked_from;               // `GivenMask::first_key`
+  int suspends, resumes;         // the staggered job whose first part it is, or whose rest; or -1
+  int stored_boxes;              // if not 0, the consumers leave the output to TMA, in so many
+  float key_scale, value_scale;  // of an 8-bit cache
 };
 
 template <class T>

@@ -4,6 +4,7 @@
 
 #include "common/eight_bits.cuh"
 #include "sm90/producer.cuh"
+#include "sm90/q_producer.cuh"
 
 // A slot has a tile of values, and then one of keys.
 template <class T>
@@ -141,6 +142,7 @@ DEVICE void widen_slots(const TileParams& p, SharedStorage<T>& shared, int half)
   for (;; jobs.release(shared.job_pipeline), q.advance()) {
     jobs.wait_full(shared.job_pipeline);
     const Job& job = shared.jobs[jobs.stage];
+    if (half && !job.tokens) end_jobs(shared, q);
     if (!job.tokens) break;
     if (half) load_q(p, shared, job, q);
     const KeyRange range = job.keys;

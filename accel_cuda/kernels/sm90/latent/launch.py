@@ -5,9 +5,9 @@ from functools import cache, lru_cache
 import torch
 
 from accel import AttentionSpec
-from accel.plugin import AttentionInputs, compiling
+from accel.plugin import compiling
 from accel_cuda.jit import driver, nvrtc
-from accel_cuda.kernels.launch import BaseLauncher
+from accel_cuda.kernels.launch import BaseLauncher, Call
 from accel_cuda.kernels.sm90.latent.traits import (
     BAND_KEYS,
     COMBINE_CTAS_PER_SM,
@@ -19,7 +19,6 @@ from accel_cuda.kernels.sm90.latent.traits import (
 from accel_cuda.kernels.sm90.latent.work import MAX_STREAM_TOKENS, LatentPlanner
 from accel_cuda.kernels.sm90.traits import SHARED_LIMIT
 from accel_cuda.kernels.strides import View, byte_strides, paged_cache
-from accel_cuda.kernels.work import Work
 
 RECORD_BYTES = 16
 PANEL_COLUMNS = 64
@@ -45,31 +44,23 @@ class LatentLauncher(BaseLauncher):
         self._cta_group_bytes = 2 * MAX_STREAM_TOKENS * RECORD_BYTES
         self._combine_ctas = COMBINE_CTAS_PER_SM * self.runtime.target.sms
 
-    def _launch(
-        self,
-        work: Work,
-        stream: int,
-        params: bytes,
-        q: View,
-        k: View,
-        v: View,
-        scratch: int,
-        inputs: AttentionInputs,
-    ) -> None:
-        ctas = self.planner.ctas
+    def _launch(self, call: Call) -> None:
+        ctas, stream = self.planner.ctas, call.stream
         listed_keys = 0, 0, 0
-        if (indices := inputs.key_indices) is not None:
+        if (indices := call.inputs.key_indices) is not None:
             if indices.stride(1) != 1:
                 indices = indices.contiguous()
-            address = indices.data_ptr() or q[0]  # an empty tensor's is null, which means all keys
+            # An empty tensor's address is null, which would mean all keys.
+            address = indices.data_ptr() or call.q[0]
             listed_keys = address, indices.stride(0), indices.shape[1]
-        keys = _sources(k, self._itemsize, self._uses_tma)
-        values = keys if self._spec.latent else _sources(v, self._itemsize, self._uses_tma)
+        keys = _sources(call.k, self._itemsize, self._uses_tma)
+        values = keys if self._spec.latent else _sources(call.v, self._itemsize, self._uses_tma)
         params = LATENT_PARAMS.pack(
-            params, ctas, self.planner.stream_tokens, scratch, *listed_keys, *keys, *values
-        )
+            call.params, ctas, self.planner.stream_tokens, call.scratch,
+            *listed_keys, *keys, *values,
+        )  # fmt: skip
         self._attend.launch(ctas, 1, stream, params)
-        if work.cta_groups or work.num_combines:
+        if call.work.cta_groups or call.work.num_combines:
             self._combine.launch(self._combine_ctas, 1, stream, params)
 
 
