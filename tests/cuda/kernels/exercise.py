@@ -1,26 +1,31 @@
-"""Launches each of our kernels on edge shapes, for compute-sanitizer to watch (.ci/hardware).
+"""Launches each of our kernels on edge shapes, for compute-sanitizer to watch (.ci/sanitize).
 
-python -m tests.cuda.kernels.exercise layers TRITON_ATTN AMPERE_ATTN HOPPER_ATTN
+python -m tests.cuda.kernels.exercise attention HOPPER_ATTN   # or wild_plans; or layers alone
 """
 
 import random
 import sys
+from functools import partial
+from unittest import mock
 
 import torch
 
 import accel
 from accel import ops
+from accel_cuda.kernels.sm90 import work
 from accel_cuda.ops import one_row_linear
 from tests.backends.test_device_plans import Engine
 from tests.support import assert_same, check_dense, check_packed, check_paged, make_spec
 
 
-def attention(name):
-    def make(layout, attn_type="decoder", **fields):
-        usual = {"num_heads": 8, "head_size": 128, "dtype": torch.bfloat16}
-        spec = make_spec(layout, attn_type, **usual | fields)
-        return accel.get_platform("cuda").get_attn_backend(spec, name)
+def backend_of(name, layout, attn_type="decoder", **fields):
+    usual = {"num_heads": 8, "head_size": 128, "dtype": torch.bfloat16}
+    spec = make_spec(layout, attn_type, **usual | fields)
+    return accel.get_platform("cuda").get_attn_backend(spec, name)
 
+
+def attention(name):
+    make = partial(backend_of, name)
     paged, room = make("paged"), {"max_query_len": 8, "max_kv_len": 700}
     check_paged(paged, [1, 1, 0, 1], [1500, 17, 5, 1])  # split and combined
     check_paged(paged, [70, 1, 3], [333, 130, 2])
@@ -53,18 +58,35 @@ def attention(name):
     dense = make("dense", has_mask=True)
     check_dense(dense, 2, 77, 301, torch.rand(2, 1, 1, 301, device="cuda") > 0.3)
     check_dense(dense, 1, 1, 1500, torch.arange(1500, device="cuda") < 1203)
+    if name == "HOPPER_ATTN":
+        several_waves()
 
 
-def wild_plans(name, block_size):
+@mock.patch.object(work, "MAX_SMS", 6)
+def several_waves():
+    """On a few SMs, small calls are staggered, store by TMA, and run on both kernels."""
+    make = partial(backend_of, "HOPPER_ATTN", scale=0.1)  # no other call has made these
+    check_dense(make("dense", "encoder"), 1, 340, 1100)
+    check_packed(make("packed", head_size=256), [128], [1100])
+    check_paged(make("paged", kv_dtype=torch.int8), [140, 1, 2], [1500, 2900, 3700])
+
+
+def wild_plans(name):
+    for fields in (
+        {"block_size": 16},
+        {"block_size": 1},
+        {"block_size": 16, "kv_dtype": torch.int8},
+    ):
+        wild_plans_of(backend_of(name, "paged", **fields))
+
+
+def wild_plans_of(backend):
     """Wrong values on the device must spoil no memory, and not the next step either."""
-    spec = make_spec(
-        "paged", num_heads=8, head_size=128, dtype=torch.bfloat16, block_size=block_size
-    )
-    backend, rng = accel.get_platform("cuda").get_attn_backend(spec, name), random.Random(0)
+    spec, block_size, rng = backend.spec, backend.block_size, random.Random(0)
     wild = [-(2**31), -1, 0, 1, 3, 30, 59, 61, 640, 1100, 1101, 2**31 - 1]
     for queries, sequences in ((1, 1), (1, 30), (50, 30)):
         room = accel.Capacity(
-            sequences=sequences, tokens=90, max_query_len=queries, max_kv_len=1100
+            sequences=sequences, tokens=max(90, 3 * queries), max_query_len=queries, max_kv_len=1100
         )
         engine = Engine(backend, room)
         step = (
@@ -79,12 +101,12 @@ def wild_plans(name, block_size):
                     values = torch.tensor(rng.choices(wild, k=spoilt.numel())).view(spoilt.shape)
                     spoilt.copy_(values.sort().values if is_sorted else values)
                 engine.plan.refresh()
-                for rows in (90, 7):  # also fewer than the step has
+                for rows in (room.tokens, 7):  # also fewer than the step has
                     q = torch.ones(rows, 8, 128, dtype=spec.dtype, device="cuda")
                     engine.plan.run(q, None, None, engine.cache)
         batch = engine.fill(*step)
         engine.plan.refresh()
-        engine.check(batch, 90)
+        engine.check(batch, room.tokens)
 
 
 def layers():
@@ -102,10 +124,6 @@ def layers():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:]:
-        layers() if part == "layers" else (
-            attention(part),
-            wild_plans(part, 16),
-            wild_plans(part, 1),
-        )
-        print(f"{part}: every result is right")
+    part, *names = sys.argv[1:]
+    {"attention": attention, "wild_plans": wild_plans, "layers": layers}[part](*names)
+    print(part, *names, "gave right results")
