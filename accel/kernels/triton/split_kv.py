@@ -85,7 +85,7 @@ def should_stagger(
     most = tl.minimum(length * STAGGER_IMBALANCE, tiling.staggered_tiles * 1.0)
     is_level = tl.max(tl.where(tiles > 0, longest, 0)) <= most
     idle = tl.cdiv(jobs, ctas) * ctas - jobs
-    return (jobs > ctas) & is_level & (idle * length > STAGGER_COST * ctas)
+    return (jobs > ctas) & is_level & (idle * length > ctas * STAGGER_COST)
 
 
 @triton.jit

@@ -80,9 +80,14 @@ DEVICE void run_decode_kernel(const P& p) {
     attention.load_q(p, next);
   }
   clear_padding<T>(p, first_token, end_token);
+  auto combine_tiles = [&] {  // of the tile kernel, if it took this step or a part of it
+    if (is_beside) pdl_wait();
+    if (!T::ROW_TILES && (is_beside || !range_tiles)) combine_splits<T>(p);
+  };
+  if (!has_work) return combine_tiles();
   PartialRow<T>* own = partials + warp * T::PARTIAL_ROWS;
-  if (has_work) attention.begin_sequence(own);
-  NO_UNROLL for (int phase = 0; has_work; phase ^= 1) {
+  attention.begin_sequence(own);
+  NO_UNROLL for (int phase = 0;; phase ^= 1) {
     const KvIterator<T> at = next;
     next.advance(p, end);
     const bool has_next = next.kv_tile < end;
@@ -108,6 +113,5 @@ DEVICE void run_decode_kernel(const P& p) {
     if (!Q_IS_EARLY) attention.load_q(p, next);
     attention.begin_sequence(own);
   }
-  if (is_beside) pdl_wait();
-  if (!T::ROW_TILES && (is_beside || !range_tiles)) combine_splits<T>(p);  // of the tile kernel
+  if (is_beside) combine_tiles();
 }
