@@ -1,6 +1,7 @@
 """Launches each of our kernels on edge shapes, for compute-sanitizer to watch (.ci/sanitize).
 
-python -m tests.cuda.kernels.exercise attention HOPPER_ATTN   # or wild_plans; or layers alone
+python -m tests.cuda.kernels.exercise attention HOPPER_ATTN  # or briefly, or wild_plans
+python -m tests.cuda.kernels.exercise layers
 """
 
 import random
@@ -12,6 +13,7 @@ import torch
 
 import accel
 from accel import ops
+from accel.kernels.schedule import split_kv
 from accel_cuda.kernels.sm90 import work
 from accel_cuda.ops import one_row_linear
 from tests.backends.test_device_plans import Engine
@@ -62,13 +64,27 @@ def attention(name):
         several_waves()
 
 
-@mock.patch.object(work, "MAX_SMS", 6)
+def briefly(name):
+    """Each use of shared memory once, as racecheck takes minutes for the shapes above."""
+    make = partial(backend_of, name)
+    for fields in ({}, {"block_size": 1}, {"kv_dtype": torch.float8_e4m3fn}):
+        paged = make("paged", **fields)
+        check_paged(paged, [1, 1, 0, 1], [300, 17, 5, 1])
+        check_paged(paged, [70, 3], [333, 2])
+    if name != "AMPERE_ATTN":
+        check_packed(make("packed", "encoder", num_heads=6, head_size=64), [100, 1, 0], [70, 3, 4])
+    if name == "HOPPER_ATTN":
+        several_waves()
+
+
+@mock.patch.object(work, "MAX_SMS", 3)
+@mock.patch.object(split_kv, "STAGGER_COST", 0)
 def several_waves():
     """On a few SMs, small calls are staggered, store by TMA, and run on both kernels."""
-    make = partial(backend_of, "HOPPER_ATTN", scale=0.1)  # no other call has made these
-    check_dense(make("dense", "encoder"), 1, 340, 1100)
-    check_packed(make("packed", head_size=256), [128], [1100])
-    check_paged(make("paged", kv_dtype=torch.int8), [140, 1, 2], [1500, 2900, 3700])
+    make = partial(backend_of, "HOPPER_ATTN", num_heads=4, num_kv_heads=1)
+    check_dense(make("dense", "encoder"), 1, 336, 200)
+    check_packed(make("packed", "encoder", head_size=256), [128], [200])
+    check_paged(make("paged", kv_dtype=torch.float8_e4m3fn), [140, 1, 2], [500, 1000, 900])
 
 
 def wild_plans(name):
@@ -125,5 +141,5 @@ def layers():
 
 if __name__ == "__main__":
     part, *names = sys.argv[1:]
-    {"attention": attention, "wild_plans": wild_plans, "layers": layers}[part](*names)
+    {each.__name__: each for each in (attention, briefly, wild_plans, layers)}[part](*names)
     print(part, *names, "gave right results")
