@@ -148,6 +148,14 @@ def test_left_padding_hides_all_keys_of_the_first_causal_rows(make):
     assert_rows(caller(backend, [5], [5])(*ramp(backend, 5, 5), mask=mask), [0, 0, 2, 2.5, 3])
 
 
+def score_limit(backend):
+    """docs/cuda.md states these for FlashAttention, and for torch's copy of it."""
+    spec, is_cuda = backend.spec, backend.device.type == "cuda"
+    if backend.name.startswith("FLASH_ATTN"):
+        return 1e9 if spec.dtype is torch.bfloat16 else 1e8
+    return 1e4 if is_cuda and backend.name == "TORCH_SDPA" and spec.layout == "dense" else math.inf
+
+
 @each_layout
 @pytest.mark.parametrize("queries", [1, 200])
 @pytest.mark.parametrize(
@@ -155,9 +163,7 @@ def test_left_padding_hides_all_keys_of_the_first_causal_rows(make):
 )
 def test_huge_scores_that_tie_share_their_weight(make, layout, queries, dtype, size):
     backend = make(layout, "encoder", dtype=dtype)
-    if backend.name.startswith("FLASH_ATTN"):  # docs/cuda.md states that library's limit
-        limit = 1e9 if dtype is torch.bfloat16 else 1e8
-        size = min(size, math.sqrt(limit / backend.spec.scale / backend.spec.head_size))
+    size = min(size, math.sqrt(score_limit(backend) / backend.spec.scale / backend.spec.head_size))
     run = caller(backend, [queries], [300])
     q, k, v = ramp(backend, queries, 300)
     k.zero_()[100:201] = size
