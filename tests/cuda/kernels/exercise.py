@@ -82,7 +82,7 @@ def briefly(name):
 def several_waves():
     """On a few SMs, small calls are staggered, store by TMA, and run on both kernels."""
     make = partial(backend_of, "HOPPER_ATTN", num_heads=4, num_kv_heads=1)
-    check_dense(make("dense", "encoder"), 1, 336, 200)
+    check_dense(make("dense", "encoder"), 1, 624, 200)  # some CTA uses a job's stage again
     check_packed(make("packed", "encoder", head_size=256), [128], [200])
     check_paged(make("paged", kv_dtype=torch.float8_e4m3fn), [140, 1, 2], [500, 1000, 900])
 
