@@ -20,10 +20,16 @@ DEVICE int next_kv_tile(const SharedStorage<T>& shared, const Job& job, int key)
   return (tile + __ffs(word) - 1) * T::TILE_KEYS;
 }
 
+// Where the KV tiles of a range begin: in a cache, at the box of its first key.
+template <class T>
+DEVICE int first_loaded_key(KeyRange keys) {
+  return T::PAGED ? keys.begin / T::BOX_KEYS * T::BOX_KEYS : keys.begin;
+}
+
 template <class T>
 DEVICE void cover_keys(Job& job) {
   const auto [begin, end] = job.keys;
-  job.first_key = T::PAGED ? begin / T::BOX_KEYS * T::BOX_KEYS : begin;
+  job.first_key = first_loaded_key<T>(job.keys);
   job.kv_tiles = begin < end ? (end - job.first_key + T::TILE_KEYS - 1) / T::TILE_KEYS : 0;
   if (IS_DESCENDING<T>) job.first_key += max(job.kv_tiles - 1, 0) * T::TILE_KEYS;
 }

@@ -233,7 +233,7 @@ DEVICE void consume_jobs(AnyConsumer consumer, SharedStorage<T>& shared) {
   for (int slice = consumer.warpgroup;; jobs.release(shared.job_pipeline)) {
     consumer.q.wait_full(shared.q_pipeline);  // and so for the job, which its producer has seen
     const Job& job = shared.jobs[jobs.stage];
-    const int slices = (u32)(job.tokens * T::GROUP + 63) / 64, kv_tiles = job.kv_tiles;
+    const int slices = slices_of<T>(job), kv_tiles = job.kv_tiles;
     const bool has_keys = consumer.k.is_full(shared.k_pipeline);
     if (!slices) break;
     const bool takes_turns = TAKES_TURNS && slices == T::WARPGROUPS;

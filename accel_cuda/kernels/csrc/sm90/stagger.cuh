@@ -3,8 +3,7 @@
 #pragma once
 
 #include "common/softmax.cuh"
-#include "sm90/params.cuh"
-#include "sm90/traits.cuh"
+#include "sm90/kv_tiles.cuh"
 
 // Counts the warps of a suspended job that have saved their state. A set's first counts claims.
 template <class T>
@@ -16,7 +15,7 @@ DEVICE u32* saved_warps(const TileParams& p, int job) {
 template <class T>
 DEVICE void cut_job(Job& job, u32 index, u32 staggered, bool is_rest) {
   KeyRange& keys = job.keys;
-  const int first_key = T::PAGED ? keys.begin / T::BOX_KEYS * T::BOX_KEYS : keys.begin;
+  const int first_key = first_loaded_key<T>(keys);
   const u32 before = (u32)max(keys.end - first_key, 0) / T::TILE_KEYS * index / staggered;
   const int cut = first_key + before * T::TILE_KEYS;
   if (!before) job.tokens *= is_rest;
@@ -28,7 +27,7 @@ DEVICE void cut_job(Job& job, u32 index, u32 staggered, bool is_rest) {
 template <class T>
 DEVICE void wait_until_saved(const TileParams& p, const Job& job) {
   u32* counter = saved_warps<T>(p, job.resumes);
-  const u32 warps = (u32)(job.tokens * T::GROUP + 63) / 64 * 4;
+  const u32 warps = 4 * slices_of<T>(job);
   if (lane_id() == 0) {
     for (u32 saved = 0; saved != warps;) {
       asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(saved) : "l"(counter) : "memory");

@@ -64,6 +64,12 @@ struct alignas(16) Job : QueryTile {
   float key_scale, value_scale;  // of an 8-bit cache
 };
 
+// Of 64 rows. A warpgroup takes each.
+template <class T>
+DEVICE u32 slices_of(const Job& job) {
+  return (u32)(job.tokens * T::GROUP + 63) / 64;
+}
+
 template <class T>
 struct SharedStorage {
   char q[T::Q_STAGES][T::Q_PANELS * T::Q_PANEL_BYTES];
