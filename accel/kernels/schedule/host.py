@@ -112,6 +112,7 @@ def balance(
     is_prefill, count = metadata.max_query_len > tile_tokens, len(kv_tiles)
     is_staggered = (
         is_prefill
+        and geometry.staggered_tiles > 0
         and not cascade
         and should_stagger(count * heads, int(kv_tiles.sum()) / count, largest(kv_tiles), geometry)
     )
