@@ -127,8 +127,8 @@ def expand_tiles(
             + JOBS * T.width
             + tl.where(found < T.width, found, T.width + found % T.width) * JOB_INTS
         )
-        first, tokens, position, begin, end, kv_offset, combine, first_split = _load(job, 8, exists)
-        splits = tl.load(job + TILE_INTS, exists, 1)
+        record = _load_job(job, exists)
+        first, tokens, position, begin, end, kv_offset, combine, first_split, splits = record
 
         # A job's last tokens come first.
         skipped = (tl.cdiv(tokens, tiling.tile_tokens) - 1 - within // splits) * tiling.tile_tokens
@@ -165,7 +165,7 @@ def expand_combines(
         exists = item < count
         found, within = _search(scratch + TOKEN_ENDS * T.width, item, T.log_width)
         job = scratch + JOBS * T.width + (T.width + found) * JOB_INTS
-        first, _, _, _, _, _, combine, first_split, splits = _load(job, 9, exists)
+        first, _, _, _, _, _, combine, first_split, splits = _load_job(job, exists)
         first_partial = tl.load(scratch + (TOKEN_ENDS + 1) * T.width + found, exists, 0)
         partials = first_split + splits
         record = first + within, first_partial + within * partials, partials
@@ -189,9 +189,9 @@ def _search(
 
 
 @triton.jit
-def _load(job: tl.tensor, COUNT: tl.constexpr, exists: tl.tensor) -> tl.tuple:
+def _load_job(job: tl.tensor, exists: tl.tensor) -> tl.tuple:
     fields = ()
-    for i in tl.static_range(COUNT):
+    for i in tl.static_range(JOB_INTS):
         fields += (tl.load(job + i, exists, 1),)  # type: ignore[assignment]
     return fields
 

@@ -43,7 +43,7 @@ struct Partial {
     const float scale = divide_or_zero(1.f, row_sum);
     ((uint2*)p.out)[row * T::QUADS + quad] = {pack<T>(out.x * scale, out.y * scale),
                                               pack<T>(out.z * scale, out.w * scale)};
-    if (p.lse && quad == 0) p.lse[row] = (row_max + __log2f(row_sum)) * LN_2;
+    if (p.lse && quad == 0) p.lse[row] = (row_max + fast_log2(row_sum)) * LN_2;
   }
 };
 

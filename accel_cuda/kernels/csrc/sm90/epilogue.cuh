@@ -103,7 +103,7 @@ DEVICE void store_partial(const Params& p, const Job& job, const float (&out)[T:
     const float row_max = softmax.row_max[r], row_sum = softmax.row_sum[r];
     const float scale = is_huge(row_max) ? 1.f : divide_or_zero(1.f, row_sum);
     const float2 stats =
-        is_huge(row_max) ? float2{row_max, row_sum} : float2{row_max + __log2f(row_sum), 1.f};
+        is_huge(row_max) ? float2{row_max, row_sum} : float2{row_max + fast_log2(row_sum), 1.f};
     if (lane_id() % 4 == 0) p.partial_stats[at] = stats;
     float2* to = (float2*)(p.partial_out + at * T::VALUE_HEAD_SIZE) + lane_id() % 4;
     UNROLL for (int i = 0; i < T::VALUE_HEAD_SIZE / 8; ++i) {

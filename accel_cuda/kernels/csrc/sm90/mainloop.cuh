@@ -230,7 +230,7 @@ DEVICE void consume_jobs(AnyConsumer consumer, SharedStorage<T>& shared) {
   if (TAKES_TURNS && consumer.warpgroup == T::WARPGROUPS - 1) consumer.pass_turn();
   PipelineState<T::JOB_STAGES> jobs;
   // Small jobs go to the warpgroups in rotation, so that one's start overlaps another's end.
-  for (int slice = consumer.warpgroup;; jobs.release(shared.job_pipeline)) {
+  for (int slice = consumer.warpgroup;; jobs.release_by_lane(shared.job_pipeline)) {
     consumer.q.wait_full(shared.q_pipeline);  // and so for the job, which its producer has seen
     const Job& job = shared.jobs[jobs.stage];
     const int slices = slices_of<T>(job), kv_tiles = job.kv_tiles;

@@ -86,4 +86,10 @@ struct PipelineState {
     pipeline.empty[stage].arrive_as_warp();
     advance();
   }
+  // Every lane arrives, since racecheck credits an arrival only to the lane that makes it.
+  DEVICE void release_by_lane(Pipeline<STAGES>& pipeline) {
+    __syncwarp();
+    pipeline.empty[stage].arrive();
+    advance();
+  }
 };

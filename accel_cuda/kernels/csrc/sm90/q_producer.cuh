@@ -96,7 +96,7 @@ DEVICE void produce_q(const TileParams& p, SharedStorage<T>& shared) {
         shared.q_pipeline.empty[oldest.stage].wait(oldest.phase);
         store_staged<T>(p, finishing, smem_address(shared.q[oldest.stage]));
       }
-      oldest_job.release(shared.job_pipeline), oldest.advance(), --running;
+      oldest_job.release_by_lane(shared.job_pipeline), oldest.advance(), --running;
       continue;
     }
     jobs.wait_full(shared.job_pipeline);

@@ -62,7 +62,7 @@ struct Cell {
     uint4* to = (uint4*)p.out + row * (2 * PER_ROW) + chunk;
     to[0] = {pair(0), pair(2), pair(4), pair(6)};
     to[PER_ROW] = {pair(8), pair(10), pair(12), pair(14)};
-    if (p.lse && chunk == 0) p.lse[row] = (row_max + __log2f(row_sum)) * LN_2;
+    if (p.lse && chunk == 0) p.lse[row] = (row_max + fast_log2(row_sum)) * LN_2;
   }
 };
 
