@@ -169,3 +169,16 @@ def test_huge_scores_that_tie_share_their_weight(make, layout, queries, dtype, s
     k.zero_()[100:201] = size
     assert_rows(run(q.fill_(size), k, v), [150] * queries)
     assert_rows(run(q.fill_(-size), k.fill_(size), v.fill_(3)), [3] * queries)
+
+
+@each_layout
+@pytest.mark.parametrize("keys", [40, 200])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_first_key_may_score_far_from_the_others(make, layout, keys, dtype):
+    backend = make(layout, "encoder", dtype=dtype, scale=1.0)
+    run = caller(backend, [70], [keys])
+    q, k, v = ramp(backend, 70, keys)
+    k.zero_()[0, :, 0] = 1
+    for score in (-8192, -4096, -64, -16, -8, 4, 64):
+        mean = keys * (keys - 1) / 2 / (math.exp(score) + keys - 1)
+        assert_rows(run(q.fill_(score), k, v + 1), [mean + 1] * 70)

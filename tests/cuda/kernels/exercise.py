@@ -1,7 +1,7 @@
 """Launches each of our kernels on edge shapes, for compute-sanitizer to watch (.ci/sanitize).
 
 python -m tests.cuda.kernels.exercise attention HOPPER_ATTN  # or briefly, or wild_plans
-python -m tests.cuda.kernels.exercise layers
+python -m tests.cuda.kernels.exercise layers  # or latent
 """
 
 import random
@@ -17,6 +17,7 @@ from accel.kernels.schedule import split_kv
 from accel_cuda.kernels.sm90 import work
 from accel_cuda.ops import one_row_linear
 from tests.backends.test_device_plans import Engine
+from tests.cuda.kernels.test_latent import FORMS, check_top_k, stepped
 from tests.support import assert_same, check_dense, check_packed, check_paged, make_spec
 
 
@@ -85,6 +86,15 @@ def several_waves():
     check_dense(make("dense", "encoder"), 1, 624, 200)  # some CTA uses a job's stage again
     check_packed(make("packed", "encoder", head_size=256), [128], [200])
     check_paged(make("paged", kv_dtype=torch.float8_e4m3fn), [140, 1, 2], [500, 1000, 900])
+    check_paged(make("paged", kv_dtype=torch.int8, block_size=1), [100], [700])  # and a slot
+
+
+def latent():
+    """As `briefly`, for the latent kernel."""
+    for form in ("16", "32-fp8"):
+        engine, batch = stepped(FORMS[form], [1, 2], [300, 17])
+        engine.check(batch, 3)
+    check_top_k(*stepped(FORMS["top-20"], [1, 2], [300, 17]), 260)
 
 
 def wild_plans(name):
@@ -141,5 +151,5 @@ def layers():
 
 if __name__ == "__main__":
     part, *names = sys.argv[1:]
-    {each.__name__: each for each in (attention, briefly, wild_plans, layers)}[part](*names)
+    {each.__name__: each for each in (attention, briefly, latent, wild_plans, layers)}[part](*names)
     print(part, *names, "gave right results")

@@ -14,10 +14,10 @@ DEVICE float accurate_tanh(float x) {
 // `p.scale` is the logit in base 2. Making one reads memory, so do that while waiting.
 template <class T>
 struct ScoreMod {
-  const Params& p;
+  float softcap_scale;
   float slope[2], distance[2];  // of each row; the latter from the thread's first column
 
-  DEVICE ScoreMod(const Params& p, QueryRows<T> rows, int key) : p(p) {
+  DEVICE ScoreMod(const Params& p, QueryRows<T> rows, int key) : softcap_scale(p.softcap_scale) {
     const float* slopes = p.optional.alibi_slopes;
     UNROLL for (int r = 0; r < 2; ++r) {
       slope[r] = T::ALIBI && slopes ? slopes[rows.head(r)] * p.bias_scale : 0.f;
@@ -26,7 +26,7 @@ struct ScoreMod {
   }
 
   DEVICE float capped(float score) const {
-    return T::SOFTCAP ? accurate_tanh(score * p.softcap_scale) : score;
+    return T::SOFTCAP ? accurate_tanh(score * softcap_scale) : score;
   }
 
   // Of register `i`.

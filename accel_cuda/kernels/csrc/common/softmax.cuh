@@ -8,7 +8,9 @@
 constexpr float NO_SCORE = -3.402823466e38f;
 
 // Past this size, a float's rounding error shows in the probabilities.
-DEVICE bool is_huge(float row_max) { return fabsf(row_max) > 8192.f && row_max != NO_SCORE; }
+constexpr float HUGE_LOGIT = 8192.f;
+
+DEVICE bool is_huge(float row_max) { return fabsf(row_max) > HUGE_LOGIT && row_max != NO_SCORE; }
 
 // A row that sees no key has a sum of zero, and an output of zeros.
 DEVICE float divide_or_zero(float x, float sum) {

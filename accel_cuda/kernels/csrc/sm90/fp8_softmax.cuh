@@ -27,7 +27,7 @@ struct Fp8Softmax : TileSoftmax<T> {
   // With IS_FIRST, the output is new and a maximum may fall too. After one key that stands out,
   // the probabilities of all others would else be too small. The slack spares later rescales.
   template <bool IS_FIRST>
-  DEVICE void update(Scores& scores, Probabilities& probs, float (&out)[T::OUT_REGISTERS],
+  DEVICE void update(Scores& scores, Probabilities& probs, typename Base::Output& out,
                      const TileParams& p, const Job& job, int key) {
     constexpr float SLACK = 6.f;
     if (!this->is_unmasked(key, T::TILE_KEYS)) {

@@ -16,7 +16,7 @@ struct Consumer {
   using Scores = typename Softmax::Scores;
   using Probabilities = typename Softmax::Probabilities;
   using Operand = typename T::Operand;
-  using Output = float[T::OUT_REGISTERS];
+  using Output = typename Softmax::Output;
   // Named barriers make three or more warpgroups issue their WGMMAs in turn (ping-pong). Two fall
   // into turns by themselves. Beside a gather, or with products in 8 bits, turns gain nothing.
   static constexpr bool TAKES_TURNS = T::WARPGROUPS > 2 && !T::SMALL_BLOCKS && !T::QK_8_BIT;
@@ -99,115 +99,116 @@ struct Consumer {
     return smem_address(shared.q[q.stage]) + warp_row * 128;
   }
 
+  DEVICE void attend_to_no_keys(const Job& job, u32 warp_row) {
+    if (T::HAS_OUT_PANELS) q.release(shared.q_pipeline);
+    Softmax softmax(p, warp_row);
+    int first_partial[2];
+    finish(softmax, job, first_partial);
+    store(job, {}, softmax, first_partial, staging_rows(warp_row), warp_row);
+  }
+
   // Each iteration issues this KV tile's Q K^T together with the previous tile's P V. Reading `job`
   // is a slow trip to shared memory, so it is read while WGMMAs run, and at the end all at once.
   DEVICE void attend(const Job& job, int slice, int kv_tiles, bool has_keys, bool takes_turns) {
     const u32 warp_row = slice * 64 + warp * 16, q_tile = smem_address(shared.q[q.stage]);
+    if (__builtin_expect(!kv_tiles, 0)) return attend_to_no_keys(job, warp_row);
     const u32 queries = q_tile + slice * 64 * 128;
     Softmax softmax(p, warp_row);
     Output out;
-    int first_partial[2];
-    Job ending;
-    if (kv_tiles) {
-      Scores scores;
-      Probabilities probs;
-      // Q K^T times this is q . k. It joins the softmax's scale, unless a hook needs the score.
-      constexpr bool HAS_HOOK = T::SOFTCAP || T::ALIBI;
-      float unit[2];
-      if constexpr (T::QUANTIZED) {
-        unit[0] = unit[1] = job.key_scale;
-        if (T::QK_8_BIT || T::BF16) convert_queries(q_tile, softmax.row, unit);
-        if (!HAS_HOOK) softmax.scale[0] *= unit[0], softmax.scale[1] *= unit[1];
+    Scores scores;
+    Probabilities probs;
+    // Q K^T times this is q . k. It joins the softmax's scale, unless a hook needs the score.
+    constexpr bool HAS_HOOK = T::SOFTCAP || T::ALIBI;
+    float unit[2];
+    if constexpr (T::QUANTIZED) {
+      unit[0] = unit[1] = job.key_scale;
+      if (T::QK_8_BIT || T::BF16) convert_queries(q_tile, softmax.row, unit);
+      if (!HAS_HOOK) softmax.scale[0] *= unit[0], softmax.scale[1] *= unit[1];
+    }
+    auto scale_for_hook = [&] {
+      if constexpr (T::QUANTIZED && HAS_HOOK) {
+        UNROLL for (int i = 0; i < Softmax::SCORES; ++i) scores[i] *= unit[row_of(i)];
       }
-      auto scale_for_hook = [&] {
-        if constexpr (T::QUANTIZED && HAS_HOOK) {
-          UNROLL for (int i = 0; i < Softmax::SCORES; ++i) scores[i] *= unit[row_of(i)];
-        }
-      };
-      uint4 held[T::HELD_STEPS + 1];
-      UNROLL for (int i = 0; i < T::HELD_STEPS; ++i) {
-        const int row = warp_row + lane_id() % 16, chunk = 2 * i + lane_id() / 16;
-        held[i] = ldmatrix<false>(swizzled(q_tile, T::Q_PANEL_BYTES, row, chunk));
+    };
+    uint4 held[T::HELD_STEPS + 1];
+    UNROLL for (int i = 0; i < T::HELD_STEPS; ++i) {
+      const int row = warp_row + lane_id() % 16, chunk = 2 * i + lane_id() / 16;
+      held[i] = ldmatrix<false>(swizzled(q_tile, T::Q_PANEL_BYTES, row, chunk));
+    }
+    if (!has_keys) k.wait_full(shared.k_pipeline);
+    if (T::SMALL_BLOCKS) fence_proxy_async();  // `cp_async` wrote the tile
+    wgmma_fence();
+    issue_qk(scores, queries, held);
+    wgmma_commit();
+    int key = job.first_key;
+    const int key_end = visible_keys<T>(p, job.keys, job, (slice * 64 + 63) / T::GROUP).end;
+    softmax.find_keys(p, job, warp_row);
+    ScoreMod<T> hook(p, softmax.rows(job), key);
+    UNROLL for (float& x : out) x = 0.f;
+    const bool resumes = job.resumes >= 0;
+    if (__builtin_expect(resumes, 0)) {
+      SavedState<T>::load(p, job.resumes, warp_row, out, softmax);
+    }
+    wgmma_wait();
+    fence_operand(scores);
+    k.release(shared.k_pipeline);
+    if (T::HAS_OUT_PANELS && kv_tiles == 1) q.release(shared.q_pipeline);
+    // Whether this KV tile's keys, and the previous one's values, are known to have come.
+    bool is_ready = k.is_full(shared.k_pipeline) & v.is_full(shared.v_pipeline);
+    if (T::SMALL_BLOCKS || STARTS_AT_EDGE) fence_proxy_async();
+    scale_for_hook();
+    softmax.start(scores, hook, key, resumes);
+    bool is_whole = softmax.is_unmasked(key, T::TILE_KEYS);
+    NO_UNROLL for (int kv_tile = 1;; ++kv_tile) {
+      softmax.update(scores, probs, out, hook, p, job, key, is_whole);
+      if (kv_tile == kv_tiles) break;
+      if (!is_ready) {
+        k.wait_full(shared.k_pipeline);
+        v.wait_full(shared.v_pipeline);
+        if (T::SMALL_BLOCKS || (STARTS_AT_EDGE && kv_tile == 1)) fence_proxy_async();
       }
-      if (!has_keys) k.wait_full(shared.k_pipeline);
-      if (T::SMALL_BLOCKS) fence_proxy_async();  // `cp_async` wrote the tile
+      if (takes_turns) take_turn();
+      fence_operand(out);
       wgmma_fence();
       issue_qk(scores, queries, held);
+      UNROLL for (int strip = 0; strip < Softmax::STRIPS; ++strip) issue_pv(out, probs, strip);
       wgmma_commit();
-      int key = job.first_key;
-      const int key_end = visible_keys<T>(p, job.keys, job, (slice * 64 + 63) / T::GROUP).end;
-      softmax.find_keys(p, job, warp_row);
-      UNROLL for (float& x : out) x = 0.f;
-      if (__builtin_expect(job.resumes >= 0, 0)) {
-        SavedState<T>::load(p, job.resumes, warp_row, out, softmax);
-      }
+      if (takes_turns) pass_turn();
+
+      // What needs no scores is done while the products run.
+      Barrier& k_empty = shared.k_pipeline.empty[k.stage];
+      Barrier& v_empty = shared.v_pipeline.empty[v.stage];
+      if (T::QUANTIZED) v = k, k.advance();  // the values follow one tile behind
+      else k.advance(), v.advance();
+      is_ready = k.is_full(shared.k_pipeline) & v.is_full(shared.v_pipeline);
+      if (T::SMALL_BLOCKS) fence_proxy_async();
+      key = next_kv_tile(shared, job, key);
+      is_whole = softmax.is_unmasked(key, T::TILE_KEYS);
+      hook = ScoreMod<T>(p, softmax.rows(job), key);
+
       wgmma_wait();
-      fence_operand(scores);
-      k.release(shared.k_pipeline);
-      if (T::HAS_OUT_PANELS && kv_tiles == 1) q.release(shared.q_pipeline);
-      // Whether this KV tile's keys, and the previous one's values, are known to have come.
-      bool is_ready = k.is_full(shared.k_pipeline) & v.is_full(shared.v_pipeline);
-      if (T::SMALL_BLOCKS || STARTS_AT_EDGE) fence_proxy_async();
+      fence_operand(scores), fence_operand(out);
+      k_empty.arrive(), v_empty.arrive();
+      if (T::HAS_OUT_PANELS && kv_tile + 1 == kv_tiles) q.release(shared.q_pipeline);
       scale_for_hook();
-      apply_score_mod(p, scores, softmax.rows(job), key);
-      softmax.template update<true>(scores, probs, out, p, job, key);
-      NO_UNROLL for (int kv_tile = 1; kv_tile < kv_tiles; ++kv_tile) {
-        if (!is_ready) {
-          k.wait_full(shared.k_pipeline);
-          v.wait_full(shared.v_pipeline);
-          if (T::SMALL_BLOCKS || (STARTS_AT_EDGE && kv_tile == 1)) fence_proxy_async();
-        }
-        if (takes_turns) take_turn();
-        fence_operand(out);
-        wgmma_fence();
-        issue_qk(scores, queries, held);
-        UNROLL for (int strip = 0; strip < Softmax::STRIPS; ++strip) issue_pv(out, probs, strip);
-        wgmma_commit();
-        if (takes_turns) pass_turn();
-
-        // What needs no scores is done while the products run.
-        Barrier& k_empty = shared.k_pipeline.empty[k.stage];
-        Barrier& v_empty = shared.v_pipeline.empty[v.stage];
-        if (T::QUANTIZED) v = k, k.advance();  // the values follow one tile behind
-        else k.advance(), v.advance();
-        is_ready = k.is_full(shared.k_pipeline) & v.is_full(shared.v_pipeline);
-        if (T::SMALL_BLOCKS) fence_proxy_async();
-        key = next_kv_tile(shared, job, key);
-        const ScoreMod<T> hook(p, softmax.rows(job), key);
-
-        wgmma_wait();
-        fence_operand(scores), fence_operand(out);
-        k_empty.arrive_as_warp(), v_empty.arrive_as_warp();
-        if (T::HAS_OUT_PANELS && kv_tile + 1 == kv_tiles) q.release(shared.q_pipeline);
-        scale_for_hook();
-        if (!softmax.is_unmasked(key, T::TILE_KEYS) ||
-            !softmax.try_fast_update(scores, probs, hook)) {
-          hook.apply(scores);
-          softmax.template update<false>(scores, probs, out, p, job, key);
-        }
-      }
-      if (!is_ready) v.wait_full(shared.v_pipeline);
-      if (!T::DENSE) fence_proxy_async();  // for an edge box or small blocks
-      ending = job;
-      fence_operand(out);
-      UNROLL for (int strip = 0; strip < Softmax::STRIPS; ++strip) {
-        if (strip && key + 32 * strip >= key_end) break;
-        wgmma_fence();
-        issue_pv(out, probs, strip);
-        wgmma_commit();
-      }
-      finish(softmax, ending, first_partial);
-      wgmma_wait();
-      fence_operand(out);
-      v.release(shared.v_pipeline);
-      if constexpr (T::QUANTIZED) {
-        UNROLL for (float& x : out) x *= ending.value_scale;
-      }
-    } else {
-      if (T::HAS_OUT_PANELS) q.release(shared.q_pipeline);
-      UNROLL for (float& x : out) x = 0.f;
-      ending = job;
-      finish(softmax, ending, first_partial);
+    }
+    if (!is_ready) v.wait_full(shared.v_pipeline);
+    if (!T::DENSE) fence_proxy_async();  // for an edge box or small blocks
+    const Job ending = job;
+    fence_operand(out);
+    UNROLL for (int strip = 0; strip < Softmax::STRIPS; ++strip) {
+      if (strip && key + 32 * strip >= key_end) break;
+      wgmma_fence();
+      issue_pv(out, probs, strip);
+      wgmma_commit();
+    }
+    int first_partial[2];
+    finish(softmax, ending, first_partial);
+    wgmma_wait();
+    fence_operand(out);
+    v.release(shared.v_pipeline);
+    if constexpr (T::QUANTIZED) {
+      UNROLL for (float& x : out) x *= ending.value_scale;
     }
     store(ending, out, softmax, first_partial, staging_rows(warp_row), warp_row);
   }
@@ -230,7 +231,7 @@ DEVICE void consume_jobs(AnyConsumer consumer, SharedStorage<T>& shared) {
   if (TAKES_TURNS && consumer.warpgroup == T::WARPGROUPS - 1) consumer.pass_turn();
   PipelineState<T::JOB_STAGES> jobs;
   // Small jobs go to the warpgroups in rotation, so that one's start overlaps another's end.
-  for (int slice = consumer.warpgroup;; jobs.release_by_lane(shared.job_pipeline)) {
+  for (int slice = consumer.warpgroup;; jobs.release(shared.job_pipeline)) {
     consumer.q.wait_full(shared.q_pipeline);  // and so for the job, which its producer has seen
     const Job& job = shared.jobs[jobs.stage];
     const int slices = slices_of<T>(job), kv_tiles = job.kv_tiles;

@@ -59,8 +59,9 @@ template <int STAGES>
 struct Pipeline {
   Barrier full[STAGES], empty[STAGES];
 
-  DEVICE void init(int producers, int consumers) {
-    for (int i = 0; i < STAGES; ++i) full[i].init(producers), empty[i].init(consumers);
+  // Every lane of a consumer arrives, since racecheck credits an arrival to that lane alone.
+  DEVICE void init(int arrivals, int consumer_warps) {
+    for (int i = 0; i < STAGES; ++i) full[i].init(arrivals), empty[i].init(32 * consumer_warps);
   }
 };
 
@@ -83,12 +84,6 @@ struct PipelineState {
     else if (++stage == STAGES) stage = 0, phase ^= 1;
   }
   DEVICE void release(Pipeline<STAGES>& pipeline) {
-    pipeline.empty[stage].arrive_as_warp();
-    advance();
-  }
-  // Every lane arrives, since racecheck credits an arrival only to the lane that makes it.
-  DEVICE void release_by_lane(Pipeline<STAGES>& pipeline) {
-    __syncwarp();
     pipeline.empty[stage].arrive();
     advance();
   }

@@ -44,7 +44,7 @@ DEVICE void load_kv_boxes(const TileParams& p, SharedStorage<T>& shared) {
   const bool has_box = lane_id() < T::TILE_KEYS / T::BOX_KEYS;
   PipelineState<T::JOB_STAGES> jobs;
   PipelineState<T::KV_STAGES> state;
-  for (;; jobs.release_by_lane(shared.job_pipeline)) {
+  for (;; jobs.release(shared.job_pipeline)) {
     jobs.wait_full(shared.job_pipeline);
     const Job& job = shared.jobs[jobs.stage];
     if (!job.tokens) break;
@@ -125,7 +125,7 @@ DEVICE void gather_kv(const TileParams& p, SharedStorage<T>& shared) {
   const PagedCache& cache = VALUES ? p.v_cache : p.k_cache;
   PipelineState<T::JOB_STAGES> jobs;
   PipelineState<T::KV_STAGES> state;
-  for (;; jobs.release_by_lane(shared.job_pipeline)) {
+  for (;; jobs.release(shared.job_pipeline)) {
     jobs.wait_full(shared.job_pipeline);
     const Job& job = shared.jobs[jobs.stage];
     if (!job.tokens) break;

@@ -60,14 +60,14 @@ DEVICE void load_q(const TileParams& p, SharedStorage<T>& shared, const Job& job
     }
   }
   if (boxes * BOX_ROWS < rows) cp_async_wait_all(), fence_proxy_async();
-  full.arrive_as_warp();
+  full.arrive();
 }
 
 // The consumers wait for a Q tile, and not for the job itself. So their end needs one too.
 template <class T>
 DEVICE void end_jobs(SharedStorage<T>& shared, PipelineState<T::Q_STAGES> state) {
   state.wait_empty(shared.q_pipeline);
-  shared.q_pipeline.full[state.stage].arrive_as_warp();
+  shared.q_pipeline.full[state.stage].arrive();
 }
 
 template <class T>
@@ -95,8 +95,9 @@ DEVICE void produce_q(const TileParams& p, SharedStorage<T>& shared) {
       if (T::PRODUCER_STORES && finishing.stored_boxes) {
         shared.q_pipeline.empty[oldest.stage].wait(oldest.phase);
         store_staged<T>(p, finishing, smem_address(shared.q[oldest.stage]));
+        __syncwarp();  // no lane may refill the tile while another's store reads it
       }
-      oldest_job.release_by_lane(shared.job_pipeline), oldest.advance(), --running;
+      oldest_job.release(shared.job_pipeline), oldest.advance(), --running;
       continue;
     }
     jobs.wait_full(shared.job_pipeline);

@@ -37,10 +37,10 @@ DEVICE void run_tile_kernel(const TileParams& p) {
   }
   if (blockIdx.x >= ctas) return;  // the decode kernel gets this SM
   if (lane_id() == 0) {
-    if (warp == 0) shared.job_pipeline.init(1, 32 * (CONSUMER_WARPS + 3)), shared.wants_job.init(1);
+    if (warp == 0) shared.job_pipeline.init(1, CONSUMER_WARPS + 3), shared.wants_job.init(1);
     if (warp == 1) init_kv<T>(shared.k_pipeline, p.k_map, T::WIDENS_KEYS);
     if (warp == 2) init_kv<T>(shared.v_pipeline, p.v_map, T::QUANTIZED);
-    if (warp == 3) prefetch_tensor_map(p.q_map), shared.q_pipeline.init(1, CONSUMER_WARPS);
+    if (warp == 3) prefetch_tensor_map(p.q_map), shared.q_pipeline.init(32, CONSUMER_WARPS);
     if (T::PRODUCER_STORES && warp == 6) prefetch_tensor_map(p.out_map);
     constexpr int SLOT_ARRIVALS = (1 + T::WIDENS_KEYS) * T::LOAD_ARRIVALS;
     if (T::QUANTIZED && warp == 4) shared.slot_pipeline.init(SLOT_ARRIVALS, 2);

@@ -6,12 +6,14 @@
 #include "common/softmax.cuh"
 #include "sm90/params.cuh"
 #include "sm90/traits.cuh"
+#include "sm90/wgmma.cuh"
 
 template <class T>
 struct TileSoftmax : OnlineSoftmax<T> {
   static constexpr int SCORES = T::TILE_KEYS / 2, STRIPS = T::TILE_KEYS / 32;
   using Scores = float[SCORES];
   using Probabilities = u32[SCORES / 2];
+  using Output = float[T::OUT_REGISTERS];
 
   // As `unmasked.end`, it keeps the warp off the fast path at no cost to that path.
   static constexpr int HUGE_ROWS = -0x7fffffff;
@@ -38,9 +40,38 @@ struct TileSoftmax : OnlineSoftmax<T> {
 
   DEVICE bool is_unmasked(int key, int count) const { return covers<T>(unmasked, key, count); }
 
-  // The fast path, for an unmasked tile, takes no maximum: the sums show whether `row_max` had to
-  // rise. If so, it returns false, and the hook and `update` must follow.
-  DEVICE bool try_fast_update(const Scores& scores, Probabilities& probs, const ScoreMod<T>& hook) {
+  // Call it on the first KV tile's scores. Each row's first logit stands in for its maximum.
+  DEVICE void start(const Scores& scores, const ScoreMod<T>& hook, int key, bool resumes) {
+    const bool guesses = !resumes && is_unmasked(key, 1);
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float own = __fmul_rn(hook(scores[2 * r], 2 * r), scale[r]);
+      const float first = __shfl_sync(FULL_WARP, own, 0, 4);
+      if (guesses) this->row_max[r] = fmaxf(first, NO_SCORE);
+    }
+    if (this->has_huge_rows()) unmasked.end = HUGE_ROWS;
+  }
+
+  // It first tries without taking a maximum: the sums show whether `row_max` had to rise.
+  DEVICE void update(Scores& scores, Probabilities& probs, Output& out, const ScoreMod<T>& hook,
+                     const TileParams& p, const Job& job, int key, bool is_whole) {
+    if (is_whole && try_unmasked(scores, probs, hook)) return;
+    if (key >= key_end) {
+      UNROLL for (u32& pair : probs) pair = 0;
+      return;
+    }
+    fence_operand(scores);  // or the hook is shared with the try, and its results spill
+    hook.apply(scores);
+    if (!is_whole) {
+      apply_mask(scores, p, job, key);
+      if (has_plain_maxima() && try_add(exponentiate(scores, probs, scale, key))) return;
+    }
+    raise_maxima(scores, out, key);
+    float scale[2] = {this->scale[0], this->scale[1]};
+    if (__builtin_expect(unmasked.end == HUGE_ROWS, 0)) this->prescale_huge_rows(scores, scale);
+    add(exponentiate(scores, probs, scale, key));
+  }
+
+  DEVICE bool try_unmasked(const Scores& scores, Probabilities& probs, const ScoreMod<T>& hook) {
     // Over an 8-bit cache, a decode waits for its softmax and not for memory.
     if (T::QUANTIZED && !has_second_rows) return try_rows<1>(scores, probs, hook);
     return try_rows<2>(scores, probs, hook);
@@ -62,30 +93,38 @@ struct TileSoftmax : OnlineSoftmax<T> {
     UNROLL for (int i = 0; i < SCORES; i += 2) {
       probs[i / 2] = pack<typename T::Operand>(exps[i], exps[i + 1]);
     }
-    float first = sums[0] + sums[1], second = sums[2] + sums[3];
-    if (__any_sync(FULL_WARP, fmaxf(first, second) > 1 << T::RESCALE_THRESHOLD - 1)) return false;
-    this->row_sum[0] += first, this->row_sum[1] += second;
+    return try_add({sums[0] + sums[1], sums[2] + sums[3]});
+  }
+
+  // These take a KV tile's sums for the two rows.
+  DEVICE void add(float2 sums) { this->row_sum[0] += sums.x, this->row_sum[1] += sums.y; }
+  DEVICE bool try_add(float2 sums) {
+    if (__any_sync(FULL_WARP, fmaxf(sums.x, sums.y) > 1 << T::RESCALE_THRESHOLD - 1)) return false;
+    add(sums);
     return true;
   }
 
-  template <bool IS_FIRST>
-  DEVICE void update(Scores& scores, Probabilities& probs, float (&out)[T::OUT_REGISTERS],
-                     const TileParams& p, const Job& job, int key) {
-    float largest[4] = {-INF, -INF, -INF, -INF}, sums[4] = {}, factor[2];
-    auto scan = [&](int strip) {
+  // Whether each row of the warp has seen a key, and none is huge.
+  DEVICE bool has_plain_maxima() const {
+    const float largest = fmaxf(fabsf(this->row_max[0]), fabsf(this->row_max[1]));
+    return __all_sync(FULL_WARP, largest <= HUGE_LOGIT);
+  }
+
+  DEVICE void apply_mask(Scores& scores, const TileParams& p, const Job& job, int key) const {
+    const Mask<T> mask(p, job.keys, job, rows(job), {job.masked_from, job.kv_offset});
+    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+      const int first = key + 32 * strip;
+      if (first >= key_end) break;
+      if (!is_unmasked(first, 32)) mask.template apply<32>(scores + 16 * strip, first);
+    }
+  }
+
+  DEVICE void raise_maxima(const Scores& scores, Output& out, int key) {
+    float largest[4] = {-INF, -INF, -INF, -INF}, factor[2];
+    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+      if (key + 32 * strip >= key_end) break;
       UNROLL for (int i = 0; i < 16; ++i) {
         largest[i % 4] = fmaxf(largest[i % 4], scores[16 * strip + i]);
-      }
-    };
-    if (IS_FIRST && is_unmasked(key, T::TILE_KEYS)) {  // the usual start has no branches
-      UNROLL for (int strip = 0; strip < STRIPS; ++strip) scan(strip);
-    } else {
-      const Mask<T> mask(p, job.keys, job, rows(job), {job.masked_from, job.kv_offset});
-      UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
-        const int first = key + 32 * strip;
-        if (first >= key_end) break;
-        if (!is_unmasked(first, 32)) mask.template apply<32>(scores + 16 * strip, first);
-        scan(strip);
       }
     }
     UNROLL for (int r = 0; r < 2; ++r) {
@@ -93,31 +132,26 @@ struct TileSoftmax : OnlineSoftmax<T> {
       factor[r] = this->raise_max(r, __fmul_rn(score, scale[r]));
     }
     // A row turns huge only when its maximum moves.
-    if (IS_FIRST || __any_sync(FULL_WARP, factor[0] != 1.f || factor[1] != 1.f)) {
-      if (!IS_FIRST || __builtin_expect(job.resumes >= 0, 0)) this->rescale(out, factor);
+    if (__any_sync(FULL_WARP, factor[0] != 1.f || factor[1] != 1.f)) {
+      this->rescale(out, factor);
       if (this->has_huge_rows()) unmasked.end = HUGE_ROWS;
     }
-    float scale[2] = {this->scale[0], this->scale[1]};
-    if (__builtin_expect(unmasked.end == HUGE_ROWS, 0)) this->prescale_huge_rows(scores, scale);
-    if (key + T::TILE_KEYS - 32 < key_end) {
-      UNROLL for (int i = 0; i < STRIPS; ++i) exponentiate(scores, probs, sums, scale, i);
-    } else {
-      UNROLL for (int i = 0; i < SCORES / 2; ++i) probs[i] = 0;
-      UNROLL for (int strip = 0; strip < STRIPS - 1; ++strip) {
-        if (key + 32 * strip >= key_end) break;
-        exponentiate(scores, probs, sums, scale, strip);
-      }
-    }
-    this->row_sum[0] += sums[0] + sums[1], this->row_sum[1] += sums[2] + sums[3];
   }
 
-  DEVICE void exponentiate(const Scores& scores, Probabilities& probs, float (&sums)[4],
-                           const float (&scale)[2], int strip) const {
-    UNROLL for (int i = 16 * strip; i < 16 * strip + 16; i += 2) {
-      float a = this->probability(row_of(i), scores[i], scale[row_of(i)]);
-      float b = this->probability(row_of(i), scores[i + 1], scale[row_of(i)]);
-      probs[i / 2] = pack<typename T::Operand>(a, b);
-      sums[i % 4] += a, sums[i % 4 + 1] += b;
+  // Returns the sums.
+  DEVICE float2 exponentiate(const Scores& scores, Probabilities& probs, const float (&scale)[2],
+                             int key) const {
+    float sums[4] = {};
+    UNROLL for (u32& pair : probs) pair = 0;
+    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+      if (key + 32 * strip >= key_end) break;
+      UNROLL for (int i = 16 * strip; i < 16 * strip + 16; i += 2) {
+        const float a = this->probability(row_of(i), scores[i], scale[row_of(i)]);
+        const float b = this->probability(row_of(i), scores[i + 1], scale[row_of(i)]);
+        probs[i / 2] = pack<typename T::Operand>(a, b);
+        sums[i % 4] += a, sums[i % 4 + 1] += b;
+      }
     }
+    return {sums[0] + sums[1], sums[2] + sums[3]};
   }
 };

@@ -62,7 +62,7 @@ DEVICE void load_slots(const TileParams& p, SharedStorage<T>& shared) {
   PipelineState<T::JOB_STAGES> jobs;
   PipelineState<T::SLOTS> slot;
   PipelineState<T::KV_STAGES> k;
-  for (;; jobs.release_by_lane(shared.job_pipeline)) {
+  for (;; jobs.release(shared.job_pipeline)) {
     jobs.wait_full(shared.job_pipeline);
     const Job job = shared.jobs[jobs.stage];
     if (!warp_uniform(job.tokens)) break;
@@ -139,7 +139,7 @@ DEVICE void widen_slots(const TileParams& p, SharedStorage<T>& shared, int half)
   PipelineState<T::Q_STAGES> q;
   PipelineState<T::SLOTS> slot;
   PipelineState<T::KV_STAGES> kv;
-  for (;; jobs.release_by_lane(shared.job_pipeline), q.advance()) {
+  for (;; jobs.release(shared.job_pipeline), q.advance()) {
     jobs.wait_full(shared.job_pipeline);
     const Job& job = shared.jobs[jobs.stage];
     if (half && !job.tokens) end_jobs(shared, q);

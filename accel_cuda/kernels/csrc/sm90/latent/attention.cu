@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
     if (Traits::USES_TMA) prefetch_tensor_map(p.k_map);
     if (Traits::USES_TMA && !Traits::LATENT) prefetch_tensor_map(p.v_map);
     for (int i = 0; i < STAGES; ++i) shared.full[i].init(8);
-    shared.handover.init(4, 8);
+    shared.handover.init(128, 8);
     fence_proxy_async();
   }
   pdl_wait();

@@ -38,11 +38,11 @@ struct ScoreWarps {
 
   DEVICE void hand_over_if(bool is_due) {
     static_assert(HANDOVERS == 2);
-    arrive_if(is_due && lane_id() == 0, shared.handover.full[handover.stage]);
+    arrive_if(is_due, shared.handover.full[handover.stage]);
     handover.phase ^= handover.stage & is_due, handover.stage ^= is_due;
   }
 
-  DEVICE void hand_over() { __syncwarp(), hand_over_if(true); }
+  DEVICE void hand_over() { hand_over_if(true); }
 
   DEVICE void take_queries(Queries& queries) {
     shared.full[state.stage].wait(state.phase);
@@ -87,8 +87,10 @@ struct ScoreWarps {
   }
 
   DEVICE static void hide_unlisted(Scores& scores, u64 seen) {
+    seen >>= first_column();
+    asm("" : "+l"(seen));  // or each column's bit would be shifted instead, and keep a register
     UNROLL for (int i = 0; i < TILE / 2; ++i) {
-      if (!(seen >> first_column() >> column_of(i) & 1)) scores[i] = -INF;
+      if (!(seen >> column_of(i) & 1)) scores[i] = -INF;
     }
   }
 
@@ -186,7 +188,6 @@ struct ScoreWarps {
       const bool has_next = (key += TILE) < end;
       holds_previous = T::LATENT && has_next && is_full();
       fence_proxy_async();  // for the probabilities, and for the next stage if it is full
-      __syncwarp();
       hand_over_if(!holds_previous);
       if (!has_next) break;
     }
