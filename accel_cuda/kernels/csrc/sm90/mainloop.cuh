@@ -109,7 +109,7 @@ struct Consumer {
 
   // Each iteration issues this KV tile's Q K^T together with the previous tile's P V. Reading `job`
   // is a slow trip to shared memory, so it is read while WGMMAs run, and at the end all at once.
-  DEVICE void attend(const Job& job, int slice, int kv_tiles, bool has_keys, bool takes_turns) {
+  DEVICE void attend(const Job& job, int slice, int kv_tiles, bool has_keys, bool has_all_slices) {
     const u32 warp_row = slice * 64 + warp * 16, q_tile = smem_address(shared.q[q.stage]);
     if (__builtin_expect(!kv_tiles, 0)) return attend_to_no_keys(job, warp_row);
     const u32 queries = q_tile + slice * 64 * 128;
@@ -158,6 +158,8 @@ struct Consumer {
     if (T::SMALL_BLOCKS || STARTS_AT_EDGE) fence_proxy_async();
     scale_for_hook();
     softmax.start(scores, hook, key, resumes);
+    // A vote, or the compiler would work this out again before every turn.
+    const bool takes_turns = TAKES_TURNS && __any_sync(FULL_WARP, has_all_slices);
     bool is_whole = softmax.is_unmasked(key, T::TILE_KEYS);
     NO_UNROLL for (int kv_tile = 1;; ++kv_tile) {
       softmax.update(scores, probs, out, hook, p, job, key, is_whole);
@@ -237,8 +239,7 @@ DEVICE void consume_jobs(AnyConsumer consumer, SharedStorage<T>& shared) {
     const int slices = slices_of<T>(job), kv_tiles = job.kv_tiles;
     const bool has_keys = consumer.k.is_full(shared.k_pipeline);
     if (!slices) break;
-    const bool takes_turns = TAKES_TURNS && slices == T::WARPGROUPS;
-    if (slice < slices) consumer.attend(job, slice, kv_tiles, has_keys, takes_turns);
+    if (slice < slices) consumer.attend(job, slice, kv_tiles, has_keys, slices == T::WARPGROUPS);
     else consumer.skip(kv_tiles);
     if (!T::FREES_Q_EARLY) consumer.q.release(shared.q_pipeline);
     slice += slice < slices ? T::WARPGROUPS - slices : -slices;

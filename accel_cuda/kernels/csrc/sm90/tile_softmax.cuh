@@ -52,6 +52,7 @@ struct TileSoftmax : OnlineSoftmax<T> {
   }
 
   // It first tries without taking a maximum: the sums show whether `row_max` had to rise.
+  // `is_whole` is `is_unmasked` of the KV tile, which the caller finds while it waits for scores.
   DEVICE void update(Scores& scores, Probabilities& probs, Output& out, const ScoreMod<T>& hook,
                      const TileParams& p, const Job& job, int key, bool is_whole) {
     if (is_whole && try_unmasked(scores, probs, hook)) return;
