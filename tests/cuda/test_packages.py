@@ -64,6 +64,14 @@ def test_a_broken_package_is_not_called_absent(nvidia, install, package, backend
     check_dense(platform.get_attn_backend(SPEC), 1, 3, 5)
 
 
+def test_finding_a_package_shows_none_of_its_warnings(nvidia, install, recwarn):
+    platform = nvidia((9, 0))
+    loud = "import warnings\nwarnings.simplefilter('always')\nwarnings.warn('deprecated')\n"
+    install(PROBES["flash-attn-4"].module, loud + FLASH)
+    assert not platform.get_machine().package("flash-attn-4").fault
+    assert not [each for each in recwarn if str(each.message) == "deprecated"]
+
+
 def test_a_broken_version_leaves_the_next_one(nvidia, install):
     platform = nvidia((9, 0), "flash-attn-2")
     install("flash_attn_interface", "raise OSError")
