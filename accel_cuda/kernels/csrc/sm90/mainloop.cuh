@@ -157,10 +157,9 @@ struct Consumer {
     bool is_ready = k.is_full(shared.k_pipeline) & v.is_full(shared.v_pipeline);
     if (T::SMALL_BLOCKS || STARTS_AT_EDGE) fence_proxy_async();
     scale_for_hook();
-    softmax.start(scores, hook, key, resumes);
+    bool is_whole = softmax.start(scores, hook, key, resumes);
     // A vote, or the compiler would work this out again before every turn.
     const bool takes_turns = TAKES_TURNS && __any_sync(FULL_WARP, has_all_slices);
-    bool is_whole = softmax.is_unmasked(key, T::TILE_KEYS);
     NO_UNROLL for (int kv_tile = 1;; ++kv_tile) {
       softmax.update(scores, probs, out, hook, p, job, key, is_whole);
       if (kv_tile == kv_tiles) break;

@@ -40,19 +40,23 @@ struct TileSoftmax : OnlineSoftmax<T> {
 
   DEVICE bool is_unmasked(int key, int count) const { return covers<T>(unmasked, key, count); }
 
-  // Call it on the first KV tile's scores. Each row's first logit stands in for its maximum.
-  DEVICE void start(const Scores& scores, const ScoreMod<T>& hook, int key, bool resumes) {
+  // Call it on the first KV tile's scores. It guesses each row's maximum from its first logit, and
+  // returns `is_whole` for `update`. The range of fp16 is too short for a guess.
+  DEVICE bool start(const Scores& scores, const ScoreMod<T>& hook, int key, bool resumes) {
+    if (!T::Operand::BF16) return false;
+    constexpr float HEADROOM = 32.f;  // so that a low first logit causes no rescale
     const bool guesses = !resumes && is_unmasked(key, 1);
     UNROLL for (int r = 0; r < 2; ++r) {
       const float own = __fmul_rn(hook(scores[2 * r], 2 * r), scale[r]);
       const float first = __shfl_sync(FULL_WARP, own, 0, 4);
-      if (guesses) this->row_max[r] = fmaxf(first, NO_SCORE);
+      if (guesses) this->row_max[r] = fmaxf(first + HEADROOM, NO_SCORE);
     }
     if (this->has_huge_rows()) unmasked.end = HUGE_ROWS;
+    return is_unmasked(key, T::TILE_KEYS);
   }
 
   // It first tries without taking a maximum: the sums show whether `row_max` had to rise.
-  // `is_whole` is `is_unmasked` of the KV tile, which the caller finds while it waits for scores.
+  // `is_whole` promises that the KV tile is unmasked.
   DEVICE void update(Scores& scores, Probabilities& probs, Output& out, const ScoreMod<T>& hook,
                      const TileParams& p, const Job& job, int key, bool is_whole) {
     if (is_whole && try_unmasked(scores, probs, hook)) return;
@@ -128,15 +132,14 @@ struct TileSoftmax : OnlineSoftmax<T> {
         largest[i % 4] = fmaxf(largest[i % 4], scores[16 * strip + i]);
       }
     }
+    const bool has_output = fmaxf(this->row_max[0], this->row_max[1]) != NO_SCORE;
     UNROLL for (int r = 0; r < 2; ++r) {
       const float score = row_reduce_max(fmaxf(largest[2 * r], largest[2 * r + 1]));
       factor[r] = this->raise_max(r, __fmul_rn(score, scale[r]));
     }
-    // A row turns huge only when its maximum moves.
-    if (__any_sync(FULL_WARP, factor[0] != 1.f || factor[1] != 1.f)) {
-      this->rescale(out, factor);
-      if (this->has_huge_rows()) unmasked.end = HUGE_ROWS;
-    }
+    const bool has_risen = factor[0] != 1.f || factor[1] != 1.f;
+    if (__any_sync(FULL_WARP, has_output && has_risen)) this->rescale(out, factor);
+    if (this->has_huge_rows()) unmasked.end = HUGE_ROWS;
   }
 
   // Returns the sums.
