@@ -1,6 +1,7 @@
 """The frozen description of a device and its software, which is all that choice looks at."""
 
 import importlib
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -48,7 +49,9 @@ class Machine:
 def probe_package(name: str, module: str, check: Callable[[ModuleType], str]) -> Package | None:
     """Import a library and let `check` try it and give its version. `None` means absent."""
     try:
-        return Package(name, str(check(importlib.import_module(module))))
+        # The user did not import it. Its warnings are recorded, as it may undo a filter.
+        with warnings.catch_warnings(record=True):
+            return Package(name, str(check(importlib.import_module(module))))
     except Exception as error:  # native libraries fail to load in many ways
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             return None  # it or its parent package, and not something that they import

@@ -6,7 +6,6 @@ import importlib.metadata
 import importlib.util
 import inspect
 import sys
-import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.machinery import PathFinder
@@ -59,9 +58,7 @@ def find(name: str, capability: DeviceCapability) -> Package | None:
 @cache
 def _probe(name: str) -> Package | None:
     module, check, distribution = PROBES[name]
-    # The user did not import it. Its warnings are recorded, as it may turn ignored ones on again.
-    with warnings.catch_warnings(record=True):
-        found = probe_package(name, module, lambda it: check(it) or _version(it, distribution))
+    found = probe_package(name, module, lambda each: check(each) or _version(each, distribution))
     if found and found.fault:
         # FlashAttention 4 alone leaves a folder `flash_attn` with nothing of version 2 in it.
         if name == "flash-attn-2" and _is_bare_folder(sys.modules.get(module)):
